@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpt2lab.model._forward import KVCache, Pass
+from gpt2lab.model._forward import Pass
+from gpt2lab.model._kv_cache import KVCache
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
 from gpt2lab.runtime._device import Action, Array

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpt2lab.model._kv_cache import KVCache
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._call import add_op
@@ -12,23 +13,11 @@ from gpt2lab.runtime._device import Array
 from gpt2lab.runtime._program import Program
 
 
-class KVCache:
-    """Room for the keys and values of S tokens a row, in every layer. It never grows or moves."""
-
-    def __init__(self, weights: Weights, precision: str, B: int, S: int) -> None:
-        config = weights.checkpoint.config
-        shape = B, config.heads, S, config.head_size
-        self.layers = [
-            {"keys": weights.device.empty(shape, precision), "values": weights.device.empty(shape, precision)}
-            for _ in range(config.layers)
-        ]
-
-
 class Pass:
     """Adds ops to its `program`; nothing runs until that does. When `decoding`, tokens follow those in a cache."""
 
     def __init__(self, weights: Weights, planner: Planner, decoding: bool = False) -> None:
-        self.program = Program(weights.device, planner.alignment)
+        self.program = Program(weights.device, planner.alignment, planner.overlap)
         self._weights = weights.in_precision(planner.precision)
         self._config = weights.checkpoint.config
         self._planner, self._decoding = planner, decoding

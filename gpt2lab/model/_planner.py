@@ -26,6 +26,7 @@ class Planner:
         self._let_softmax_run()
         self.precision = self._precision()
         self.fuse = self._fuse()
+        self.overlap = not self._baseline if settings.overlap is None else bool(settings.overlap)
         self.decoder = self._decoder()
         self._candidates = {op: self._candidates_for(op) for op in MODEL_OPS}
 

@@ -18,6 +18,7 @@ _OPTIONS = {
     "precision": choice(*PRECISIONS),
     "decoder": choice(*DECODERS),
     "fuse": choice(True, False),
+    "overlap": choice(True, False),
     "window": count(None),
     "sinks": count(0),
     "alignment": choice(4, 8, 16, 32, 64, 128, 256),
@@ -34,17 +35,19 @@ class Settings:
     precision: str | None = None
     decoder: str | None = None
     fuse: bool | None = None
+    overlap: bool | None = None
     window: int | None = None
     sinks: int | None = None
     alignment: int | None = None
 
     def changed(self, preset: str | None, changes: Mapping[str, Any]) -> "Settings":
-        """A preset drops the earlier choices of kernels, decoder and fusion. None drops one choice."""
+        """A preset drops the earlier choices of kernels, decoder, fusion and overlap. None drops one choice."""
         settings = self
         if preset is not None:
             if preset not in PRESETS:
                 raise LabError(f"There is no preset named {preset!r}. Choose from: {', '.join(PRESETS)}.")
-            settings = dataclasses.replace(self, preset=preset, chosen={}, precision=None, decoder=None, fuse=None)
+            unsaid: dict[str, Any] = dict.fromkeys(("precision", "decoder", "fuse", "overlap"))
+            settings = dataclasses.replace(self, preset=preset, chosen={}, **unsaid)
 
         chosen = dict(settings.chosen)
         options = {}

@@ -37,6 +37,11 @@ class Kernel:
         size = re.search(r"(\d+) bytes smem", report[1]) if report else None
         return int(size[1]) if size else 0
 
+    @cached_property
+    def waits_for_previous(self) -> bool:
+        """Whether it waits by itself for the kernel before it, and so may start early."""
+        return "griddepcontrol.wait" in self.ptx
+
 
 def compile_kernel(source: str, name: str, architecture: str, file: str, defines: Defines) -> Kernel:
     """Compile the kernel `name` for, say, "sm_90a" or "compute_80". Messages call the source `file`."""

@@ -74,13 +74,14 @@ class Cuda(Device):
         ]
         table = np.array([value.ctypes.data for value in values], np.uint64)
         constants = [(self._symbol(module, name, array), array) for name, array in launch.constants.items()]
-        shape, table_address = (*launch.grid, *launch.block, launch.shared_bytes), table.ctypes.data
+        config, table_address = _configuration(launch), table.ctypes.data
 
         def run(_kept_alive: object = (launch, values, table)) -> None:
             stream = cupy.cuda.get_current_stream().ptr
             for symbol, array in constants:
                 _result(driver.cuMemcpyDtoDAsync(symbol, array.data.ptr, array.nbytes, stream))
-            (status,) = driver.cuLaunchKernel(function, *shape, stream, table_address, 0)
+            config.hStream = stream
+            (status,) = driver.cuLaunchKernelEx(config, function, table_address, 0)
             if status != 0:
                 raise KernelError(f"{launch.kernel.name} could not start on blocks of {launch.block}: {status.name}.")
 
@@ -156,6 +157,23 @@ class Cuda(Device):
         if status != 0 or size < array.nbytes:
             raise KernelError(f"The kernel has no __constant__ named {name!r} of at least {array.nbytes} bytes.")
         return address
+
+
+def _configuration(launch: Launch) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.sharedMemBytes = launch.shared_bytes
+    if launch.cooperative or launch.overlaps:
+        attribute = driver.CUlaunchAttribute()
+        if launch.cooperative:
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            attribute.value.cooperative = 1
+        else:
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 def _result(returned: tuple[Any, ...]) -> Any:

@@ -27,6 +27,8 @@ class Launch:
     arguments: tuple[Any, ...]
     shared_bytes: int
     constants: Mapping[str, Array]  # copied to the __constant__ variables of these names first
+    cooperative: bool = False  # every block is resident at once, or the launch is refused
+    overlaps: bool = False  # it may start before the kernel before it has ended
 
 
 def checked_launch(

@@ -1,5 +1,6 @@
 """A list of launches, checked once and then run any number of times."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -21,10 +22,11 @@ class Program:
     """Ops add their steps to a program, and take their activations from it.
 
     With an `alignment`, each activation starts at an odd multiple of that many bytes: so aligned, and no better.
+    With `overlap`, a kernel that waits by itself for the one before it starts early: programmatic dependent launch.
     """
 
-    def __init__(self, device: Device, alignment: int | None = None) -> None:
-        self.device = device
+    def __init__(self, device: Device, alignment: int | None = None, overlap: bool = False) -> None:
+        self.device, self._overlap = device, overlap
         self.steps: list[Step] = []
         self._offset = alignment or 0
         self._buffers: dict[tuple[str, tuple[int, ...], np.dtype], Array] = {}
@@ -54,6 +56,8 @@ class Program:
         self.steps.append(Step(label, self.device.labelled(label, run)))
 
     def add_launch(self, label: str, launch: Launch) -> None:
+        if self._overlap and launch.kernel.waits_for_previous:
+            launch = dataclasses.replace(launch, overlaps=True)
         self.steps.append(Step(label, self.device.labelled(label, self.device.prepare(launch)), launch))
 
     def run(self) -> None:
