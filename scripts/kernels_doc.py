@@ -64,7 +64,8 @@ def introduction(recording: Recording) -> Iterator[Block]:
 
 
 def declaration(variant: Variant) -> Row:
-    needs = [f"sm_{variant.min_arch}"] if variant.min_arch > 75 else []
+    only = " only" if variant.max_arch == variant.min_arch else ""
+    needs = [f"sm_{variant.min_arch}{only}"] if variant.min_arch > 75 else []
     needs += list(variant.precisions) if len(variant.precisions) == 1 else []
     needs += [constraint.text.replace(" to be ", " ") for constraint in variant.constraints]
     needs += [f"{variant.alignment}-byte alignment"] if variant.alignment > 1 else []

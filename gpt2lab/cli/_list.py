@@ -30,6 +30,6 @@ def _row(variant: Variant) -> dict[str, str]:
         "op": variant.op,
         "variant": variant.name,
         "precisions": " ".join(variant.precisions),
-        "needs": f"sm_{variant.min_arch}",
+        "needs": f"sm_{variant.min_arch}" + (" only" if variant.max_arch == variant.min_arch else ""),
         "idea": variant.idea,
     }

@@ -13,6 +13,7 @@ from gpt2lab.runtime._compiler import Defines, compile_kernel
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Extent, checked_launch
 from gpt2lab.runtime._program import Program
+from gpt2lab.runtime._tensor_map import TensorMap
 
 C_TYPES = {"float32": "float", "float16": "half"}
 
@@ -65,6 +66,10 @@ class Call:
         """Memory between the kernels of one call. `zeroed` clears it once: the kernels must leave it zero."""
         return self._program.buffer(f"{self._variant.op} {name}", shape, dtype, zeroed=zeroed)
 
+    def _tensor_map(self, array: Array, box: tuple[int, ...]) -> TensorMap:
+        """An argument that lets the copy engine move tiles shaped like `box` to or from an array or a view of one."""
+        return TensorMap(array, box)
+
     def _add_library_call(self, prepare: Callable[[Device], Action]) -> None:
         """Add a step that is no kernel of ours: the function that `prepare` returns."""
         label = f"{self._label}: {self._variant.op}/{self._variant.name}"
@@ -105,6 +110,8 @@ def why_not_on(variant: Variant, device: Device) -> str | None:
         return f"{name} is a library's kernel, with no source to emulate: it needs a GPU."
     if variant.min_arch > device.capability:
         return f"{name} needs a GPU of sm_{variant.min_arch} or later; {device.description} is sm_{device.capability}."
+    if variant.max_arch is not None and variant.max_arch < device.capability:
+        return f"{name} runs on no GPU after sm_{variant.max_arch}; {device.description} is sm_{device.capability}."
     return None
 
 

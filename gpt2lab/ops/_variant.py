@@ -46,6 +46,7 @@ class Variant:
     parameters: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     precisions: tuple[str, ...] = PRECISIONS
     min_arch: int = 75  # 80 means sm_80
+    max_arch: int | None = None  # for instructions that later GPUs lack, such as Hopper's wgmma
     constraints: tuple[Constraint, ...] = ()
     alignment: int = 1  # the bytes that each array must be aligned to, where its dtype asks for less
     fuses: bool = False  # a matmul that can apply GELU or add the residual in its epilogue

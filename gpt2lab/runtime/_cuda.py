@@ -13,6 +13,7 @@ from gpt2lab._errors import KernelError, LabError
 from gpt2lab.runtime._compiler import Kernel
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Launch
+from gpt2lab.runtime._tensor_map import TensorMap
 
 _ATTRIBUTE = driver.CUfunction_attribute
 
@@ -69,9 +70,7 @@ class Cuda(Device):
     def prepare(self, launch: Launch) -> Action:
         module, function = self.load(launch.kernel)
         # The driver takes a table of pointers to the arguments' bytes.
-        values = [
-            np.array(value.data.ptr, np.uint64) if self.holds(value) else np.array(value) for value in launch.arguments
-        ]
+        values = [self._bytes_of(value) for value in launch.arguments]
         table = np.array([value.ctypes.data for value in values], np.uint64)
         constants = [(self._symbol(module, name, array), array) for name, array in launch.constants.items()]
         config, table_address = _configuration(launch), table.ctypes.data
@@ -151,6 +150,11 @@ class Cuda(Device):
         if not int(_result(driver.cuCtxGetCurrent())):
             handle = _result(driver.cuDeviceGet(self._index))
             _result(driver.cuCtxSetCurrent(_result(driver.cuDevicePrimaryCtxRetain(handle))))
+
+    def _bytes_of(self, argument: Any) -> np.ndarray:
+        if isinstance(argument, TensorMap):
+            return argument.encode(self.address(argument.array))
+        return np.array(self.address(argument), np.uint64) if self.holds(argument) else np.array(argument)
 
     def _symbol(self, module: Any, name: str, array: Array) -> Any:
         status, address, size = driver.cuModuleGetGlobal(module, name.encode())

@@ -13,6 +13,7 @@ from gpt2lab._launch_limits import LARGEST_BLOCK, LARGEST_GRID, MOST_THREADS, Tr
 from gpt2lab.runtime._compiler import Kernel
 from gpt2lab.runtime._device import Array, Device
 from gpt2lab.runtime._signature import Parameter
+from gpt2lab.runtime._tensor_map import TensorMap
 
 Extent = int | Sequence[int]
 
@@ -60,9 +61,13 @@ def checked_launch(
     checked = []
     for parameter, value in zip(kernel.parameters, arguments, strict=True):
         try:
-            checked.append(
-                _array(device, parameter, value, alignment) if parameter.pointer else _scalar(parameter, value)
-            )
+            if parameter.pointer:
+                checked.append(_array(device, parameter, value, alignment))
+            elif isinstance(value, TensorMap) and parameter.dtype is None:
+                value.check(device)
+                checked.append(value)
+            else:
+                checked.append(_scalar(parameter, value))
         except ValueError as error:
             raise KernelError(f"{kernel.name}: {parameter.name} {error}.") from None
     return Launch(kernel, blocks, threads, tuple(checked), int(shared_bytes), dict(constants or {}))
