@@ -38,6 +38,8 @@ class EmulatedKernel:
         self._sources = dict(sources)
         self._function = parse(ptx, entry, self._sources)
         self._steps = prepare(self._function)
+        code = [step.instruction for step in self._steps]
+        self._has_teams = any(each.is_counted_barrier or each.name == "mbarrier" for each in code)
         used = {name for step in self._steps for name in symbols_in(step.instruction)}
         variables = self._function.variables.values()
         self._private = [each for each in variables if each.space in ("shared", "local") and each.name in used]
@@ -78,7 +80,12 @@ class EmulatedKernel:
 
         def start(blocks: range) -> Scheduler:
             shape = len(blocks), warps, WARP
-            memory = Memory(layout.regions_for(shape), blocks, traffic, RaceDetector(shape) if races else None)
+            memory = Memory(
+                layout.regions_for(shape),
+                blocks,
+                traffic,
+                RaceDetector(shape) if races and not self._has_teams else None,
+            )
             symbols = layout.addresses | special_registers(grid, block, blocks)
             existing = compact(np.arange(warps * WARP).reshape(1, warps, WARP) < threads)
             return Scheduler(self._steps, Batch(shape, self._function.register_count, symbols, memory), existing)
@@ -95,8 +102,9 @@ class EmulatedKernel:
         blocks = range(math.prod(grid))
         started = finished = 0
         resident: list[Scheduler] = []
-        began = progressed = time.thread_time()
+        began = progressed = stirred = time.thread_time()
         before: list[int] = []
+        changes, whereabouts = 0, []
         while finished < len(blocks):
             if started < len(blocks) and (started - finished) * math.prod(block) < _RESIDENT_THREADS:
                 resident.append(start(blocks[started : started + size]))
@@ -109,14 +117,23 @@ class EmulatedKernel:
                         finished += len(scheduler.batch.memory.blocks)
                         progressed = time.thread_time()
                 now = [waiting.fingerprint() for waiting in resident]
-                if resident and now == before:
+                if changes != (changes := sum(waiting.batch.memory.changes for waiting in resident)):
+                    stirred = time.thread_time()
+                    moved = whereabouts != (whereabouts := [waiting.whereabouts() for waiting in resident])
+                    if moved and stirred - began < _LAUNCH_PATIENCE * patience:
+                        progressed = stirred
+                if resident and (now == before or time.thread_time() - max(stirred, progressed) > patience / 4):
                     scheduler = resident[0]
                     raise scheduler.deadlock()
                 before = now
             except FaultError as fault:
                 raise fault.explained(scheduler.batch.memory.blocks.start, grid, block, self._sources) from None
             spent = progressed - began
-            if spent > patience / 10 and (left := spent * (len(blocks) / finished - 1)) > _LAUNCH_PATIENCE * patience:
+            if (
+                finished
+                and spent > patience / 10
+                and (left := spent * (len(blocks) / finished - 1)) > _LAUNCH_PATIENCE * patience
+            ):
                 raise KernelError(
                     f"The launch of {self.entry} is too large to emulate: its {len(blocks):,} blocks would take about "
                     f"{left:,.0f} s more. Use a smaller problem or a GPU."

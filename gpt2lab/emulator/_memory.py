@@ -83,6 +83,14 @@ class Memory:
             self.changes += initial.tobytes() != elements[index].tobytes()
         return before
 
+    def locate(
+        self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray
+    ) -> tuple[Region, np.ndarray, np.ndarray]:
+        """The array that the threads point into, its elements, and each thread's index. Nothing is recorded."""
+        pointer = self._pointer(base, mask)
+        region = self._check(access, pointer, offset)
+        return region, *pointer.locate(region, offset, access.width)
+
     def region_at(self, address: int) -> Region | None:
         return self.regions.get(slot_of(address).start)
 
@@ -97,6 +105,14 @@ class Memory:
 
     def _admit(self, access: Access, pointer: Pointer, offset: int, value: np.ndarray | None = None) -> Region:
         """Check an access and record it. Gives the region that it touches."""
+        region = self._check(access, pointer, offset)
+        if self.traffic:
+            self.traffic.record(access, region, pointer, offset, self.blocks)
+        if self.races and region.space == "shared":
+            self.races.record(access, region, pointer, offset, value)
+        return region
+
+    def _check(self, access: Access, pointer: Pointer, offset: int) -> Region:
         lowest = pointer.lowest + offset
         region = self.region_at(lowest)
         if (
@@ -108,10 +124,6 @@ class Memory:
             or (access.kind != "load" and not region.data.flags.writeable)
         ):
             raise _diagnose(access, pointer, offset, region)
-        if self.traffic:
-            self.traffic.record(access, region, pointer, offset, self.blocks)
-        if self.races and region.space == "shared":
-            self.races.record(access, region, pointer, offset, value)
         return region
 
 

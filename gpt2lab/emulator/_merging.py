@@ -66,7 +66,7 @@ def _separates(instruction: Instruction, kind: str) -> bool:
     if name in ("ld", "ldmatrix", "st", "atom", "red"):
         may_be_shared = not instruction.has("global", "local", "const", "param")
         return may_be_shared and (kind == "st" or not name.startswith("ld"))
-    return name in ("bar", "barrier", "membar", "fence", "cp")
+    return name in ("bar", "barrier", "mbarrier", "membar", "fence", "cp")
 
 
 def _merge(run: _Run, size: int, alignment: int) -> None:

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 from gpt2lab._errors import KernelError
-from gpt2lab.emulator import _arithmetic, _bits, _debugging, _tensor, _transfers, _warps
+from gpt2lab.emulator import _arithmetic, _bits, _debugging, _mbarriers, _tensor, _transfers, _warps
 from gpt2lab.emulator._batch import Reader, reader, special_registers
 from gpt2lab.emulator._decoding import Action
 from gpt2lab.emulator._faults import place
 from gpt2lab.emulator._flow import barriers_before, in_reconverging_order, live_registers, successors_of
 from gpt2lab.emulator._syntax import TYPES, Function, Instruction, Symbol, UnsupportedError, leaves
 
-_FAMILIES = [family.decoders for family in (_arithmetic, _bits, _transfers, _warps, _tensor, _debugging)]
-_HOPPER = {"wgmma", "mbarrier", "stmatrix", "setmaxnreg", "elect", "mapa", "griddepcontrol", "bulk", "cluster"}
+_FAMILIES = [family.decoders for family in (_arithmetic, _bits, _transfers, _mbarriers, _warps, _tensor, _debugging)]
+_HOPPER = {"wgmma", "stmatrix", "setmaxnreg", "elect", "mapa", "griddepcontrol", "bulk", "cluster"}
+_HOPPER |= {"try_wait", "expect_tx", "complete_tx"}  # of an mbarrier
 _SPECIAL_REGISTERS = set(special_registers((1, 1, 1), (1, 1, 1), range(1)))
 
 
@@ -70,6 +71,8 @@ def _decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
         return "exit", _no_action, None
     if name in ("bar", "barrier"):
         return _decode_barrier(instruction)
+    if name == "cp" and instruction.modifiers[:4] == ["async", "mbarrier", "arrive", "noinc"]:
+        return "plain", _mbarriers.arrive(instruction, None, operands[0]), None
     for family in _FAMILIES:
         if instruction in family:
             action = family.decode(instruction)
@@ -80,11 +83,10 @@ def _decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
 
 
 def _decode_barrier(instruction: Instruction) -> tuple[str, Action, Reader | None]:
-    """Only barriers for a whole block, or within a warp: not those that take a number of threads."""
     operands = instruction.operands
     if instruction.has("warp"):
         return "warp", _warps.synchronise, reader(operands[0], TYPES["u32"])
-    if instruction.has("sync") and len(operands) == 1:
+    if instruction.has("sync"):
         return "barrier", _no_action, None
     if instruction.has("red") and len(operands) == 3:
         return "barrier", _warps.block_vote(instruction), None

@@ -4,14 +4,16 @@ Threads at the same instruction form a group, and run as one. A branch may split
 behind runs first, until it catches up with another and joins it, or has to wait.
 """
 
+import functools
 import time
 
 import numpy as np
 
-from gpt2lab.emulator._batch import UNSET, Batch
+from gpt2lab.emulator._batch import UNSET, Batch, reader
 from gpt2lab.emulator._faults import FaultError
-from gpt2lab.emulator._lanes import EVERYONE, any_along, ballot, compact, spread
+from gpt2lab.emulator._lanes import EVERYONE, WARP, any_along, ballot, compact, first_of, spread
 from gpt2lab.emulator._program import Step
+from gpt2lab.emulator._syntax import TYPES
 
 _Groups = dict[int, np.ndarray]  # position in the code -> the threads that are there
 _LAPS_BETWEEN_LOOKS_AT_THE_CLOCK = 16
@@ -56,8 +58,12 @@ class Scheduler:
         """Stays the same from one `advance` to the next only if that changed nothing."""
         needed = self._needed_by_waiting_threads()
         values = [value for index, value in enumerate(self.batch.registers) if needed >> index & 1]
-        groups = [(position, mask.tobytes()) for position, mask in self._waiting()]
-        return hash((self.batch.memory.changes, *groups, *(value.tobytes() for value in values)))
+        return hash((self.batch.memory.changes, self.whereabouts(), *(value.tobytes() for value in values)))
+
+    def whereabouts(self) -> int:
+        """Stays the same from one `advance` to the next if all threads wait where they did, and have met nowhere."""
+        groups = frozenset((position, mask.tobytes()) for position, mask in self._waiting())
+        return hash((self.batch.meetings, groups))
 
     def deadlock(self) -> FaultError:
         position, mask = min(self.polling.items(), key=lambda group: group[0])
@@ -122,7 +128,7 @@ class Scheduler:
             self.alive = compact(self.alive & ~taking)
         elif step.kind == "warp":
             _join(self.at_warp_barrier, position, taking)
-        elif skipping is None and not self._waiting():
+        elif skipping is None and not self._waiting() and not step.instruction.is_counted_barrier:
             self._pass_barrier(position, taking, EVERYONE)
             return position + 1
         else:
@@ -168,6 +174,7 @@ class Scheduler:
     def _pass_barrier(self, position: int, mask: np.ndarray, blocks: np.ndarray) -> None:
         if self.batch.memory.races:
             self.batch.memory.races.barrier(blocks)
+        self.batch.meetings += 1
         self.batch.mask = mask
         self.steps[position].action(self.batch)
 
@@ -179,7 +186,10 @@ class Scheduler:
             _join(self.at_warp_barrier, position, self.at_warp_barrier.pop(position) & ~complete)
         if self.ready:
             return True
+        self._release_counted()
         for position, mask in list(self.at_barrier.items()):
+            if self.steps[position].instruction.is_counted_barrier:
+                continue
             blocks = ~any_along(self.alive & ~mask, (1, 2))
             passing, staying = _split(mask, blocks)
             if passing is not None:
@@ -190,6 +200,30 @@ class Scheduler:
                 self._pass_barrier(position, passing, blocks)
                 _join(self.ready, position + 1, passing)
         return bool(self.ready)
+
+    def _release_counted(self) -> None:
+        """Let go the warps at each `bar.sync number, threads` that has its threads, from whichever lines they came."""
+        meetings: dict[int, list[tuple[int, np.ndarray, np.ndarray]]] = {}
+        for position, mask in self.at_barrier.items():
+            if (instruction := self.steps[position].instruction).is_counted_barrier:
+                numbers, wanted = (reader(operand, TYPES["u32"])(self.batch) for operand in instruction.operands)
+                if (wrong := mask & ((numbers > 15) | (wanted % WARP != 0) | (wanted == 0))).any():
+                    detail = "a barrier's number must be below 16, and its count of threads a positive multiple of 32."
+                    raise FaultError("divergent barrier", detail, wrong, instruction)
+                for number in np.unique(numbers).tolist():
+                    meetings.setdefault(number, []).append((position, mask & (numbers == number), wanted))
+        for parties in meetings.values():
+            present = functools.reduce(np.logical_or, [mask for _, mask, _ in parties])
+            warps = any_along(present, (2,)) & ~any_along(self.alive & ~present, (2,))
+            threads = WARP * spread(warps, (*self.batch.shape[:2], 1)).sum(axis=1, keepdims=True)
+            for position, mask, wanted in parties:
+                if (surplus := mask & (threads > wanted)).any():
+                    detail = f"{first_of(surplus, threads)} threads come to a barrier for {first_of(surplus, wanted)}."
+                    raise FaultError("divergent barrier", detail, surplus, self.steps[position].instruction)
+                if (passing := compact(mask & warps & (threads == wanted))).any():
+                    self.batch.meetings += 1
+                    _join(self.at_barrier, position, compact(self.at_barrier.pop(position) & ~passing))
+                    _join(self.ready, position + 1, passing)
 
     def _check_no_barrier_skipped(self, step: Step, mask: np.ndarray) -> None:
         """A thread may end before a barrier, but it may not go around one and carry on working."""
@@ -204,6 +238,9 @@ class Scheduler:
     def _stuck(self) -> FaultError:
         """Every thread waits at some barrier, and not all at the same."""
         position, mask = next(iter((self.at_warp_barrier or self.at_barrier).items()))
+        if self.steps[position].instruction.is_counted_barrier:
+            detail = "it waits here for more threads than will ever come."
+            return FaultError("divergent barrier", detail, mask, self.steps[position].instruction)
         mask = spread(mask, self.batch.shape)
         block, warp, _ = np.unravel_index(mask.argmax(), mask.shape)
         mates = np.zeros(mask.shape, bool)

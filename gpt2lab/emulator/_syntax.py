@@ -91,7 +91,12 @@ class Instruction:
     def has_result(self) -> bool:
         if self.name in ("bar", "barrier"):
             return self.has("red")
-        return bool(self.operands) and self.name not in _WITHOUT_RESULT and not self.has("store")
+        return bool(self.operands) and self.name not in _WITHOUT_RESULT and not self.has("store", "init", "inval")
+
+    @property
+    def is_counted_barrier(self) -> bool:
+        """Whether it is a `bar.sync number, threads`, at which only some of a block's warps meet."""
+        return self.name in ("bar", "barrier") and self.has("sync") and len(self.operands) == 2
 
     @property
     def written(self) -> list[Register]:
