@@ -25,6 +25,7 @@ class Batch:
         self.protected = 0  # a bit for each register that some thread outside the mask still needs
         self.polls: dict[Instruction, bytes] = {}  # the addresses that each volatile load or atomic last read
         self.is_polling = False  # one of them has just read the same addresses again
+        self.reads = 0  # how many loads were not such a repeat
         self.meetings = 0  # how often threads have passed a barrier, or ended a phase of an mbarrier
         self.matrices: defaultdict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)  # a cache of _tensor.py
 

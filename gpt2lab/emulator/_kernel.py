@@ -1,7 +1,6 @@
 """A kernel that runs on the CPU: the emulator's one entrance."""
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -19,12 +18,13 @@ from gpt2lab.emulator._parser import parse
 from gpt2lab.emulator._program import prepare, symbols_in
 from gpt2lab.emulator._races import RaceDetector
 from gpt2lab.emulator._scheduler import Scheduler
+from gpt2lab.emulator._team_races import TeamRaceDetector
 from gpt2lab.emulator._traffic import TrafficCounter
+from gpt2lab.emulator._watchdog import LAUNCH_PATIENCE, Watchdog
 
 _BATCH_THREADS = 1 << 15  # enough to hide Python's overhead, few enough that registers stay in the CPU's cache
 _BATCH_BYTES = 1 << 26
 _RESIDENT_THREADS = 132 * 2048  # what an H100 holds at once: a block cannot wait for one beyond these
-_LAUNCH_PATIENCE = 30  # a whole launch may take this many times as long as one batch may
 
 
 class EmulatedKernel:
@@ -43,7 +43,7 @@ class EmulatedKernel:
         used = {name for step in self._steps for name in symbols_in(step.instruction)}
         variables = self._function.variables.values()
         self._private = [each for each in variables if each.space in ("shared", "local") and each.name in used]
-        mark_merged_accesses([step.instruction for step in self._steps], pack_shared(self._private)[0])
+        mark_merged_accesses(code, pack_shared(self._private)[0])
         self._static = [each for each in variables if each.space in ("global", "const")]
         self._contents = {
             each.name: np.frombuffer(bytearray(each.initial.ljust(each.size, b"\0")), np.uint8) for each in self._static
@@ -66,7 +66,8 @@ class EmulatedKernel:
         """Launch the kernel. Arrays change in place. With `count=False` and no `trace`, the counts are all zero.
 
         `names` are what messages and traces call the arguments, as PTX keeps no names.
-        `patience` is how many seconds of CPU time may pass with no block ending before a loop counts as endless.
+        `patience` is how many seconds of CPU time may pass with no block ending, and no threads handing work to
+        each other, before a loop counts as endless.
         """
         _check_launch(grid, block, shared_bytes)
         self._fill_constants(constants or {})
@@ -77,20 +78,19 @@ class EmulatedKernel:
         threads = math.prod(block)
         warps = -(-threads // WARP)
         traffic = TrafficCounter(warps, trace, _traced_block(trace, grid, warps)) if count or trace else None
+        detector = TeamRaceDetector if self._has_teams else RaceDetector
 
         def start(blocks: range) -> Scheduler:
             shape = len(blocks), warps, WARP
-            memory = Memory(
-                layout.regions_for(shape),
-                blocks,
-                traffic,
-                RaceDetector(shape) if races and not self._has_teams else None,
-            )
+            memory = Memory(layout.regions_for(shape), blocks, traffic, detector(shape) if races else None)
             symbols = layout.addresses | special_registers(grid, block, blocks)
             existing = compact(np.arange(warps * WARP).reshape(1, warps, WARP) < threads)
             return Scheduler(self._steps, Batch(shape, self._function.register_count, symbols, memory), existing)
 
-        size = max(1, min(_BATCH_THREADS // (warps * WARP), _BATCH_BYTES // (layout.private_bytes(threads) + 1)))
+        block_bytes = layout.private_bytes(threads) + 1
+        if races and self._has_teams:  # the detector keeps a stamp a warp for each word, and a clock for each thread
+            block_bytes = 2 * warps * block_bytes + 8 * threads**2
+        size = max(1, min(_BATCH_THREADS // (warps * WARP), _BATCH_BYTES // block_bytes))
         with np.errstate(all="ignore"):
             self._run_batches(start, grid, block, size, patience)
         return traffic.counts() if traffic else Counts()
@@ -102,38 +102,25 @@ class EmulatedKernel:
         blocks = range(math.prod(grid))
         started = finished = 0
         resident: list[Scheduler] = []
-        began = progressed = stirred = time.thread_time()
-        before: list[int] = []
-        changes, whereabouts = 0, []
+        watchdog = Watchdog(patience)
         while finished < len(blocks):
             if started < len(blocks) and (started - finished) * math.prod(block) < _RESIDENT_THREADS:
                 resident.append(start(blocks[started : started + size]))
                 started = min(started + size, len(blocks))
-                before = []
             try:
                 for scheduler in resident.copy():
-                    if scheduler.advance(progressed + patience):
+                    if scheduler.advance(watchdog.deadline):
                         resident.remove(scheduler)
                         finished += len(scheduler.batch.memory.blocks)
-                        progressed = time.thread_time()
-                now = [waiting.fingerprint() for waiting in resident]
-                if changes != (changes := sum(waiting.batch.memory.changes for waiting in resident)):
-                    stirred = time.thread_time()
-                    moved = whereabouts != (whereabouts := [waiting.whereabouts() for waiting in resident])
-                    if moved and stirred - began < _LAUNCH_PATIENCE * patience:
-                        progressed = stirred
-                if resident and (now == before or time.thread_time() - max(stirred, progressed) > patience / 4):
+                        watchdog.note_progress()
+                if resident and watchdog.is_deadlocked(resident):
                     scheduler = resident[0]
                     raise scheduler.deadlock()
-                before = now
             except FaultError as fault:
                 raise fault.explained(scheduler.batch.memory.blocks.start, grid, block, self._sources) from None
-            spent = progressed - began
-            if (
-                finished
-                and spent > patience / 10
-                and (left := spent * (len(blocks) / finished - 1)) > _LAUNCH_PATIENCE * patience
-            ):
+            spent = watchdog.progressed - watchdog.began
+            left = spent * (len(blocks) / finished - 1) if finished else 0
+            if spent > patience / 10 and left > LAUNCH_PATIENCE * patience:
                 raise KernelError(
                     f"The launch of {self.entry} is too large to emulate: its {len(blocks):,} blocks would take about "
                     f"{left:,.0f} s more. Use a smaller problem or a GPU."

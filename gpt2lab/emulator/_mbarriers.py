@@ -3,12 +3,15 @@
 The state of one lies in its own eight bytes, so a barrier that was never initialised, or was overwritten, shows.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from gpt2lab.emulator._batch import Batch, Reader, reader
 from gpt2lab.emulator._decoding import Action, Decoders
 from gpt2lab.emulator._faults import FaultError
-from gpt2lab.emulator._lanes import compact, first_of, spread
+from gpt2lab.emulator._lanes import any_along, compact, first_of, spread
+from gpt2lab.emulator._ordering import Ordering
 from gpt2lab.emulator._regions import Access, select
 from gpt2lab.emulator._syntax import TYPES, Instruction, Operand, UnsupportedError
 from gpt2lab.emulator._transfers import address_of
@@ -28,13 +31,19 @@ class _Named:
     def __init__(self, batch: Batch, access: Access, address: tuple[Reader, int]) -> None:
         self.batch = batch
         read_base, offset = address
-        self.region, words, self.index = batch.memory.locate(access, read_base(batch), offset, batch.mask)
+        self.base, self.offset = read_base(batch), offset
+        self.region, words, self.index = batch.memory.locate(access, self.base, offset, batch.mask)
         self.words = words.view(np.int64)
 
     def states(self) -> np.ndarray:
         states = self.words.take(self.index)
         self.refuse(states >> _MARK_SHIFT != _MARK, "that no mbarrier.init has set up, or that was overwritten since.")
         return states
+
+    def by_address(self, mask: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each barrier that these threads name, and those that name it."""
+        for base in np.unique(select(mask, self.base)[0]).tolist():
+            yield base + self.offset, mask & (self.base == base)
 
     def refuse(self, threads: np.ndarray, why: str) -> None:
         if (threads := threads & self.batch.mask).any():
@@ -94,6 +103,10 @@ def arrive(instruction: Instruction, result: Operand, barrier: Operand) -> Actio
         named.words[places] = np.where(ended, after + (expected << _PENDING_SHIFT) ^ (_PARITY | _UNSEEN), after)
         batch.memory.changes += 1
         batch.meetings += bool(ended.any())
+        if isinstance(ordering := batch.memory.races, Ordering):
+            flipped = (named.words.take(named.index) ^ states) & _PARITY != 0
+            for key, threads in named.by_address(batch.mask):
+                ordering.arrive(key, threads, any_along(threads & flipped, (1, 2)), for_copies=instruction.name == "cp")
         batch.write(result, states & _PARITY)
 
     return arrive
@@ -109,8 +122,11 @@ def _test(instruction: Instruction) -> Action:
         passing = batch.mask & ended
         if passing.any():
             named.words[select(passing, named.index)[0]] &= ~_UNSEEN
+            if isinstance(ordering := batch.memory.races, Ordering):
+                for key, threads in named.by_address(passing):
+                    ordering.pass_wait(key, threads)
         batch.polls[instruction] = b""
-        batch.is_polling = bool((batch.mask & ~ended).any())
+        batch.is_polling |= bool((batch.mask & ~ended).any())
         batch.write(result, compact(ended))
 
     return test

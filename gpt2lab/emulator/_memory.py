@@ -8,6 +8,7 @@ from gpt2lab.emulator._faults import FaultError
 from gpt2lab.emulator._lanes import common_shape, first_of, spread
 from gpt2lab.emulator._races import RaceDetector
 from gpt2lab.emulator._regions import Access, Pointer, Region, element_type, select, slot_of
+from gpt2lab.emulator._team_races import TeamRaceDetector
 from gpt2lab.emulator._traffic import TrafficCounter
 
 _POINTERS_KEPT = 64
@@ -18,7 +19,11 @@ class Memory:
     """Memory as one batch of blocks sees it. `base` is an address register, and `offset` a constant added to it."""
 
     def __init__(
-        self, regions: list[Region], blocks: range, traffic: TrafficCounter | None, races: RaceDetector | None
+        self,
+        regions: list[Region],
+        blocks: range,
+        traffic: TrafficCounter | None,
+        races: RaceDetector | TeamRaceDetector | None,
     ) -> None:
         self.regions = {slot_of(region.start).start: region for region in regions}
         self.blocks = blocks

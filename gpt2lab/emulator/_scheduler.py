@@ -4,16 +4,16 @@ Threads at the same instruction form a group, and run as one. A branch may split
 behind runs first, until it catches up with another and joins it, or has to wait.
 """
 
-import functools
 import time
 
 import numpy as np
 
-from gpt2lab.emulator._batch import UNSET, Batch, reader
-from gpt2lab.emulator._faults import FaultError
-from gpt2lab.emulator._lanes import EVERYONE, WARP, any_along, ballot, compact, first_of, spread
+from gpt2lab.emulator._batch import UNSET, Batch
+from gpt2lab.emulator._counted_barriers import passing_counted_barriers
+from gpt2lab.emulator._faults import FaultError, place
+from gpt2lab.emulator._lanes import EVERYONE, any_along, ballot, compact, spread
 from gpt2lab.emulator._program import Step
-from gpt2lab.emulator._syntax import TYPES
+from gpt2lab.emulator._syntax import Instruction
 
 _Groups = dict[int, np.ndarray]  # position in the code -> the threads that are there
 _LAPS_BETWEEN_LOOKS_AT_THE_CLOCK = 16
@@ -55,10 +55,9 @@ class Scheduler:
         return not self.polling
 
     def fingerprint(self) -> int:
-        """Stays the same from one `advance` to the next only if that changed nothing."""
+        """Stays the same from one `advance` to the next only if that changed no register that is still needed."""
         needed = self._needed_by_waiting_threads()
-        values = [value for index, value in enumerate(self.batch.registers) if needed >> index & 1]
-        return hash((self.batch.memory.changes, self.whereabouts(), *(value.tobytes() for value in values)))
+        return hash(tuple(value.tobytes() for index, value in enumerate(self.batch.registers) if needed >> index & 1))
 
     def whereabouts(self) -> int:
         """Stays the same from one `advance` to the next if all threads wait where they did, and have met nowhere."""
@@ -66,10 +65,16 @@ class Scheduler:
         return hash((self.batch.meetings, groups))
 
     def deadlock(self) -> FaultError:
-        position, mask = min(self.polling.items(), key=lambda group: group[0])
-        polls = (step.instruction for step in self.steps[position:] if step.instruction in self.batch.polls)
+        first, *others = sorted(self.polling)
         detail = "it waits in a loop for a value that no running thread will write."
-        return FaultError("deadlock", detail, mask, next(polls, self.steps[position].instruction))
+        places = [place(self._poll_from(position)) for position in others]
+        places += [place(self.steps[position].instruction) for position in self.at_barrier]
+        detail += "".join(f" Others wait at {each}." for each in dict.fromkeys(places))
+        return FaultError("deadlock", detail, self.polling[first], self._poll_from(first))
+
+    def _poll_from(self, position: int) -> Instruction:
+        polls = (step.instruction for step in self.steps[position:] if step.instruction in self.batch.polls)
+        return next(polls, self.steps[position].instruction)
 
     def _waiting(self) -> list[tuple[int, np.ndarray]]:
         queues = self.ready, self.at_barrier, self.at_warp_barrier, self.polling
@@ -186,7 +191,9 @@ class Scheduler:
             _join(self.at_warp_barrier, position, self.at_warp_barrier.pop(position) & ~complete)
         if self.ready:
             return True
-        self._release_counted()
+        for position, mask in list(passing_counted_barriers(self.steps, self.at_barrier, self.alive, self.batch)):
+            _join(self.at_barrier, position, compact(self.at_barrier.pop(position) & ~mask))
+            _join(self.ready, position + 1, mask)
         for position, mask in list(self.at_barrier.items()):
             if self.steps[position].instruction.is_counted_barrier:
                 continue
@@ -200,30 +207,6 @@ class Scheduler:
                 self._pass_barrier(position, passing, blocks)
                 _join(self.ready, position + 1, passing)
         return bool(self.ready)
-
-    def _release_counted(self) -> None:
-        """Let go the warps at each `bar.sync number, threads` that has its threads, from whichever lines they came."""
-        meetings: dict[int, list[tuple[int, np.ndarray, np.ndarray]]] = {}
-        for position, mask in self.at_barrier.items():
-            if (instruction := self.steps[position].instruction).is_counted_barrier:
-                numbers, wanted = (reader(operand, TYPES["u32"])(self.batch) for operand in instruction.operands)
-                if (wrong := mask & ((numbers > 15) | (wanted % WARP != 0) | (wanted == 0))).any():
-                    detail = "a barrier's number must be below 16, and its count of threads a positive multiple of 32."
-                    raise FaultError("divergent barrier", detail, wrong, instruction)
-                for number in np.unique(numbers).tolist():
-                    meetings.setdefault(number, []).append((position, mask & (numbers == number), wanted))
-        for parties in meetings.values():
-            present = functools.reduce(np.logical_or, [mask for _, mask, _ in parties])
-            warps = any_along(present, (2,)) & ~any_along(self.alive & ~present, (2,))
-            threads = WARP * spread(warps, (*self.batch.shape[:2], 1)).sum(axis=1, keepdims=True)
-            for position, mask, wanted in parties:
-                if (surplus := mask & (threads > wanted)).any():
-                    detail = f"{first_of(surplus, threads)} threads come to a barrier for {first_of(surplus, wanted)}."
-                    raise FaultError("divergent barrier", detail, surplus, self.steps[position].instruction)
-                if (passing := compact(mask & warps & (threads == wanted))).any():
-                    self.batch.meetings += 1
-                    _join(self.at_barrier, position, compact(self.at_barrier.pop(position) & ~passing))
-                    _join(self.ready, position + 1, passing)
 
     def _check_no_barrier_skipped(self, step: Step, mask: np.ndarray) -> None:
         """A thread may end before a barrier, but it may not go around one and carry on working."""

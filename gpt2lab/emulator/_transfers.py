@@ -53,7 +53,9 @@ def _vector_access(instruction: Instruction, kind: str, count: int) -> Access:
 def _note_poll(batch: Batch, instruction: Instruction, base: np.ndarray) -> None:
     """A thread that reads one address again and again is waiting for another. The scheduler lets that one run."""
     addresses = base.tobytes()
-    batch.is_polling |= batch.polls.get(instruction) == addresses
+    is_repeat = batch.polls.get(instruction) == addresses
+    batch.is_polling |= is_repeat
+    batch.reads += not is_repeat
     batch.polls[instruction] = addresses
 
 
@@ -63,11 +65,14 @@ def _load(instruction: Instruction) -> Action:
     read_base, offset = address_of(instruction.operands[1])
     access = _vector_access(instruction, "load", len(results))
     may_poll = instruction.has("volatile", "relaxed", "acquire", "cv", "cg")
+    reads_data = not instruction.has("param", "const", "local")
 
     def load(batch: Batch) -> None:
         base = read_base(batch)
         if may_poll:
             _note_poll(batch, instruction, base)
+        else:
+            batch.reads += reads_data
         batch.write_vector(results, batch.memory.load(access, base, offset, batch.mask).view(dtype))
 
     return load
@@ -170,7 +175,17 @@ def _is_in_space(instruction: Instruction) -> Action:
     return test
 
 
-@decoders.register("membar fence prefetch nanosleep label", _SPACES + _ORDERING + "L1 L2")
+@decoders.register("nanosleep")
+def _sleep(instruction: Instruction) -> Action:
+    """No time passes, but at the end of this lap other threads get their turn."""
+
+    def sleep(batch: Batch) -> None:
+        batch.is_polling = True
+
+    return sleep
+
+
+@decoders.register("membar fence prefetch label", _SPACES + _ORDERING + "L1 L2")
 def _nothing(instruction: Instruction) -> Action:
-    """Every write is seen by all threads at once, and there is neither a cache nor a clock."""
+    """Every write is seen by all threads at once, and there is no cache."""
     return lambda batch: None

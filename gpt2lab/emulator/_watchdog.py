@@ -1,0 +1,43 @@
+"""Tells a launch that is slow from one that will never end."""
+
+import time
+
+from gpt2lab.emulator._scheduler import Scheduler
+
+LAUNCH_PATIENCE = 30  # a whole launch may take this many times as long as one batch may
+_IDLE_PATIENCE = 0.2  # and threads that do nothing but poll, this many times
+
+
+class Watchdog:
+    """Looks at the resident batches after each round, in which every thread has run until it had to wait."""
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.began = self.progressed = self.worked = time.thread_time()
+        self.fingerprints: list[int] = []
+        self.whereabouts: list[int] = []
+        self.changes = self.reads = 0
+
+    @property
+    def deadline(self) -> float:
+        """When a loop that is still running counts as endless."""
+        return self.progressed + self.patience
+
+    def note_progress(self) -> None:
+        self.progressed = self.worked = time.thread_time()
+
+    def is_deadlocked(self, resident: list[Scheduler]) -> bool:
+        """True if the round changed nothing, or if for a while threads have only polled and counted their laps."""
+        now = time.thread_time()
+        changes = sum(scheduler.batch.memory.changes for scheduler in resident)
+        reads = sum(scheduler.batch.reads for scheduler in resident)
+        whereabouts = [scheduler.whereabouts() for scheduler in resident]
+        wrote, moved = changes != self.changes, whereabouts != self.whereabouts
+        if wrote and moved and now - self.began < LAUNCH_PATIENCE * self.patience:
+            self.progressed = now  # a persistent kernel ends no block, but its threads hand work to each other
+        if wrote or moved or reads != self.reads:
+            self.worked = now
+        before = self.fingerprints
+        self.fingerprints = [] if wrote or moved else [scheduler.fingerprint() for scheduler in resident]
+        self.changes, self.reads, self.whereabouts = changes, reads, whereabouts
+        return (bool(before) and before == self.fingerprints) or now - self.worked > _IDLE_PATIENCE * self.patience
