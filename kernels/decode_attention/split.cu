@@ -2,6 +2,7 @@
 // New since naive.cu: the keys are split, and every part keeps its own running softmax. Parts merge exactly, so teams
 // merge into warps, warps into the block, and the last block to finish merges the blocks.
 #include "common/mask.cuh"
+#include "common/overlap.cuh"
 #include "common/pack.cuh"
 #include "common/reduce.cuh"
 #include "decode_attention/cache.cuh"
@@ -104,6 +105,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 768 / THREADS)
                      const int* starts, int T, int S, int H, int window, int sinks) {
   static_assert(THREADS >= D && THREADS % 32 == 0, "a thread merges one dimension");
   __shared__ Part of_warp[WARPS];
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   Head head(keys, values, qkv, starts, T, S, H, D);
   VisibleKeys visible(head.position, window, sinks);
 

@@ -1,6 +1,7 @@
 // A warp owns one row; a lane owns every 32nd pack of four floats in it.
 // New since block.cu: the row is read once, 128 bits at a time, and stays in registers. Shuffles sum it: no barrier.
 // WIDTH, the row's length, is a compile-time constant, because registers cannot be indexed at run time.
+#include "common/overlap.cuh"
 #include "common/pack.cuh"
 #include "common/reduce.cuh"
 
@@ -8,6 +9,7 @@ constexpr int PACKS = (WIDTH + 127) / 128;
 
 extern "C" __global__ void layernorm(Real* y, const float* x, const float* gain, const float* bias, int M,
                                      float epsilon) {
+  let_next_kernel_start();
   size_t row = size_t(blockIdx.x) * WARPS + threadIdx.y;
   if (row >= M) {
     return;
@@ -24,9 +26,16 @@ extern "C" __global__ void layernorm(Real* y, const float* x, const float* gain,
   for (int p = 0; p < PACKS; ++p) {
     int c = 128 * p + 4 * lane;
     if (c < WIDTH) {
-      values[p] = load_pack<4>(x + c);
       gains[p] = load_pack<4>(gain + c);
       biases[p] = load_pack<4>(bias + c);
+    }
+  }
+  wait_for_previous_kernel();  // which writes x
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p) {
+    int c = 128 * p + 4 * lane;
+    if (c < WIDTH) {
+      values[p] = load_pack<4>(x + c);
     }
   }
   keep_loads_above();

@@ -3,6 +3,7 @@
 // a sum does not care about the order of its terms, so a lane loads 8 adjacent halves of x and of w, and hands them to
 // mma as if they were the scattered ones that mma expects.
 #include "common/epilogue.cuh"
+#include "common/overlap.cuh"
 #include "common/tensor_core.cuh"
 
 constexpr int ROWS = 16 * ROW_TILES;
@@ -17,6 +18,7 @@ __device__ inline uint4 load_eight(const half* matrix, int row, int rows, int k)
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     matvec(Out* y, const half* x, const half* w, const float* bias, int M, int N) {
   __shared__ float4 of_warp[WARPS][ROW_TILES][COLUMN_TILES][32];
+  let_next_kernel_start();
   int lane = threadIdx.x % 32;
   int warp = threadIdx.y % WARPS;
   int m = blockIdx.y * ROWS + lane / 4;
@@ -32,6 +34,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
   }
   keep_loads_above();
+  wait_for_previous_kernel();  // which writes x
 
   float sums[ROW_TILES][COLUMN_TILES][4] = {};
 #pragma unroll

@@ -2,6 +2,7 @@
 // Each weight is used once, so the time is the time to read w. DEPTH, which is K, is a compile-time constant: the loop
 // unrolls, and a lane has all its loads in flight at once.
 #include "common/epilogue.cuh"
+#include "common/overlap.cuh"
 #include "common/pack.cuh"
 #include "common/reduce.cuh"
 
@@ -10,6 +11,7 @@ constexpr int ROUNDS = (DEPTH + 32 * COUNT - 1) / (32 * COUNT);
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     matvec(Out* y, const Real* x, const Real* w, const float* bias, int N) {
+  let_next_kernel_start();
   size_t m = blockIdx.y;
   size_t n = blockIdx.x * WARPS + threadIdx.y;
   if (n >= N) {
@@ -17,15 +19,22 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   }
   int lane = threadIdx.x % 32;
   float own_bias = bias[n];
-  Out old = y[m * N + n];
-
   Pack<COUNT, Real> weights[ROUNDS] = {};
-  Pack<COUNT, Real> inputs[ROUNDS] = {};
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     int k = (32 * round + lane) * COUNT;
     if (k < DEPTH) {
       weights[round] = load_pack<COUNT>(w + n * DEPTH + k);
+    }
+  }
+
+  wait_for_previous_kernel();  // which writes x; the weights are on their way meanwhile
+  Out old = y[m * N + n];
+  Pack<COUNT, Real> inputs[ROUNDS] = {};
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    int k = (32 * round + lane) * COUNT;
+    if (k < DEPTH) {
       inputs[round] = load_pack<COUNT>(x + m * DEPTH + k);
     }
   }

@@ -2,6 +2,7 @@
 // New since argmax.cu: temperature, top-k and top-p. Sorting 50,257 logits is slow, and not needed: each cut is a
 // threshold, which bisection finds. The draw is an argmax again. Give each token a random waiting time, exponential
 // with its weight as the rate, and the first to arrive has just the right distribution.
+#include "common/overlap.cuh"
 #include "common/random.cuh"
 #include "sample/row.cuh"
 
@@ -37,6 +38,7 @@ __device__ inline float find_threshold(const Row& row, float goal) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(int* tokens, int* positions, const float* logits, int S, int V, int P, float inverse_temperature, int top_k,
            float top_p, unsigned long long seed) {
+  wait_for_previous_kernel();
   Row row;
   load_row(row, logits, V, P);
   int position = positions[blockIdx.x] + 1;
