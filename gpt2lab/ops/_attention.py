@@ -83,6 +83,21 @@ def one_block_per_query_tile(call: Call) -> None:
     )
 
 
+def resident_blocks_take_jobs(call: Call) -> None:
+    B, T, H, D = call.B, call.T, call.H, call.D
+    queries = 64 * call.CONSUMERS
+    y = call._tensor_map(call.y.reshape(B, T, H * D), (1, 16, D))
+    qkv = call._tensor_map(call.qkv.reshape(B, T, 3 * H * D), (1, 64, D))
+    tile_bytes, barrier_bytes = 2 * (queries + call.STAGES * call.KEYS) * D * 2, (2 + call.STAGES) * 16
+    call.launch(
+        "attention",
+        min(B * H * blocks_for(T, queries), call.multiprocessors),
+        128 * (call.CONSUMERS + 1),
+        *(y, qkv, B, T, H, *window_and_sinks(call, T)),
+        shared_bytes=tile_bytes + barrier_bytes,
+    )
+
+
 ATTENTION = Op(
     name="attention",
     summary="Causal self-attention over B sequences of T tokens, with H heads of size D.",
@@ -131,6 +146,24 @@ ATTENTION = Op(
             constraints=(one_of("D", 16, 32, 64),),
             alignment=16,
             launch=one_block_per_query_tile,
+        ),
+        Variant(
+            name="flash_hopper",
+            idea="Feed wgmma from a ring that the copy engine fills, and take the softmax while the products run.",
+            parent="flash",
+            parameters={
+                "CONSUMERS": (3, 2, 1),
+                "KEYS": (128, 64),
+                "STAGES": (4, 3),
+                "OVERLAP": (1, 0),
+                "SLACK": (8, 0),
+            },
+            precisions=("float16",),
+            min_arch=90,
+            max_arch=90,
+            constraints=(one_of("D", 64),),
+            alignment=16,
+            launch=resident_blocks_take_jobs,
         ),
     ],
     fastest=("flash", "flash_simt", "naive"),

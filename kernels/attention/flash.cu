@@ -3,6 +3,7 @@
 // the layout that the next mma takes as its operand. The next tile of keys and values is copied while this one is used.
 #include "common/copy.cuh"
 #include "common/mask.cuh"
+#include "common/overlap.cuh"
 #include "common/reduce.cuh"
 
 constexpr int D = HEAD_SIZE;
@@ -150,6 +151,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     copy_tile<KEYS>(k_tile + KEYS * D, qkv + 2 * C, tiles[step] * KEYS, T, 3 * C);
     close_copy_group();
   };
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   copy_tile<QUERIES>(q_tile, qkv, block_query, T, 3 * C);
   copy_stage(0);
   wait_for_copies<0>();

@@ -1,0 +1,36 @@
+import pytest
+
+import gpt2lab
+from gpt2lab.measure import resources
+from gpt2lab.ops._call import why_not_on
+from gpt2lab.runtime._devices import gpu
+
+HOPPER = gpt2lab.variant("attention", "flash_hopper")
+SHAPES = [
+    {"B": 1, "T": 1, "H": 12},
+    {"B": 3, "T": 17, "H": 2, "data": "negative"},
+    {"B": 1, "T": 128, "H": 12},
+    {"B": 1, "T": 1000, "H": 12, "data": "outliers"},
+    {"B": 2, "T": 193, "H": 3, "window": 0},
+    {"B": 2, "T": 333, "H": 3, "window": 5, "sinks": 70},
+    {"B": 1, "T": 700, "H": 2, "window": 200, "data": "negative"},
+    {"B": 25, "T": 257, "H": 12, "window": 130, "sinks": 4},  # many jobs a block, so that both rings go round
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings", [{}, *({name: value} for name, values in HOPPER.parameters.items() for value in values[1:])], ids=str
+)
+def test_it_is_right_at_ragged_lengths_and_with_every_mask(settings):
+    if reason := why_not_on(HOPPER, gpu()):
+        pytest.skip(reason)
+    for shape in SHAPES:
+        result = gpt2lab.check(HOPPER.replace(**settings), "cuda", shape=shape | {"D": 64})
+        assert result.passed, result.message
+
+
+def test_its_sums_stay_in_registers():
+    """With them in local memory, ptxas waits after every wgmma. The kernel is still right, so no check tells."""
+    (launch,) = resources(HOPPER, architecture="sm_90a").launches
+    assert (launch.local_bytes, launch.resident_blocks, launch.grid) == (0, 1, (132, 1, 1))
