@@ -80,8 +80,8 @@ class Tryout:
 def try_out(variant: Variant, *, progress: bool = False) -> Tryout:
     """The emulator goes first even where there is a GPU: it finds races, and names the line of a fault."""
     no_gpu, notes = why_no_gpu(), []
-    checks = [check(variant, "emulator")]
-    if not no_gpu and not checks[0] and any(words in checks[0].message for words in _NOT_EMULATED):
+    checks = [] if not no_gpu and why_not_on(variant, checking_device("emulator")) else [check(variant, "emulator")]
+    if not no_gpu and all(not each and any(words in each.message for words in _NOT_EMULATED) for each in checks):
         checks = [check(variant, "cuda")]
         notes += ["The emulator cannot run it, so it has no counts, and races go unseen."] if checks[0] else []
     elif not no_gpu and checks[0]:
@@ -93,7 +93,8 @@ def try_out(variant: Variant, *, progress: bool = False) -> Tryout:
     op, rungs = op_of(variant), []
     shape = next(name for name in op.real_shapes if not why_not_at(variant, op.shape(name)))
     for each in with_progress(_ladder(variant, precision, op.shape(shape)), "ranking", progress):
-        counted = each.source is not None and (each is not variant or checks[0].device == "emulator")
+        emulated = not why_not_on(each, checking_device("emulator"))
+        counted = emulated and (each is not variant or checks[0].device == "emulator")
         try:
             rungs.append(_rung(each, precision, shape, counted))
         except LabError as error:

@@ -108,6 +108,8 @@ def why_not_on(variant: Variant, device: Device) -> str | None:
         return f'The device "cpu" runs NumPy, not kernels such as {name}. Use device="emulator" to run it with no GPU.'
     if variant.source is None and device.name != "cuda":
         return f"{name} is a library's kernel, with no source to emulate: it needs a GPU."
+    if variant.min_arch > device.capability and device.name == "emulator":
+        return f"{name} needs a GPU of sm_{variant.min_arch}: the emulator lacks its instructions."
     if variant.min_arch > device.capability:
         return f"{name} needs a GPU of sm_{variant.min_arch} or later; {device.description} is sm_{device.capability}."
     if variant.max_arch is not None and variant.max_arch < device.capability:

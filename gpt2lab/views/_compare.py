@@ -46,6 +46,9 @@ class Comparer(Measuring):
         self._metric.value = metric
         self._counted: set[object] = set()
         self._notes = widgets.HTML()
+        # On a card that runs none of them, such as Hopper's kernels elsewhere, it starts on a recording.
+        able = (bench for _, bench in self._bench.options if not all(map(bench.why_not, lesson.variants.values())))
+        self._bench.value = next(able, self._bench.value)
         self._start([list(self._toggles.values()), [self._shape, self._metric, self._bench]], self._notes)
 
     def _redraw(self) -> None:

@@ -2,7 +2,8 @@
 
 import difflib
 import html
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
@@ -11,6 +12,7 @@ from pygments.lexers.c_like import CudaLexer
 from gpt2lab._errors import LabError
 from gpt2lab.ops._catalogue import op_of
 from gpt2lab.ops._variant import Variant
+from gpt2lab.runtime._compiler import project_headers
 from gpt2lab.views._still import Html
 
 _CONTEXT = 3  # unchanged lines shown around a change
@@ -22,8 +24,10 @@ CODE = "margin:0;padding:6px 0;font:12px/1.45 monospace;white-space:pre;overflow
 _Row = tuple[str, int | None, str, str]  # a sign, the line's number, its markup and its text
 
 
-def source(variant: Variant) -> Html:
-    """The kernel, highlighted, with its line numbers."""
+def source(variant: Variant, *, only: str | Sequence[str] | None = None) -> Html:
+    """The kernel, highlighted, with its line numbers. `only` names functions or structs, its own or its headers'."""
+    if only is not None:
+        return _excerpts(variant, [only] if isinstance(only, str) else only)
     rows = [(" ", number, *line) for number, line in enumerate(_lines(variant), 1)]
     return _listing(_name(variant), variant.idea, rows)
 
@@ -52,17 +56,50 @@ def diff(variant: Variant, *, against: Variant | None = None) -> Html:
     return _listing(heading, variant.idea if rows else "The sources are the same.", rows)
 
 
+def _excerpts(variant: Variant, names: Sequence[str]) -> Html:
+    if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
+        raise LabError(f"only must be the name of a function or struct, or a list of them, not {names!r}.")
+    files = {f"{variant.op}/{variant.name}.cu": _lines(variant)}
+    files |= {file: _highlighted(text) for file, text in project_headers(variant.source or "").items()}
+    rows: list[_Row] = []
+    used = []
+    for name in names:
+        found = [(file, span) for file, lines in files.items() if (span := _definition(name, lines))]
+        if not found:
+            raise LabError(f"{variant.op}/{variant.name} defines no function or struct {name!r}. See it with no only=.")
+        file, span = found[0]
+        rows += [(" ", None, "⋮", "...")] if rows else []
+        rows += [(" ", index + 1, *files[file][index]) for index in span]
+        used.append(file)
+    return _listing(f"{variant.op}/{variant.name}", f"From {', '.join(dict.fromkeys(used))}", rows)
+
+
+def _definition(name: str, lines: list[tuple[str, str]]) -> range:
+    """Its lines, with the comment above it, if it starts and ends in the first column. Empty if there is none."""
+    texts = [text for _, text in lines]
+    opening = re.compile(rf"struct (alignas\(\d+\) )?{re.escape(name)}\b|\w[^=(]*\b{re.escape(name)}\(")
+    start = next((index for index, text in enumerate(texts) if opening.match(text)), len(texts))
+    end = next((index for index in range(start, len(texts)) if texts[index].startswith("}")), -1)
+    while start > 0 and texts[start - 1].startswith(("//", "template")):
+        start -= 1
+    return range(start, end + 1)
+
+
 def _name(variant: Variant) -> str:
     settings = ", ".join(f"{name}={value}" for name, value in variant.settings.items())
     return f"{variant.op}/{variant.name}" + (f" ({settings})" if settings else "")
 
 
 def _lines(variant: Variant) -> list[tuple[str, str]]:
-    """Each line's markup and text. The file is highlighted whole, because a comment may span lines."""
     op_of(variant)
     if variant.source is None:
         raise LabError(f"{variant.op}/{variant.name} is a library's kernel: it has no source to show.")
-    text = "\n".join(variant.source.splitlines())
+    return _highlighted(variant.source)
+
+
+def _highlighted(source: str) -> list[tuple[str, str]]:
+    """Each line's markup and text. The file is highlighted whole, because a comment may span lines."""
+    text = "\n".join(source.splitlines())
     markup = highlight(text, CudaLexer(stripnl=False), HtmlFormatter(nowrap=True, noclasses=True, style="xcode"))
     return list(zip(markup.split("\n"), text.split("\n"), strict=False))
 

@@ -1,6 +1,6 @@
 """Benchmarks of matmul as a share of cuBLAS's speed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
@@ -15,11 +15,14 @@ from gpt2lab.views._benchmark_plots import _check, _names, _origin
 from gpt2lab.views._decoder_plot import figures
 
 
-def plot_throughput(benchmarks: Sequence[Benchmark]) -> go.Figure:
+def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -> go.Figure:
     """Each matmul's speed in percent of cuBLAS's, at its own shape and precision, on its own GPU.
 
-    A live time is set against a live one, and a recorded time against a recorded one.
+    A live time is set against a live one, and a recorded time against a recorded one. A dict's keys label its bars.
     """
+    labels = None
+    if isinstance(benchmarks, Mapping):
+        labels, benchmarks = [str(label) for label in benchmarks], list(benchmarks.values())
     _check(benchmarks, "plot_throughput")
     if any(each.op != "matmul" for each in benchmarks):
         raise LabError("plot_throughput draws benchmarks of the op matmul. Leave the others out.")
@@ -30,7 +33,7 @@ def plot_throughput(benchmarks: Sequence[Benchmark]) -> go.Figure:
         if key not in yardsticks:
             yardsticks[key] = _yardstick(each)
         shares.append(100 * yardsticks[key].microseconds / each.microseconds)
-    names, places = _names(benchmarks), list(range(len(shares)))
+    names, places = labels or _names(benchmarks), list(range(len(shares)))
 
     figure = _theme.empty_figure(x="Speed, in percent of cuBLAS at the same shape and precision", y="")
     figure.add_bar(

@@ -55,3 +55,10 @@ def test_what_the_emulator_cannot_run_is_left_to_the_gpu(sent_to_gpu):
     assert [each.device for each in result.checks] == ["cuda"]
     assert result.rows()[1]["global sectors"] == "-"
     assert "races go unseen" in result.findings()[-1]
+
+
+def test_a_kernel_declared_for_hopper_goes_straight_to_the_gpu(sent_to_gpu):
+    mine = dataclasses.replace(read_draft(SOURCE).variant, min_arch=90, max_arch=90)
+    result = _tryout.try_out(mine)
+    assert [each.device for each in result.checks] == ["cuda"]
+    assert [row["global sectors"] == "-" for row in result.rows()] == [False, True, False]

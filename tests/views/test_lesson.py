@@ -105,6 +105,19 @@ def test_a_variant_that_the_card_cannot_run_stands_apart(live):
     assert "sm_80" in widget._notes.value and "recorded, Fake H100" in widget._notes.value
 
 
+def test_a_widget_starts_on_the_recording_if_the_card_runs_none_of_its_variants(live):
+    (row,) = views.compare("attention", ["flash_hopper"]).rows
+    assert (row.benchmark.origin, row.benchmark.gpu, row.notes) == ("recorded", "Fake H100", [])
+    assert not live.timed
+
+
+def test_a_hopper_kernel_stands_apart_from_a_live_time(live):
+    flash, hopper = views.compare("attention", ["flash", "flash_hopper"]).rows
+    assert flash.benchmark.origin == "live"
+    assert hopper.benchmark is None
+    assert "sm_90" in hopper.notes[0] and "recorded, Fake H100" in hopper.notes[0]
+
+
 def test_without_counters_the_traffic_is_emulated_and_says_so(live, monkeypatch):
     def refuse(cases):
         raise NoCountersError("The driver keeps its counters.")

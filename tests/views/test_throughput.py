@@ -45,6 +45,11 @@ def test_each_time_is_set_against_its_own_gpu(monkeypatch):
     assert "reaches 125% of cuBLAS; the lowest, 25.0%" in figure.layout.title.text
 
 
+def test_a_dict_labels_the_bars():
+    figure = views.plot_throughput({"first": timed("mma", 40), "<b>second": timed("mma", 20)})
+    assert (figure.layout.yaxis.ticktext, figure.data[0].x) == (("first", "&lt;b&gt;second"), (25, 50))
+
+
 @pytest.mark.parametrize(
     ("benchmarks", "words"),
     [

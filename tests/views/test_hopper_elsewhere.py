@@ -1,0 +1,35 @@
+"""What a machine with no Hopper GPU makes of Hopper's kernels."""
+
+import pytest
+
+import gpt2lab
+from gpt2lab import LabError, views
+
+HOPPER = gpt2lab.variant("attention", "flash_hopper")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: gpt2lab.check(HOPPER, "emulator"),
+        lambda: gpt2lab.traffic(HOPPER, "emulator"),
+        lambda: views.hot_lines(HOPPER),
+        lambda: views.banks(HOPPER),
+    ],
+)
+def test_the_emulator_says_which_gpu_it_takes(use):
+    with pytest.raises(LabError, match="needs a GPU of sm_90: the emulator lacks"):
+        use()
+
+
+def test_a_long_kernel_is_shown_in_parts_also_from_its_headers():
+    text = views.source(HOPPER, only=["produce", "LazySoftmax"]).text
+    assert "attention/flash_hopper.cu, attention/lazy_softmax.cuh" in text
+    assert "void produce(" in text and "// A softmax may subtract" in text
+    assert "void consume(" not in text and "hide_keys" not in text
+
+
+@pytest.mark.parametrize(("only", "words"), [("missing", "no function or struct 'missing'"), (3, "only must be")])
+def test_a_part_that_is_not_there_is_refused(only, words):
+    with pytest.raises(LabError, match=words):
+        views.source(HOPPER, only=only)
