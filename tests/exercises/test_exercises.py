@@ -17,6 +17,7 @@ SYMPTOMS = {
     "07_tensor_cores": "elements are wrong",
     "08_pipelines": "cp.async",
     "09_scheduling": "fails at M=192",
+    "11_hopper": "fails at M=16 N=16 K=160",
     "13_flash_attention": "fails at B=1 T=80",
     "15_kv_cache": "fails at B=2 T=5",
     "18_all_together": "race",
@@ -49,13 +50,20 @@ def test_the_solution_passes(name):
 
 def test_every_lesson_has_an_exercise():
     lessons = {path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"00_tour", "19_generate"}
-    assert lessons - {"11_hopper", "16_megakernel"} <= set(declarations())
+    assert lessons - {"16_megakernel"} <= set(declarations())
 
 
 def test_skipping_the_sinks_saves_traffic_but_fails():
     answer = solved("14_windowed_attention")
     careless = answer.replace(source=edited(answer.source, [[" && first_key >= sinks", ""]]))
     assert "elements are wrong" in gpt2lab.exercise("14_windowed_attention").grade(careless).message
+
+
+@pytest.mark.parametrize("mended", [slice(0, 1), slice(1, 3)], ids=["the parity", "the release"])
+def test_the_ring_needs_both_of_its_faults_mended(mended):
+    exercise = gpt2lab.exercise("11_hopper")
+    source = edited(exercise.variant.source, SOLUTIONS["11_hopper"]["edits"][mended])
+    assert "fails at M=16 N=16 K=160" in exercise.grade(exercise.variant.replace(source=source)).message
 
 
 def test_leaving_shared_memory_out_is_no_cure_for_conflicts():
