@@ -62,6 +62,8 @@ def _move(instruction: Instruction) -> Action:
 def _shift(instruction: Instruction) -> Action:
     """NumPy, like PTX, shifts every bit out when the distance is the width or more."""
     shift, dtype = np.left_shift if instruction.name == "shl" else np.right_shift, instruction.dtype
+    if isinstance(distance := instruction.operands[2], int) and 0 <= distance < 64:
+        return elementwise(instruction, lambda a, _: shift(a, distance), [dtype, _WORD])
     return elementwise(instruction, lambda a, by: shift(a, np.minimum(by, 64).astype(dtype)), [dtype, _WORD])
 
 

@@ -46,4 +46,7 @@ def elementwise(
     if len(dtypes) < len(operands) or isinstance(result, tuple):
         raise UnsupportedError
     readers = list(map(reader, operands, dtypes))
+    if len(readers) == 2:  # most are, and a list costs as much as a small sum
+        first, second = readers
+        return lambda batch: batch.write(result, function(first(batch), second(batch)))
     return lambda batch: batch.write(result, function(*[read(batch) for read in readers]))

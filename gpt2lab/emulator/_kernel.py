@@ -43,7 +43,7 @@ class EmulatedKernel:
         used = {name for step in self._steps for name in symbols_in(step.instruction)}
         variables = self._function.variables.values()
         self._private = [each for each in variables if each.space in ("shared", "local") and each.name in used]
-        mark_merged_accesses(code, pack_shared(self._private)[0])
+        self._has_marked_merges = False  # only counts need them, and a long kernel takes a while
         self._static = [each for each in variables if each.space in ("global", "const")]
         self._contents = {
             each.name: np.frombuffer(bytearray(each.initial.ljust(each.size, b"\0")), np.uint8) for each in self._static
@@ -78,6 +78,9 @@ class EmulatedKernel:
         threads = math.prod(block)
         warps = -(-threads // WARP)
         traffic = TrafficCounter(warps, trace, _traced_block(trace, grid, warps)) if count or trace else None
+        if traffic and not self._has_marked_merges:
+            mark_merged_accesses([step.instruction for step in self._steps], pack_shared(self._private)[0])
+            self._has_marked_merges = True
         detector = TeamRaceDetector if self._has_teams else RaceDetector
 
         def start(blocks: range) -> Scheduler:

@@ -115,4 +115,5 @@ def select(mask: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
     shape = common_shape(mask, *values)
     if mask.size == 1:
         return [spread(value, shape).reshape(-1) for value in values]
-    return [spread(value, shape)[spread(mask, shape)] for value in values]
+    chosen = spread(mask, shape)
+    return [spread(value, shape)[chosen] for value in values]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpt2lab.emulator._batch import UNSET, Batch
 from gpt2lab.emulator._counted_barriers import passing_counted_barriers
-from gpt2lab.emulator._faults import FaultError, place
+from gpt2lab.emulator._faults import FaultError
 from gpt2lab.emulator._lanes import EVERYONE, any_along, ballot, compact, spread
 from gpt2lab.emulator._program import Step
 from gpt2lab.emulator._syntax import Instruction
@@ -67,9 +67,9 @@ class Scheduler:
     def deadlock(self) -> FaultError:
         first, *others = sorted(self.polling)
         detail = "it waits in a loop for a value that no running thread will write."
-        places = [place(self._poll_from(position)) for position in others]
-        places += [place(self.steps[position].instruction) for position in self.at_barrier]
-        detail += "".join(f" Others wait at {each}." for each in dict.fromkeys(places))
+        waits = [*map(self._poll_from, others), *(self.steps[position].instruction for position in self.at_barrier)]
+        if lines := sorted({(each.file, each.line) for wait in waits for each in wait.locations[-1:]}):
+            detail += f" Others wait at {', '.join(f'{file}:{line}' for file, line in lines)}."
         return FaultError("deadlock", detail, self.polling[first], self._poll_from(first))
 
     def _poll_from(self, position: int) -> Instruction:

@@ -1,6 +1,7 @@
 """What a parsed PTX kernel is made of."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -98,11 +99,11 @@ class Instruction:
         """Whether it is a `bar.sync number, threads`, at which only some of a block's warps meet."""
         return self.name in ("bar", "barrier") and self.has("sync") and len(self.operands) == 2
 
-    @property
+    @cached_property
     def written(self) -> list[Register]:
         return [leaf for leaf in leaves(self.operands[: self.has_result]) if isinstance(leaf, Register)]
 
-    @property
+    @cached_property
     def read(self) -> list[Register]:
         return [leaf for leaf in leaves((self.guard, self.operands[self.has_result :])) if isinstance(leaf, Register)]
 

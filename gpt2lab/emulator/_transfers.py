@@ -145,7 +145,7 @@ def _start_copy(instruction: Instruction) -> Action:
         """Reads only as many bytes as the thread asks for, and fills the rest with zeros."""
         amounts = compact(~read_amount(batch) * width if is_ignore_flag else read_amount(batch))
         data = zeros
-        for size in np.unique(amounts):
+        for size in np.unique(amounts) if amounts.size > 1 else amounts.flat:
             threads = batch.mask if amounts.size == 1 else compact(batch.mask & (amounts == size))
             if size == 0 or not threads.any():
                 continue

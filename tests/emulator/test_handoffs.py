@@ -144,5 +144,12 @@ def test_a_barrier_for_more_threads_than_come(launch):
         launch(PRELUDE + "KERNEL() { if (threadIdx.x < 32) sync_some<1, 64>(); }", 1, 64)
 
 
+def test_a_wait_with_a_low_bound_gets_to_give_up(launch):
+    fault = np.zeros(1, np.int32)
+    source = (PRELUDE + "KERNEL(volatile int* fault) { SPIN(*fault == 2); }").replace("1 << 20", "255")
+    launch(source, 2, 64, fault, patience=0.05)
+    assert fault[0] == 1
+
+
 def test_a_kernel_that_keeps_handing_work_on_outlives_the_patience(launch):
     run_ring(launch, turns=100, races=False, count=False, patience=0.25)
