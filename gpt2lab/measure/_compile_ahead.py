@@ -14,9 +14,9 @@ from gpt2lab.measure._case import Case
 from gpt2lab.measure._dry_run import dry_run, target_for
 from gpt2lab.measure._progress import with_progress
 from gpt2lab.model._checkpoint import random_checkpoint
-from gpt2lab.model._decoders import DECODER_CLASSES
+from gpt2lab.model._decoders import start_decoder
 from gpt2lab.model._model import Model
-from gpt2lab.model._scoring import Prefill
+from gpt2lab.model._prefill import Prefill
 from gpt2lab.model._weights import Weights
 from gpt2lab.runtime._device import Action
 from gpt2lab.runtime._launch import Launch
@@ -51,8 +51,8 @@ def compile_models_ahead(models: Sequence[Model], tokens: int, *, progress: bool
 
     def rehearse(model: Model) -> None:
         planner = model._planner
-        Prefill(weights, planner, ids.shape).start(ids)
-        DECODER_CLASSES[planner.decoder](weights, planner, list(ids), tokens + 1, {"V": config.vocabulary}).advance(1)
+        Prefill(weights, planner, ids.shape).program(ids)
+        start_decoder(weights, planner, list(ids), tokens + 1, {"V": config.vocabulary}).advance(1)
 
     _in_threads([partial(rehearse, model) for model in models], progress)
 

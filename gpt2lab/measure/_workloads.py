@@ -8,10 +8,10 @@ import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab.measure._benchmark import median_and_spread
-from gpt2lab.model._decoders import DECODER_CLASSES
+from gpt2lab.model._decoders import start_decoder
 from gpt2lab.model._inputs import check_fits
 from gpt2lab.model._model import Model
-from gpt2lab.model._scoring import Prefill
+from gpt2lab.model._prefill import Prefill
 from gpt2lab.ops._op import is_whole
 from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._program import Program
@@ -61,10 +61,7 @@ def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 
 def prefill_program(model: Model, batch: int = 4, tokens: int = 1024) -> Program:
     """The launches of `forward`."""
     ids = random_ids(model, batch, tokens)
-    prefill = Prefill(model._weights, model._planner, ids.shape)
-    head, _ = prefill.start(ids)
-    head.program.steps[:0] = prefill.body.program.steps
-    return head.program
+    return Prefill(model._weights, model._planner, ids.shape).program(ids)
 
 
 def decode_program(model: Model, batch: int = 1, position: int = 256) -> Program:
@@ -72,7 +69,7 @@ def decode_program(model: Model, batch: int = 1, position: int = 256) -> Program
     prompts = list(random_ids(model, batch, position))
     check_fits(position + 1, model.config.context)
     greedy = {"V": model.config.vocabulary}
-    decoder = DECODER_CLASSES[model._planner.decoder](model._weights, model._planner, prompts, position + 1, greedy)
+    decoder = start_decoder(model._weights, model._planner, prompts, position + 1, greedy)
     decoder.advance(1)
     return decoder.step_program()
 

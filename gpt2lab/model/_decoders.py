@@ -1,14 +1,18 @@
-"""The decoders: three ways to make the next token of every row of a batch."""
+"""The decoders: four ways to make the next token of every row of a batch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gpt2lab._errors import KernelError
 from gpt2lab.model._forward import Pass
 from gpt2lab.model._kv_cache import KVCache
+from gpt2lab.model._megakernel import MOMENTS
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
+from gpt2lab.ops._catalogue import OPS
 from gpt2lab.runtime._device import Action, Array
 from gpt2lab.runtime._program import Program
 
@@ -39,15 +43,18 @@ class Recompute:
     def advance(self, steps: int) -> list[list[int]]:
         """Each row's next tokens. A row that reaches the capacity gets fewer."""
         starts = self._lengths + self._steps_done
-        for _ in range(steps):
-            self._step()
-            self._steps_done += 1
+        self._run(steps)
         tokens = self._device.download(self.tokens)
         return [row[start : start + steps].tolist() for row, start in zip(tokens, starts, strict=True)]
 
     def step_program(self) -> Program:
         """The launches of the next step."""
         return self._whole_pass()
+
+    def _run(self, steps: int) -> None:
+        for _ in range(steps):
+            self._step()
+            self._steps_done += 1
 
     def _step(self) -> None:
         self._whole_pass().run()
@@ -100,4 +107,69 @@ class Graph(Cached):
         return self._device.capture(program.run)
 
 
-DECODER_CLASSES = {"recompute": Recompute, "cached": Cached, "graph": Graph}
+class Megakernel(Recompute):
+    """After the prompt, one launch makes a whole run of tokens. The rows of a batch take turns."""
+
+    run_length = 32
+
+    def step_program(self) -> Program:
+        return self._program_for(1)
+
+    def _run(self, steps: int) -> None:
+        if self._steps_done == 0:
+            self._start()
+            self._steps_done, steps = 1, steps - 1
+        if steps:
+            self._program_for(steps).run()
+            self._steps_done += steps
+            if self._device.download(self._alarm)[0]:
+                raise KernelError(
+                    "The megakernel gave up waiting for one of its blocks, so its tokens were thrown away. "
+                    'The model is still usable: try again, or choose decoder="graph".'
+                )
+
+    def _start(self) -> None:
+        device, sizing = self._device, self._planner.megakernel
+        self._cache = KVCache(self._weights, "float16", *self.tokens.shape)
+        self._whole_pass(self._cache).run()
+        self._kernel = sizing.compile(self._weights.in_precision("float16")["layers"].shape[1])
+        self._mail = device.empty((sizing.mail_words,), np.uint32)
+        self._alarm = device.upload(np.zeros(1, np.uint32))
+        self.nanoseconds = device.empty((sizing.blocks, len(sizing.stages), MOMENTS), np.uint64)
+        self._programs: dict[int, Program] = {}
+        self._program_for(1)  # loads the kernel, within the time to the first token
+
+    def _program_for(self, steps: int) -> Program:
+        if steps not in self._programs:
+            program = Program(self._device)
+            for row in range(len(self.tokens)):
+                program.add("mail: clear", partial(self._device.fill_bytes, self._mail, 0))
+                launch = self._planner.megakernel.launch(self._kernel, *self._arguments(row, steps))
+                program.add_launch("decode: decoder/megakernel", launch)
+            self._programs[steps] = program
+        return self._programs[steps]
+
+    def _arguments(self, row: int, steps: int) -> tuple[Any, ...]:
+        assert self.logits is not None
+        weights, planner, (B, S) = self._weights.in_precision("float16"), self._planner, self.tokens.shape
+        options = OPS["sample"].shape({"B": B, "S": S, "P": self.logits.shape[1], **self._sampling})
+        V, temperature = options["V"], options["temperature"]
+        return (
+            *(self.tokens[row], self.positions[row : row + 1], self.logits[row], self._cache.keys, self._cache.values),
+            *(self._mail, self._alarm, self.nanoseconds),
+            *(weights[name] for name in ("wte", "wpe", "layers", "final_norm.gain", "final_norm.bias", "head.weight")),
+            *(steps, row, B, S, S if planner.window is None else min(planner.window, S), min(planner.sinks, S)),
+            *(V, temperature and 1 / min(max(temperature, 1e-30), 1e30), min(options["top_k"] or V, V)),
+            *(options["top_p"], (options["seed"] + row) % 2**64),
+        )
+
+
+DECODER_CLASSES = {"recompute": Recompute, "cached": Cached, "graph": Graph, "megakernel": Megakernel}
+
+
+def start_decoder(
+    weights: Weights, planner: Planner, prompts: Sequence[np.ndarray], capacity: int, sampling: dict[str, Any]
+) -> Recompute:
+    """The decoder that the plan has for this many rows."""
+    name = planner.decoder if len(prompts) == 1 else planner.batch_decoder
+    return DECODER_CLASSES[name](weights, planner, prompts, capacity, sampling)

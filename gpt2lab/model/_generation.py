@@ -3,18 +3,28 @@
 import time
 from collections.abc import Generator, Iterator
 
+from gpt2lab.model._batches import frees_memory, in_parts, row_bytes, rows_that_fit
 from gpt2lab.model._continuation import Continuation, Generation
-from gpt2lab.model._decoders import DECODER_CLASSES
+from gpt2lab.model._decoders import start_decoder
 from gpt2lab.model._inputs import Request
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
 
 
 def generate(weights: Weights, planner: Planner, request: Request) -> list[Generation]:
-    rows = _continuations(weights, request)
-    for _ in _runs(weights, planner, request, rows, one_at_a_time=False):
-        pass
-    return [row.result() for row in rows]
+    """A batch that is too large for the device goes in parts, one after another."""
+    results: list[Generation] = []
+
+    def generate_part(part: slice) -> None:
+        part_request = request.part(part)
+        rows = _continuations(weights, part_request)
+        for _ in _runs(weights, planner, part_request, rows, one_at_a_time=False):
+            pass
+        results.extend(row.result() for row in rows)
+
+    if request.prompts:
+        in_parts(len(request.prompts), _rows_at_once(weights, planner, request), generate_part)
+    return results
 
 
 class Stream(Iterator[str]):
@@ -28,6 +38,7 @@ class Stream(Iterator[str]):
         self._runs = _runs(weights, planner, request, [self._row], one_at_a_time=True)
         self._characters_given = 0
 
+    @frees_memory
     def __next__(self) -> str:
         next(self._runs)
         piece = self._row.certain_text()[self._characters_given :]
@@ -48,6 +59,14 @@ class Stream(Iterator[str]):
         self._runs.close()
 
 
+def _rows_at_once(weights: Weights, planner: Planner, request: Request) -> int:
+    config = weights.checkpoint.config
+    capacity = request.capacity(config.context)
+    tokens, cached = (capacity, 0) if planner.decoder == "recompute" else (request.longest, capacity)
+    bytes_each = row_bytes(config, planner.precision, tokens=tokens, logits=1, cached=cached)
+    return rows_that_fit(weights.device, tokens, bytes_each)
+
+
 def _continuations(weights: Weights, request: Request) -> list[Continuation]:
     checkpoint = weights.checkpoint
     rooms = [checkpoint.config.context - len(prompt) for prompt in request.prompts]
@@ -61,9 +80,8 @@ def _runs(
     if not any(row.remaining for row in rows):
         return
     clock = time.perf_counter()
-    longest = max(len(prompt) for prompt in request.prompts)
-    capacity = min(longest + request.max_new_tokens, weights.checkpoint.config.context)
-    decoder = DECODER_CLASSES[planner.decoder](weights, planner, request.prompts, capacity, request.sampling)
+    capacity = request.capacity(weights.checkpoint.config.context)
+    decoder = start_decoder(weights, planner, request.prompts, capacity, request.sampling)
     steps = 1
     while steps:
         new_tokens = decoder.advance(steps)

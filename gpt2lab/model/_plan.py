@@ -10,7 +10,7 @@ class Plan:
 
     device: str
     precision: str
-    decoder: str
+    decoder: str  # for one row
     fuse: bool
     window: int | None
     sinks: int
@@ -18,6 +18,8 @@ class Plan:
     prefill: Mapping[str, str]
     decode: Mapping[str, str]  # at batch 1
     batch_decode: Mapping[str, str]
+    batch_decoder: str = ""
+    overlap: bool = False
 
     def __repr__(self) -> str:
         from tabulate import tabulate
@@ -25,6 +27,8 @@ class Plan:
         decoder = self.decoder
         if decoder == "graph" and self.device != "cuda":
             decoder += " (CUDA graphs need a GPU, so its steps run one by one)"
+        if self.batch_decoder not in ("", self.decoder):
+            decoder += f" ({self.batch_decoder} for batches)"
         settings = [self.device, self.precision, f"decoder {decoder}", "fused" if self.fuse else "unfused"]
         if self.window is not None:
             settings.append(f"window {self.window} with {self.sinks} sinks")

@@ -2,16 +2,19 @@
 
 from gpt2lab._errors import LabError
 from gpt2lab.model._config import Config
+from gpt2lab.model._megakernel import Sizing
 from gpt2lab.model._plan import Plan
 from gpt2lab.model._settings import MODEL_OPS, Settings
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._matmul_fusions import has_fusions
 from gpt2lab.ops._variant import PRECISIONS, Shape, Variant
 from gpt2lab.ops._winners import tuned
 from gpt2lab.runtime._device import Device
 
 _MATVEC_ROWS = 64  # up to here, reading the weights is the cost, and a matvec beats a matmul
 _WARP_ROWS = 2  # up to here, tensor cores have nothing to add
+_STEP_OPS = ("matvec", "decode_attention", "sample")  # these serve only a decode step, and the megakernel has its own
 
 
 class Planner:
@@ -27,7 +30,9 @@ class Planner:
         self.precision = self._precision()
         self.fuse = self._fuse()
         self.overlap = not self._baseline if settings.overlap is None else bool(settings.overlap)
-        self.decoder = self._decoder()
+        self.megakernel = Sizing(config, device, settings.megakernel)
+        self.batch_decoder = self._decoder()
+        self.decoder = "megakernel" if self._megakernel_wins() else self.batch_decoder
         self._candidates = {op: self._candidates_for(op) for op in MODEL_OPS}
 
     def kernel(self, op: str, shape: Shape) -> Variant | None:
@@ -51,23 +56,36 @@ class Planner:
     def fuses(self, variant: Variant | None) -> bool:
         return self.fuse and (variant is None or variant.fuses)
 
+    def absorbing(self, op: str | None, rows: int, decoding: bool) -> Variant | None:
+        """The matmul for so many rows, if it has wgmma's further epilogues, and one of them may stand for `op`."""
+        if not self.fuse or op in self.chosen or self.linear_op(rows, decoding) != "matmul":
+            return None
+        variant = self.kernel("matmul", {"M": rows})
+        return variant if variant and has_fusions(variant) else None
+
     def plan(self) -> Plan:
         prefill = self._phase("attention", self._config.context + _MATVEC_ROWS, decoding=False)
         cached = self.decoder != "recompute"
         decodes = [self._phase("decode_attention", rows, decoding=True) if cached else prefill for rows in (1, 32)]
         samplers = " or ".join(variant.name for variant in self._candidates["sample"]) or "numpy"
         others = {op: self._name(op, 1) for op in ("store_kv", "classifier") if cached or op != "store_kv"}
+        for phase, decoder in enumerate((self.decoder, self.batch_decoder)):
+            decodes[phase] = decodes[phase] | {"sample": samplers}
+            if decoder == "megakernel":
+                decodes[phase] = dict.fromkeys(("embed", "layernorm", *_STEP_OPS), decoder)
         return Plan(
             device=self._device.name,
             precision=self.precision,
             decoder=self.decoder,
+            batch_decoder=self.batch_decoder,
             fuse=self.fuse,
+            overlap=self.overlap,
             window=self.window,
             sinks=self.sinks,
             alignment=self.alignment,
             prefill=prefill | others,
-            decode=decodes[0] | {"sample": samplers},
-            batch_decode=decodes[1] | {"sample": samplers},
+            decode=decodes[0],
+            batch_decode=decodes[1],
         )
 
     def _phase(self, attention: str, rows: int, decoding: bool) -> dict[str, str]:
@@ -128,13 +146,14 @@ class Planner:
     def _precision(self) -> str:
         settings = self._settings
         usual = "float32" if self._baseline else settings.usual_precision
+        chosen = [*self.chosen.values(), *([settings.megakernel] if settings.decoder == "megakernel" else [])]
         for precision in [settings.precision] if settings.precision else [usual, *PRECISIONS]:
-            if all(precision in variant.precisions for variant in self.chosen.values()):
+            if all(precision in variant.precisions for variant in chosen):
                 return precision
         needs = [f"precision={settings.precision!r}"] if settings.precision else []
         needs += [
             f"{variant.op}={variant.name!r} ({variant.precisions[0]} only)"
-            for variant in self.chosen.values()
+            for variant in chosen
             if len(variant.precisions) == 1
         ]
         raise LabError(f"A model runs in one precision, so these conflict: {', '.join(needs)}.")
@@ -155,11 +174,27 @@ class Planner:
                 f"{cached[0]}={self.chosen[cached[0]].name!r} conflicts with decoder='recompute', which has no "
                 'KV cache and no decode step. Choose decoder="cached".'
             )
+        if self._settings.decoder == "megakernel":
+            if reason := self.megakernel.why_not():
+                raise LabError(reason)
+            for op in self.chosen.keys() & _STEP_OPS:
+                raise LabError(
+                    f"{op}={self.chosen[op].name!r} conflicts with decoder='megakernel', which does the whole decode "
+                    'step itself. Choose decoder="graph".'
+                )
         if self._settings.decoder:
             return self._settings.decoder
         if self._baseline:
             return "cached" if cached else "recompute"
         return "graph" if self._device.has_graphs else "cached"
+
+    def _megakernel_wins(self) -> bool:
+        """It is the fastest for one row on a GPU, unless the user has chosen something that it would pass over."""
+        settings = self._settings
+        passed_over = self.chosen.keys() & {"embed", "layernorm", *_STEP_OPS} or not (self.fuse and self.overlap)
+        if settings.decoder or self._baseline or passed_over or self.alignment is not None:
+            return False
+        return self._device.has_graphs and self.precision == "float16" and not self.megakernel.why_not()
 
 
 def _uses_softmax(attention: Variant | None) -> bool:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpt2lab._errors import LabError
+from gpt2lab.model._megakernel import MEGAKERNEL
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._op import choice, count
 from gpt2lab.ops._variant import PRECISIONS, Variant
 
 PRESETS = ("fastest", "baseline")
-DECODERS = ("recompute", "cached", "graph")
+DECODERS = ("recompute", "cached", "graph", "megakernel")
 MODEL_OPS = tuple(name for name in OPS if name != "adamw")
 
 _OPTIONS = {
@@ -39,6 +40,7 @@ class Settings:
     window: int | None = None
     sinks: int | None = None
     alignment: int | None = None
+    megakernel: Variant = MEGAKERNEL  # the instruments try it with other parameters
 
     def changed(self, preset: str | None, changes: Mapping[str, Any]) -> "Settings":
         """A preset drops the earlier choices of kernels, decoder, fusion and overlap. None drops one choice."""
@@ -63,9 +65,10 @@ class Settings:
             else:
                 chosen[name] = _variant(name, value)
 
+        picked = [*chosen.values(), *([MEGAKERNEL] if options.get("decoder") == "megakernel" else [])]
         if precision := options.get("precision"):
             options["usual_precision"] = precision
-        elif any(settings.precision not in variant.precisions for variant in chosen.values()):
+        elif any(settings.precision not in variant.precisions for variant in picked):
             options["precision"] = None  # a precision from an earlier call yields to a variant that lacks it
         return dataclasses.replace(settings, chosen=chosen, **options)
 

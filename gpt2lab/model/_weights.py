@@ -10,6 +10,13 @@ from gpt2lab.model._checkpoint import Checkpoint
 from gpt2lab.runtime._device import Array, Device
 
 _CHUNK_ROWS = 256
+_ALIGNMENT = 128
+# In the order of `Layer` in kernels/megakernel/shape.cuh.
+_LAYER_TENSORS = [
+    f"{part}.{tensor}"
+    for part in ("norm1", "qkv", "proj", "norm2", "up", "down")
+    for tensor in ("gain" if part.startswith("norm") else "weight", "bias")
+]
 
 
 class Weights:
@@ -20,19 +27,44 @@ class Weights:
         self._converted: dict[str, dict[str, Array]] = {}
 
     def in_precision(self, precision: str) -> Mapping[str, Array]:
-        """Matrices are in that precision. Vectors and position embeddings are small, and stay float32."""
+        """Matrices are in that precision. Vectors and position embeddings are small, and stay float32.
+
+        The layers' tensors are all views of "layers", which has a row of bytes for each layer.
+        """
         if precision not in self._converted:
+            arrays = self._make_room(precision)
             with ThreadPoolExecutor() as pool:
-                arrays = {name: self._convert(name, precision, pool) for name in self.checkpoint.tensors}
+                for name in self.checkpoint.tensors:
+                    self._convert(name, arrays[name], pool)
             arrays["head.weight"] = arrays.pop("head", arrays["wte"])
             arrays["head.bias"] = self.device.upload(np.zeros(self.checkpoint.config.padded_vocabulary, np.float32))
             self._converted[precision] = arrays
         return self._converted[precision]
 
-    def _convert(self, name: str, precision: str, pool: ThreadPoolExecutor) -> Array:
-        tensor = self.checkpoint.tensors[name]
-        rows = self.checkpoint.config.padded_vocabulary if name in ("wte", "head") else len(tensor)
-        host = np.zeros((rows, *tensor.shape[1:]), precision if tensor.ndim == 2 and name != "wpe" else np.float32)
+    def _make_room(self, precision: str) -> dict[str, Array]:
+        config, tensors = self.checkpoint.config, self.checkpoint.tensors
+
+        def dtype_of(name: str) -> np.dtype:
+            return np.dtype(precision if tensors[name].ndim == 2 and name != "wpe" else np.float32)
+
+        places, end = {}, 0
+        for name in _LAYER_TENSORS:
+            size = tensors[f"0.{name}"].size * dtype_of(f"0.{name}").itemsize
+            places[name] = slice(end, end + size)
+            end += size + -size % _ALIGNMENT
+
+        arrays = {"layers": self.device.empty((config.layers, end), np.uint8)}
+        for name, tensor in tensors.items():
+            layer, _, within = name.partition(".")
+            if within in places:
+                arrays[name] = arrays["layers"][int(layer), places[within]].view(dtype_of(name)).reshape(tensor.shape)
+            else:
+                rows = config.padded_vocabulary if name in ("wte", "head") else len(tensor)
+                arrays[name] = self.device.empty((rows, *tensor.shape[1:]), dtype_of(name))
+        return arrays
+
+    def _convert(self, name: str, array: Array, pool: ThreadPoolExecutor) -> None:
+        tensor, host = self.checkpoint.tensors[name], np.zeros(array.shape, array.dtype)
 
         def convert_rows(first: int) -> None:
             chunk = tensor[first : first + _CHUNK_ROWS]
@@ -43,6 +75,6 @@ class Weights:
             list(pool.map(convert_rows, range(0, len(tensor), _CHUNK_ROWS)))
         except FloatingPointError:
             raise LabError(
-                f'The tensor {name} has values too large for {precision}. Use precision="float32".'
+                f'The tensor {name} has values too large for {array.dtype}. Use precision="float32".'
             ) from None
-        return self.device.upload(host)
+        self.device.write(array, host)

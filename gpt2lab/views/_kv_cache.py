@@ -10,7 +10,7 @@ from plotly.subplots import make_subplots
 
 from gpt2lab import Config, LabError, Model
 from gpt2lab.model import _inputs
-from gpt2lab.model._decoders import DECODER_CLASSES
+from gpt2lab.model._decoders import start_decoder
 from gpt2lab.ops._op import is_whole
 from gpt2lab.views import _theme
 from gpt2lab.views._still import Canvas
@@ -126,7 +126,7 @@ def decode_logits(model: Model, prompt: _inputs.Prompt, *, steps: int = 8) -> np
     if len(ids) == 0:
         raise LabError("The prompt is empty. Give it one token or more.")
     _inputs.check_fits(len(ids) + steps, model.config.context)
-    decoder = DECODER_CLASSES[model.plan.decoder](model._weights, model._planner, [ids], len(ids) + steps, {"V": V})
+    decoder = start_decoder(model._weights, model._planner, [ids], len(ids) + steps, {"V": V})
     rows = np.empty((steps, V), np.float32)
     for row in rows:
         decoder.advance(1)

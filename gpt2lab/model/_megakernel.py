@@ -1,0 +1,135 @@
+"""The host's side of kernels/megakernel: which models it serves, how it is sized, and its launch."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gpt2lab._paths import KERNELS
+from gpt2lab.model._config import Config
+from gpt2lab.ops._call import blocks_for
+from gpt2lab.ops._variant import Variant
+from gpt2lab.runtime._compiler import Kernel, compile_kernel
+from gpt2lab.runtime._device import Device
+from gpt2lab.runtime._launch import Launch, checked_launch
+
+# These follow the kernel's own constants. It asserts the sizes that are worked out from them.
+_WARPS, _BAND = 8, 64
+_LEAST_SLOTS = 2
+MOMENTS = 3
+
+MEGAKERNEL = Variant(
+    op="decoder",
+    name="megakernel",
+    idea="Make a run of tokens in one launch: stream the weights through a ring, and pass activations by mail.",
+    source=(KERNELS / "megakernel" / "decode.cu").read_text(encoding="utf-8"),
+    parameters={
+        "KEYS": (128, 64, 96),  # positions in a tile of the cache
+        "IN_FLIGHT": (3, 1, 2, 4, 32),
+        "EARLY_CHUNKS": (12, 0),  # how many 16-byte packs of weights a thread takes before its inputs come
+        "HEAD_KEPT": (0, 1, 2, 3),
+        "CACHE_STAYS": (1, 0),
+        "MOST_SLOTS": (32, 2, 4, 8),
+        "MOST_BLOCKS": (1024,),
+        "PORTABLE": (0, 1),
+        "STOPWATCH": (0, 1),
+        "MOST_LAPS": (2**20,),
+    },
+    precisions=("float16",),
+    min_arch=80,
+    launch=lambda call: None,  # it is no op's variant: `launch` below starts it
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizing:
+    """The megakernel for one shape of model on one device."""
+
+    config: Config
+    device: Device
+    variant: Variant = MEGAKERNEL
+
+    def why_not(self) -> str | None:
+        config, device = self.config, self.device
+        if not device.runs_kernels:
+            return 'The device "cpu" runs NumPy, not the megakernel. Use device="emulator" to run it with no GPU.'
+        if device.capability < self.variant.min_arch:
+            return f"The megakernel needs a GPU of sm_80 or later; {device.description} is sm_{device.capability}."
+        if config.head_size not in (16, 32, 64) or config.width % 32 or config.mlp_width % 32:
+            return (
+                "The megakernel needs heads of 16, 32 or 64, and widths that are multiples of 32. This model has "
+                f'{config.head_size}, {config.width} and {config.mlp_width}. Choose decoder="graph".'
+            )
+        if self.slots < _LEAST_SLOTS:
+            return (
+                f"The megakernel's ring for this model does not fit in the {device.shared_bytes:,} bytes of shared "
+                f'memory of {device.description}. Choose decoder="graph".'
+            )
+        return None
+
+    @property
+    def blocks(self) -> int:
+        """One an SM: a block takes all of its shared memory. The cooperative launch checks that they all fit."""
+        config = self.config
+        return min(self.device.multiprocessors, config.width, config.mlp_width, self.variant.settings["MOST_BLOCKS"])
+
+    @property
+    def slots(self) -> int:
+        """As many as fit, but never a whole token's worth."""
+        fitting = (self.device.shared_bytes - self._other_bytes) // self._slot_bytes
+        of_a_token = 4 * self.config.layers + blocks_for(self.config.vocabulary, 8 * self.blocks)
+        return min(fitting, of_a_token, self.variant.settings["MOST_SLOTS"])
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._other_bytes + self.slots * self._slot_bytes
+
+    @property
+    def mail_words(self) -> int:
+        config = self.config
+        parts = blocks_for(config.context, self.variant.settings["KEYS"]) * (config.width + 4 * config.heads)
+        return 2 * (4 * config.width + config.mlp_width + 2 * _WARPS * self.blocks + parts)
+
+    @property
+    def stages(self) -> list[str]:
+        """Of one token, as the stopwatch counts them."""
+        return ["embed", *["qkv", "attention", "proj", "up", "down"] * self.config.layers, "head", "sample"]
+
+    def compile(self, layer_bytes: int) -> Kernel:
+        config, settings = self.config, self.variant.settings
+        defines = {
+            **settings,
+            "Real": "half",
+            "LAYERS": config.layers,
+            "HEADS": config.heads,
+            "WIDTH": config.width,
+            "HIDDEN": config.mlp_width,
+            "CONTEXT": config.context,
+            "VOCABULARY": config.vocabulary,
+            "EPSILON": config.epsilon,
+            "BLOCKS": self.blocks,
+            "SLOTS": self.slots,
+            "BULK": int(self.device.capability in (90, 100) and not settings["PORTABLE"]),
+            "LAYER_BYTES": layer_bytes,
+            "SHARED_BYTES": self.shared_bytes,
+            "MAIL_BYTES": 4 * self.mail_words,
+        }
+        source = self.variant.source or ""
+        return compile_kernel(source, "decode", self.device.architecture, "megakernel/decode.cu", defines)
+
+    def launch(self, kernel: Kernel, *arguments: Any) -> Launch:
+        launch = checked_launch(self.device, kernel, self.blocks, 32 * (_WARPS + 1), arguments, self.shared_bytes)
+        return dataclasses.replace(launch, cooperative=True)
+
+    @property
+    def _slot_bytes(self) -> int:
+        """With its two barriers."""
+        return 2 * max(8 * (self.config.width + 32), self.variant.settings["KEYS"] * self.config.head_size) + 16
+
+    @property
+    def _other_bytes(self) -> int:
+        config, float_bytes = self.config, np.dtype(np.float32).itemsize
+        inputs = 2 * blocks_for(config.mlp_width, config.width) * config.width
+        boards = 2 * _WARPS * (_BAND + 2) * float_bytes
+        rows = blocks_for(config.width, self.blocks) + blocks_for(config.vocabulary, self.blocks)
+        return inputs + boards + rows * float_bytes + 256  # and room to align them

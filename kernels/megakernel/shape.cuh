@@ -1,0 +1,68 @@
+// The model's shape and the grid's, both known to the compiler, and the share of the work that falls to a block.
+#pragma once
+#include "common/basics.cuh"
+
+constexpr int C = WIDTH;
+constexpr int H = HEADS;
+constexpr int D = C / H;
+
+// A block has eight warps of workers, and one more warp: the loader.
+constexpr int WARPS = 8;
+constexpr int WORKERS = 32 * WARPS;
+
+__device__ constexpr int parts_of(int count, int size) {
+  return (count + size - 1) / size;
+}
+
+__device__ constexpr int smaller(int a, int b) {
+  return a < b ? a : b;
+}
+
+__device__ constexpr int larger(int a, int b) {
+  return a > b ? a : b;
+}
+
+__device__ inline int lane() {
+  return threadIdx.x % 32;
+}
+
+__device__ inline int warp() {
+  return threadIdx.x / 32;
+}
+
+struct Norm {
+  float gain[C];
+  float bias[C];
+};
+
+template <int N, int K>
+struct Linear {
+  half weight[N][K];
+  float bias[N];
+};
+
+// The host lays each layer's tensors out in this order.
+struct alignas(16) Layer {
+  Norm norm1;
+  Linear<3 * C, C> qkv;
+  Linear<C, C> proj;
+  Norm norm2;
+  Linear<HIDDEN, C> up;
+  Linear<C, HIDDEN> down;
+};
+static_assert(sizeof(Layer) == LAYER_BYTES, "the host's layers are laid out otherwise");
+
+// This block's rows of a matrix that has N. They come in tiles of 8 rows, and a tile in panels of C columns.
+// Every block goes through as many tiles as the block with the most rows.
+template <int N>
+struct Share {
+  static constexpr int MOST = parts_of(N, BLOCKS);
+  static constexpr int TILES = parts_of(MOST, 8);
+  int first = blockIdx.x * N / BLOCKS;
+  int count = (blockIdx.x + 1) * N / BLOCKS - first;
+};
+static_assert(BLOCKS <= C && BLOCKS <= HIDDEN, "a block with no rows could fall behind unnoticed");
+
+__device__ constexpr int panels_of(int K) {
+  return parts_of(K, C);
+}

@@ -1,0 +1,124 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import gpt2lab
+from gpt2lab.model._decoders import start_decoder
+from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
+from gpt2lab.model._model import Model
+from gpt2lab.ops._sample import reference as sample
+from gpt2lab.runtime._target import Target
+
+# Rows that do not divide among the blocks, a last panel that is short, and three tiles of keys.
+ODD = gpt2lab.Config(layers=2, heads=2, width=64, hidden=96, context=80, vocabulary=403)
+FORMS = [
+    pytest.param(("emulator", {"MOST_BLOCKS": 3}), id="emulator"),
+    pytest.param(("cuda", {}), id="cuda", marks=pytest.mark.gpu),
+    pytest.param(("cuda", {"MOST_BLOCKS": 3, "PORTABLE": 1}), id="cuda-portable", marks=pytest.mark.gpu),
+]
+PROMPT = np.random.default_rng(0).integers(403, size=63).tolist()
+
+
+def with_megakernel(device, parameters, **settings):
+    model = gpt2lab.random_model(ODD, device=device).using(decoder="megakernel", **settings)
+    form = MEGAKERNEL.replace(**{"KEYS": 32, **parameters})
+    return Model(model._weights, dataclasses.replace(model._settings, megakernel=form))
+
+
+def decoder_of(model, prompts, new, **sampling):
+    rows = [np.array(prompt, np.int32) for prompt in prompts]
+    return start_decoder(model._weights, model._planner, rows, len(prompts[0]) + new, {"V": 400, **sampling})
+
+
+def last_logits(model, decoder):
+    return model._weights.device.download(decoder.logits)[:, :403]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("mask", [{}, {"window": 20, "sinks": 3}], ids=["causal", "window"])
+def test_a_run_that_enters_a_new_tile_of_keys_gives_the_logits_of_a_whole_pass(form, mask):
+    model = with_megakernel(*form, **mask)
+    decoder = decoder_of(model, [PROMPT], 4)
+    (tokens,) = decoder.advance(4)
+    expected = gpt2lab.random_model(ODD, device="cpu").using(**mask).logits(PROMPT + tokens[:-1])[-1]
+    (logits,) = last_logits(model, decoder)
+    assert np.linalg.norm(logits - expected) < 3e-3 * np.linalg.norm(expected)
+    assert tokens[-1] == logits[:400].argmax()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 2.0},
+        {"temperature": 3.0, "top_k": 7},
+        {"temperature": 1.0, "top_k": 40, "top_p": 0.3},
+        {"temperature": 1e-8, "top_p": 0.0},
+    ],
+    ids=str,
+)
+def test_it_draws_the_token_that_the_reference_draws_from_its_logits(form, options):
+    model = with_megakernel(*form)
+    options = {"top_k": None, "top_p": 1.0, "seed": 2**64 - 1, **options}
+    decoder = decoder_of(model, [[5, 6], [7]], 2, **options)
+    drawn = [row[-1] for row in decoder.advance(2)]
+    tokens = np.zeros((2, 4), np.int32)
+    sample(tokens, np.array([2, 1]), last_logits(model, decoder), S=4, V=400, **options)
+    assert drawn == [tokens[0, 3], tokens[1, 2]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_logits_depend_neither_on_the_number_of_blocks_nor_on_the_length_of_the_runs(form):
+    device, parameters = form
+    results = []
+    for blocks, runs in ((parameters.get("MOST_BLOCKS", 64), [3]), (2, [2, 1])):
+        model = with_megakernel(device, {**parameters, "MOST_BLOCKS": blocks})
+        decoder = decoder_of(model, [[5, 6]], 3)
+        for steps in runs:
+            decoder.advance(steps)
+        results.append(last_logits(model, decoder))
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_stream_ends_at_the_context_with_the_tokens_of_generate(form):
+    model = with_megakernel(*form)
+    prompt = (PROMPT * 2)[:77]
+    stream = model.stream(prompt, seed=3)
+    assert len(list(stream)) == 3
+    assert stream.result.finish_reason == "context"
+    assert stream.result.tokens == model.generate(prompt, seed=3).tokens
+
+
+@pytest.mark.parametrize("form", FORMS[:2])
+def test_a_block_that_never_sends_is_an_error_and_the_model_stays_usable(form):
+    device, parameters = form
+    model = with_megakernel(device, parameters)
+    right = "{ qkv.send(n, y); }"
+    assert right in MEGAKERNEL.source
+    broken = model._settings.megakernel.replace(source=MEGAKERNEL.source.replace(right, "{ if (n) qkv.send(n, y); }"))
+    with pytest.raises(gpt2lab.KernelError, match="gave up waiting" if device == "cuda" else "Deadlock"):
+        Model(model._weights, dataclasses.replace(model._settings, megakernel=broken)).generate([1], 2, top_k=5)
+    assert len(model.generate([1], 2).tokens) == 2
+
+
+def test_settings_yield_to_it_or_conflict():
+    model = gpt2lab.random_model(ODD, device="emulator")
+    assert model.using("baseline", decoder="megakernel").precision == "float16"
+    assert model.using(precision="float32").using(decoder="megakernel").precision == "float16"
+    assert model.using(decoder="megakernel").plan.decode["matvec"] == "megakernel"
+    for conflict in ({"precision": "float32"}, {"matvec": "warp"}, {"decode_attention": "naive"}):
+        with pytest.raises(gpt2lab.LabError, match="conflict"):
+            model.using(decoder="megakernel", **conflict)
+    with pytest.raises(gpt2lab.LabError, match="emulator"):
+        gpt2lab.random_model(ODD, device="cpu").using(decoder="megakernel")
+    with pytest.raises(gpt2lab.LabError, match="heads of 16, 32 or 64"):
+        gpt2lab.random_model(dataclasses.replace(ODD, heads=8), device="emulator").using(decoder="megakernel")
+
+
+@pytest.mark.parametrize("size", ["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"])
+def test_every_size_fits_every_card_from_sm_80_on(size):
+    config = gpt2lab.Config.named(size)
+    assert [Sizing(config, Target(card)).why_not() for card in ("sm_80", "sm_86", "sm_90a", "sm_120")] == [None] * 4
+    assert "sm_80" in Sizing(config, Target("sm_75")).why_not()
