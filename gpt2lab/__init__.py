@@ -14,7 +14,7 @@ from gpt2lab.model._generation import Stream
 from gpt2lab.model._load import load, random_model
 from gpt2lab.model._model import Model
 from gpt2lab.model._plan import Plan
-from gpt2lab.model._scoring import DeviceLogits
+from gpt2lab.model._prefill import DeviceLogits
 from gpt2lab.model._tokenizer import Tokenizer
 from gpt2lab.ops._catalogue import variant, variants
 from gpt2lab.ops._variant import Variant

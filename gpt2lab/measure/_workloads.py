@@ -55,6 +55,8 @@ def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 
     prompts = random_ids(model, batch, position)
     check_fits(position + steps + 1, model.config.context)
     results = model.generate(prompts, max_new_tokens=steps + 1, temperature=0, ignore_eos=True)
+    if results[0].token_seconds != results[-1].token_seconds:  # rows that ran together share their times
+        raise LabError(f"A batch of {batch} was split to fit this GPU, so its step has no time. Use a smaller one.")
     return 1e6 / results[0].tokens_per_second
 
 

@@ -1,16 +1,26 @@
 """GPT-2's forward pass, written once over ops: for prefill and decode, on every device."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt2lab.model._kv_cache import KVCache
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
-from gpt2lab.ops._call import add_op
+from gpt2lab.ops import _matmul_fusions as fusions
+from gpt2lab.ops._call import add_op, blocks_for
 from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._device import Array
 from gpt2lab.runtime._program import Program
+
+
+class StoredLogits(NamedTuple):
+    """float32 logits, or float16 ones that lack an offset: one for each `width` columns of each row."""
+
+    padded: Array
+    offsets: Array | None = None  # (tiles across, rows)
+    width: int = 0
 
 
 class Pass:
@@ -29,12 +39,17 @@ class Pass:
         arrays = {"x": x, "tokens": tokens, "starts": starts, "wte": self._weights["wte"], "wpe": self._weights["wpe"]}
         self.op("embed", "embed", arrays, B=B, T=T, S=S, C=config.width, V=config.vocabulary)
 
+        normed = self.norm("0.norm1", x)
         for layer in range(config.layers):
-            qkv = self._linear(f"{layer}.qkv", self.norm(f"{layer}.norm1", x))
-            mixed = self._attend(qkv, starts, cache.layers[layer] if cache else {}, B, T, S)
-            self._linear(f"{layer}.proj", mixed, residual=x)
-            hidden = self._linear(f"{layer}.up", self.norm(f"{layer}.norm2", x), gelu=True)
-            self._linear(f"{layer}.down", hidden, residual=x)
+            cached = cache.layers[layer] if cache else {}
+            qkv = self._qkv(f"{layer}.qkv", normed, cached, B, T, S)
+            mixed = self._attend(qkv, starts, cached, B, T, S)
+            normed = self._add_and_norm(f"{layer}.proj", mixed, x, f"{layer}.norm2")
+            hidden = self._linear(f"{layer}.up", normed, gelu=True)
+            if layer + 1 < config.layers:
+                normed = self._add_and_norm(f"{layer}.down", hidden, x, f"{layer + 1}.norm1")
+            else:
+                self._linear(f"{layer}.down", hidden, residual=x)
         return x
 
     def norm(self, name: str, x: Array) -> Array:
@@ -49,6 +64,27 @@ class Pass:
             logits = self.program.buffer("logits", (len(normed), self._config.padded_vocabulary), np.float32)
         self._product("head", logits, normed, logits=True)
         return logits
+
+    def stored_logits(self, normed: Array) -> StoredLogits:
+        """The logits of each row, in the fewest bytes that the matmul can write them in."""
+        M, V = len(normed), self._config.vocabulary
+        if not (matmul := self._absorbing(None, M)):
+            return StoredLogits(self.head(normed))
+        width = fusions.logit_tile_columns(matmul, M, V, self.program.device.multiprocessors)
+        y = self._buffer("logits", M, self._config.padded_vocabulary)
+        offsets = self.program.buffer("offsets", (blocks_for(V, width), M), np.float32)
+        self._fusion("head", matmul, fusions.centred_logits, {"y": y, "offsets": offsets, "x": normed}, V=V)
+        return StoredLogits(y, offsets, width)
+
+    def losses(self, normed: Array, targets: Array) -> Array:
+        """The cross-entropy of each row's target."""
+        M, V, P = len(normed), self._config.vocabulary, self._config.padded_vocabulary
+        arrays = {"losses": self.program.buffer("losses", (M,), np.float32), "targets": targets}
+        if matmul := self._absorbing("classifier", M):
+            self._fusion("head", matmul, fusions.losses, {**arrays, "x": normed}, V=V)
+        else:
+            self.op("loss", "classifier", {**arrays, "logits": self.head(normed)}, M=M, V=V, P=P, wide=True)
+        return arrays["losses"]
 
     def pick_rows(self, x: Array, rows: list[int]) -> Array:
         device = self.program.device
@@ -69,6 +105,19 @@ class Pass:
         label = label.rpartition(".")[2]  # without the layer's number
         add_op(self.program, op, planner.kernel(name, shape), planner.precision, arrays, shape, label, helpers)
 
+    def _qkv(self, name: str, normed: Array, cached: dict[str, Array], B: int, T: int, S: int) -> Array:
+        """A prompt's keys and values also go to the cache. A decode step's attention stores its own."""
+        if self._decoding or not cached:
+            return self._linear(name, normed)
+        H, D = self._config.heads, self._config.head_size
+        if D % 8 == 0 and (matmul := self._absorbing("store_kv", B * T)):  # it moves 8 halves at a time
+            qkv = self._buffer("qkv", B * T, 3 * H * D)
+            self._fusion(name, matmul, fusions.qkv_and_cache, {"y": qkv, **cached, "x": normed}, T=T)
+            return qkv
+        qkv = self._linear(name, normed)
+        self.op("cache", "store_kv", {**cached, "qkv": qkv}, B=B, T=T, S=S, H=H, D=D)
+        return qkv
+
     def _attend(self, qkv: Array, starts: Array, cached: dict[str, Array], B: int, T: int, S: int) -> Array:
         y = self._buffer("mixed", B * T, self._config.width)
         sizes = {"B": B, "T": T, "H": self._config.heads, "D": self._config.head_size}
@@ -77,10 +126,18 @@ class Pass:
             arrays = {"y": y, **cached, "qkv": qkv, "starts": starts}
             self.op("attention", "decode_attention", arrays, S=S, **sizes, **mask)
             return y
-        if cached:
-            self.op("cache", "store_kv", {**cached, "qkv": qkv}, S=S, **sizes)
         self.op("attention", "attention", {"y": y, "qkv": qkv}, **sizes, **mask)
         return y
+
+    def _add_and_norm(self, name: str, branch: Array, x: Array, norm: str) -> Array:
+        """Add a linear layer of `branch` to the residual stream x, and return the LayerNorm of the sum."""
+        matmul = self._absorbing("layernorm", len(x))
+        if not (matmul and fusions.can_normalize(matmul, len(x), x.shape[1], self.program.device.multiprocessors)):
+            return self.norm(norm, self._linear(name, branch, residual=x))
+        arrays = {"normed": self._buffer("normed", *x.shape), "y": x, "x": branch}
+        arrays |= {"gain": self._weights[f"{norm}.gain"], "shift": self._weights[f"{norm}.bias"]}
+        self._fusion(name, matmul, fusions.residual_and_norm, arrays, epsilon=self._config.epsilon)
+        return arrays["normed"]
 
     def _linear(self, name: str, x: Array, gelu: bool = False, residual: Array | None = None) -> Array:
         """x W^T + bias, then GELU or an add to `residual`: in the product's epilogue if it can, else as a kernel."""
@@ -106,6 +163,15 @@ class Pass:
         (M, K), N = x.shape, y.shape[1]
         arrays = {"y": y, "x": x, "w": self._weights[f"{name}.weight"], "bias": self._weights[f"{name}.bias"]}
         self.op(name, self._planner.linear_op(M, self._decoding), arrays, M=M, N=N, K=K, **options)
+
+    def _absorbing(self, op: str | None, rows: int) -> Variant | None:
+        return self._planner.absorbing(op, rows, self._decoding)
+
+    def _fusion(
+        self, name: str, matmul: Variant, fusion: fusions.Fusion, arrays: dict[str, Array], **sizes: float
+    ) -> None:
+        layer = {"w": self._weights[f"{name}.weight"], "bias": self._weights[f"{name}.bias"]}
+        fusions.add_fusion(self.program, matmul, fusion, name.rpartition(".")[2], arrays | layer, **sizes)
 
     def _buffer(self, name: str, *shape: int) -> Array:
         return self.program.buffer(name, shape, self._planner.precision)

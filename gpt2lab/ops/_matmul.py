@@ -1,6 +1,7 @@
 """matmul: a linear layer over many rows."""
 
 from gpt2lab.ops import _matmul_launches as launches
+from gpt2lab.ops import _matmul_wgmma as wgmma
 from gpt2lab.ops._linear import LINEAR, real_shapes
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._variant import Variant, multiple_of
@@ -176,6 +177,19 @@ MATMUL = Op(
             alignment=16,
             fuses=True,
             launch=launches.cutlass_tiles,
+        ),
+        Variant(
+            name="wgmma",
+            idea="On Hopper: one thread has the TMA fill the ring, and two warpgroups take turns with wgmma.",
+            parent="pipelined",
+            parameters=wgmma.PARAMETERS,
+            precisions=("float16",),
+            min_arch=90,
+            max_arch=90,
+            constraints=LIBRARY_PACKS,
+            alignment=16,
+            fuses=True,
+            launch=wgmma.persistent_tiles,
         ),
         Variant(
             name="cublas",

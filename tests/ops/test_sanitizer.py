@@ -28,6 +28,17 @@ for variant in gpt2lab.variants():
                 problem_for(op, shape, precision).add_to(program, variant)
                 program.run()
                 gpu().synchronize()
+
+# wgmma's blocks with several tiles each, and the epilogues that only a model uses.
+wgmma = gpt2lab.variant("matmul", "wgmma")
+if not why_not_on(wgmma, gpu()):
+    program = Program(gpu())
+    problem_for(OPS["matmul"], OPS["matmul"].shape((250, 26000, 72)), "float16").add_to(program, wgmma)
+    program.run()
+    model = gpt2lab.random_model(gpt2lab.Config(layers=1, heads=2, width=128, vocabulary=203), device="cuda")
+    model.logits([list(range(70))] * 3)
+    model.perplexity(list(range(70)))
+    model.using(decoder="cached").generate(list(range(70)), 1)
 print("ran them all")
 """
 
