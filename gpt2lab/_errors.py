@@ -7,3 +7,7 @@ class LabError(Exception):
 
 class KernelError(LabError):
     """A kernel did not compile, could not be launched as asked, or faulted."""
+
+
+class OutOfMemoryError(LabError):
+    """The device or the host has no room for something. A smaller batch may fit."""

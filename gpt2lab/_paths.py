@@ -12,8 +12,16 @@ NOTEBOOKS = _ROOT / "notebooks"
 DATA = _ROOT / "data"
 
 
+def home() -> Path:
+    """For a user who has none, as in some containers, a path under which nothing can be found or written."""
+    try:
+        return Path.home()
+    except RuntimeError:
+        return Path(os.devnull)
+
+
 def cache_folder() -> Path:
     """Files here can be deleted at any time: they are made again when needed."""
     if chosen := os.environ.get("GPT2LAB_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpt2lab"
+    return Path(os.environ.get("XDG_CACHE_HOME") or home() / ".cache") / "gpt2lab"

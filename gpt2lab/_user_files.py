@@ -2,20 +2,20 @@
 
 import os
 import re
-import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from gpt2lab._errors import LabError
+from gpt2lab._paths import home
 from gpt2lab._text_files import read_json
+from gpt2lab._whole_files import write_files
 
 
 def user_folder() -> Path:
     """Holds recordings and sweep winners. Unlike the cache, it cannot be made again without the GPU."""
     if chosen := os.environ.get("GPT2LAB_DATA"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "gpt2lab"
+    return Path(os.environ.get("XDG_DATA_HOME") or home() / ".local" / "share") / "gpt2lab"
 
 
 def file_name(gpu_name: str) -> str:
@@ -24,20 +24,14 @@ def file_name(gpu_name: str) -> str:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Write under a private name, then rename: a reader, or a crash, leaves the old file or the new one."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    """A reader, or a crash, finds the old file or the new one."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8", newline="\n")
-        draft.replace(path)
+        write_files({path: text.encode()})
     except OSError as error:
         raise LabError(
             f"Cannot write {path}: {error.strerror}. Free some space, or use a folder that you can write to "
             "(GPT2LAB_DATA moves the default one)."
         ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:

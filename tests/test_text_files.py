@@ -1,7 +1,10 @@
+import gzip
+import os
+
 import pytest
 
 from gpt2lab._errors import LabError
-from gpt2lab._text_files import read_json, read_text
+from gpt2lab._text_files import LARGEST_BYTES, read_json, read_text
 
 TEXT = "Café 猫\n\n🦊 end\n"
 
@@ -26,6 +29,10 @@ def test_plain_utf8_is_unchanged(tmp_path, text):
     [
         ("Café au lait".encode("cp1252"), "Windows-1252"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
+        (gzip.compress(TEXT.encode()), "compressed"),
+        ("猫と犬".encode("shift_jis"), "legacy encoding"),
+        (b"\xff\xfe\0\1\0\0", "binary"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("plain".encode("utf-16-le"), "UTF-16"),
         ("cut".encode("utf-16")[:-1], "not valid UTF-16"),
     ],
@@ -37,10 +44,31 @@ def test_what_is_not_unicode_text_is_refused(tmp_path, content, cause):
         read_text(file)
 
 
-@pytest.mark.parametrize("name", ["absent.txt", ""])
+@pytest.mark.parametrize("name", ["absent.txt", "", "a\0b"])
 def test_a_missing_file_or_a_folder_is_named(tmp_path, name):
     with pytest.raises(LabError, match=tmp_path.name):
         read_text(tmp_path / name)
+
+
+def test_a_character_and_a_line_ending_may_straddle_two_reads(tmp_path):
+    (file := tmp_path / "text.txt").write_bytes("猫\r\n".encode() * 900_000)
+    assert read_text(file) == "猫\n" * 900_000
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs /dev/fd")  # noqa: PTH112
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, TEXT.encode("utf-16"))
+    os.close(writer)
+    assert read_text(f"/dev/fd/{reader}") == TEXT
+    os.close(reader)
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (file := tmp_path / "huge.txt").open("wb") as sparse:
+        sparse.truncate(LARGEST_BYTES + 1)
+    with pytest.raises(LabError, match="1,073,741,824 bytes"):
+        read_text(file)
 
 
 @pytest.mark.parametrize("content", ['{"cut": ', "[1]"])

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import gpt2lab
@@ -52,6 +53,7 @@ _BROKEN_PIPE = 141  # and SIGPIPE
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     tolerate_any_console()
+    warnings.formatwarning = _one_line
     parser = Parser(prog="gpt2lab", description=gpt2lab.__doc__)
     commands = parser.add_subparsers(metavar="COMMAND", dest="command")
     for module in _COMMANDS:
@@ -73,3 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes standard output once more as it exits, and would report the same error again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
+
+
+def _one_line(message: Warning | str, *_where: object, **_line: object) -> str:
+    return f"gpt2lab: warning: {message}\n"

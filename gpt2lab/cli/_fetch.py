@@ -17,7 +17,7 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """It reads the model as `load` does, so whatever `load` will need is here and is whole."""
     repository = _hub.hub_repository(arguments.model)
-    read_checkpoint(arguments.model)
+    read_checkpoint(arguments.model, keep=True)
     path = str(_hub.fetch_config(repository).parent if repository else _hub.local_path(arguments.model))
     note(f"{arguments.model} now loads with no network.")
     if arguments.json:

@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,10 +35,28 @@ def run(arguments: argparse.Namespace) -> int:
     copied = _copy_missing_notebooks(folder)
     note(f"Opening {folder}" + (f", with {copied} new files." if copied else "."))
 
+    _move_jupyters_state_if_unwritable()
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     if os.name == "posix" and os.geteuid() == 0:
         command.append("--allow-root")
     os.execv(sys.executable, command)  # Jupyter takes this process's place, so Ctrl-C reaches it alone
+
+
+def _move_jupyters_state_if_unwritable() -> None:
+    """Jupyter does not start under a read-only home. Its configuration, which may hold a password, stays in force."""
+    from jupyter_core.paths import jupyter_data_dir
+
+    usual = Path(jupyter_data_dir())
+    try:
+        usual.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=usual).close()
+    except OSError as error:
+        spare = Path(tempfile.mkdtemp(prefix="gpt2lab-jupyter-"))
+        note(f"Cannot write to {usual} ({error.strerror}), so Jupyter keeps this session's state in {spare}.")
+        os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [os.environ.get("JUPYTER_PATH"), str(usual)]))
+        os.environ["JUPYTER_DATA_DIR"] = str(spare)
+        for name in ("JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR", "IPYTHONDIR"):
+            os.environ.setdefault(name, str(spare / name.lower()))
 
 
 def _copy_missing_notebooks(folder: Path) -> int:

@@ -15,7 +15,7 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 
 def add_model(parser: Parser) -> None:
-    parser.add_argument("--model", default="gpt2", help="a hub name, a folder or a .safetensors file (default: gpt2)")
+    parser.add_argument("--model", default="gpt2", help="a hub name, a folder or a checkpoint file (default: gpt2)")
     parser.add_argument("--device", default="auto", choices=DEVICES, help="default: auto, which is cuda or else cpu")
     add_use(parser)
 

@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = load_model(arguments, window=arguments.window, sinks=arguments.sinks)
     if model.tokenizer is None:
         raise LabError(f"{model.name} has no tokenizer to read text with. Put its tokenizer.json beside its weights.")
-    ids = model.tokenizer.encode(text)
+    ids = model.tokenizer._encode_array(text)
     note(f"Scoring {len(ids):,} tokens on {model.device}.")
     perplexity = model.perplexity(ids, stride=arguments.stride)
     if arguments.json:

@@ -71,6 +71,11 @@ class Config:
         return -(-self.vocabulary // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
 
 
+def published_heads(width: int) -> int | None:
+    """The number of heads of the published size that has this width, if there is one."""
+    return next((heads for _, heads, published in _SIZES.values() if published == width), None)
+
+
 # Each field of Config, and the keys that hold it in a config.json, best first.
 _TRANSFORMERS_KEYS = {
     "layers": ("n_layer", "num_hidden_layers"),

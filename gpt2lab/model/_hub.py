@@ -1,12 +1,18 @@
-"""Find a model on disk, or on the Hugging Face hub. A model in the hub's cache needs no network."""
+"""Find a model on disk, or on the Hugging Face hub. A model in the hub's cache needs no network.
 
+Where a function takes a `cache`, that is a folder to use in place of the hub's own.
+"""
+
+import errno
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from gpt2lab._errors import LabError
-from gpt2lab.model._safetensors import INDEX, WEIGHTS, shard_names
+from gpt2lab.model import _pytorch
+from gpt2lab.model._weight_files import ENDINGS, PYTORCH, SAFETENSORS, is_index, shard_names
 
 GPT2 = "openai-community/gpt2"
 
@@ -18,7 +24,11 @@ _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 _HUB_NAME = re.compile(r"\w+([.-]\w+)*/\w+([.-]\w+)*", re.ASCII)
-_FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".json")
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
+
+
+class UnwritableCacheError(LabError):
+    """The hub's cache cannot take a download."""
 
 
 def hub_repository(source: str | os.PathLike[str]) -> str | None:
@@ -27,7 +37,7 @@ def hub_repository(source: str | os.PathLike[str]) -> str | None:
         return None
     if source in _SHORT_NAMES:  # an unrelated folder named gpt2 does not hide the model
         return None if Path(source, "config.json").exists() else _SHORT_NAMES[source]
-    if _HUB_NAME.fullmatch(source) and not source.endswith(_FILE_ENDINGS) and not Path(source).exists():
+    if _HUB_NAME.fullmatch(source) and not source.endswith((*ENDINGS, ".json")) and not Path(source).exists():
         return source
     return None
 
@@ -37,7 +47,7 @@ def local_path(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111  (Path.expanduser raises on an unknown ~name)
     if source == "" or not path.exists():
         raise LabError(
-            f"There is no model at {os.fspath(source)!r}. Name a folder, a .safetensors file, a hub repository "
+            f"There is no model at {os.fspath(source)!r}. Name a folder, a checkpoint file, a hub repository "
             f"as owner/name, or one of: {', '.join(_SHORT_NAMES)}."
         )
     return path
@@ -45,73 +55,82 @@ def local_path(source: str | os.PathLike[str]) -> Path:
 
 def cached_weights(repository: str) -> Path | None:
     """The repository's weights file, if it is in the cache. Makes no request."""
-    return _cached(repository, WEIGHTS)
+    return _cached(repository, SAFETENSORS[0], None)
 
 
-def fetch_config(repository: str) -> Path:
+def fetch_config(repository: str, cache: str | None = None) -> Path:
     """The repository's config.json. Its other files arrive in the same folder."""
-    if config := _fetch_first(repository, "config.json"):
+    if config := _fetch_first(repository, ["config.json"], cache):
         return config
     raise LabError(f"{repository} is neither a folder here nor a hub model with a config.json. Check the name.")
 
 
-def fetch_weights(repository: str) -> None:
-    """Bring the weights, in one file or in shards, into the cache."""
-    file = _fetch_first(repository, WEIGHTS, INDEX)
+def fetch_weights(repository: str, cache: str | None = None) -> Path:
+    """Bring the weights into the cache. Returns their one file, or the index of their shards."""
+    has_pytorch = _pytorch.is_installed()
+    file = _fetch_first(repository, SAFETENSORS + PYTORCH if has_pytorch else SAFETENSORS, cache)
+    if file is None and not has_pytorch:
+        raise _pytorch.needs_pytorch(f"{repository} has no {SAFETENSORS[0]}. Its {PYTORCH[0]}, if it has one,")
     if file is None:
         raise LabError(
-            f"{repository} has no {WEIGHTS}, and gpt2lab reads only safetensors. "
-            "Load it in transformers, write it with save_pretrained(), and name that folder."
+            f"{repository} has neither {SAFETENSORS[0]} nor {PYTORCH[0]}. "
+            "Download its checkpoint yourself, and name that file."
         )
-    if file.name == INDEX:
-        for shard in shard_names(file):
-            _fetch_first(repository, shard)
+    for shard in shard_names(file) if is_index(file) else ():
+        _fetch_first(repository, [shard], cache)
+    return file
 
 
-def fetch_tokenizer(repository: str) -> Path | None:
+def fetch_tokenizer(repository: str, cache: str | None = None) -> Path | None:
     """Bring the tokenizer's files into the cache. Returns their folder, or None if the repository has none."""
-    if file := _cached(repository, "tokenizer.json") or _cached(repository, "vocab.json"):
+    if file := _cached(repository, "tokenizer.json", cache) or _cached(repository, "vocab.json", cache):
         return file.parent
     # The vocabulary comes last, so that a cache that has it has the files that qualify it too.
-    _fetch_first(repository, "tokenizer_config.json")
-    if file := _fetch_first(repository, "tokenizer.json"):
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        _fetch_first(repository, [name], cache)
+    if file := _fetch_first(repository, ["tokenizer.json"], cache):
         return file.parent
     for name in ("added_tokens.json", "merges.txt"):
-        _fetch_first(repository, name)
-    file = _fetch_first(repository, "vocab.json")
+        _fetch_first(repository, [name], cache)
+    file = _fetch_first(repository, ["vocab.json"], cache)
     return file.parent if file else None
 
 
-def _fetch_first(repository: str, *names: str) -> Path | None:
+def _fetch_first(repository: str, names: Sequence[str], cache: str | None) -> Path | None:
     """One of `names`: from the cache if any is there, else the first that the hub has."""
     for find in (_cached, _downloaded):
         for name in names:
-            if file := find(repository, name):
+            if file := find(repository, name, cache):
                 return file
     return None
 
 
-def _cached(repository: str, name: str) -> Path | None:
+def _cached(repository: str, name: str, cache: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(repository, name)
+    found = try_to_load_from_cache(repository, name, cache)
     return Path(found) if isinstance(found, str) else None
 
 
-def _downloaded(repository: str, name: str) -> Path | None:
+def _downloaded(repository: str, name: str, cache: str | None) -> Path | None:
     """The file, newly downloaded with a progress bar, or None if the repository has no such file."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
-    if try_to_load_from_cache(repository, name) is not None:  # the cache remembers that there is no such file
+    if try_to_load_from_cache(repository, name, cache) is not None:  # the cache remembers that there is no such file
         return None
-    config = _cached(repository, "config.json")
+    config = _cached(repository, "config.json", cache)
     revision = config.parent.name if config else None  # every file comes from config.json's commit, and lies beside it
     try:
         # With no network this fails at once, where the download would go on retrying for half a minute.
         with suppress(errors.HfHubHTTPError):
             get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
-        return Path(hf_hub_download(repository, name, revision=revision))
+        return Path(hf_hub_download(repository, name, revision=revision, cache_dir=cache))
     except Exception as error:  # the hub's HTTP library, and so the type of a network error, depends on its version
+        if isinstance(error, OSError) and error.filename and error.errno in _UNWRITABLE:
+            raise UnwritableCacheError(
+                f"{repository} cannot be saved in {error.filename} ({error.strerror}). "
+                "Set HF_HOME to a folder that you can write to."
+            ) from error
         cause = error.__cause__ or error  # a mirror's plain 404 arrives wrapped in another error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403) or isinstance(error, errors.RepositoryNotFoundError):
@@ -123,6 +142,6 @@ def _downloaded(repository: str, name: str) -> Path | None:
             return None
         reason = str(cause).strip().partition("\n")[0]
         raise LabError(
-            f"{repository} is not in the cache, and downloading it from huggingface.co failed ({reason}). "
-            "Check the connection and the free disk space, or name a folder that holds the model."
+            f"The {name} of {repository} is not in the cache, and downloading it from huggingface.co failed "
+            f"({reason}). Check the connection and the free disk space, or name a folder that holds the model."
         ) from error

@@ -1,9 +1,10 @@
 """What the user gives a model, checked on the host before anything is launched."""
 
-import math
+import os
 import secrets
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab.model._checkpoint import Checkpoint
+from gpt2lab.model._config import Config
 from gpt2lab.model._tokenizer import Tokenizer
 from gpt2lab.ops._op import is_whole
 
@@ -26,15 +28,32 @@ class Request:
     end_of_text: int | None  # the token that ends a row, if any does
     sampling: dict[str, Any]  # the sample op's V and options
 
+    @property
+    def longest(self) -> int:
+        return max(len(prompt) for prompt in self.prompts)
+
+    def capacity(self, context: int) -> int:
+        """How many tokens a row may come to hold."""
+        return min(self.longest + self.max_new_tokens, context)
+
+    def part(self, rows: slice) -> "Request":
+        """Some of the rows, each with the seed that it has in the whole."""
+        sampling = self.sampling | {"seed": self.sampling["seed"] + rows.start}
+        return replace(self, prompts=self.prompts[rows], sampling=sampling)
+
 
 def token_array(ids: Any, vocabulary: int) -> np.ndarray:
     """Token ids of any shape, as int32."""
     if isinstance(ids, str | bytes):
         raise LabError(f"Expected token ids, not {type(ids).__name__}. model.tokenizer.encode gives the ids of a str.")
+    if isinstance(ids, os.PathLike):
+        raise LabError('Expected text or token ids, not a path. Pass path.read_text(encoding="utf-8").')
     try:
         array = np.asarray(ids)
-    except (TypeError, ValueError):
+    except ValueError:
         raise LabError("Token ids must be a list of whole numbers, or rows of equal length.") from None
+    except (TypeError, RuntimeError):
+        raise LabError(f"Token ids must be on the host. Pass this {type(ids).__name__}'s .tolist().") from None
     if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
         raise LabError(f"Token ids must be a list of whole numbers from 0 to {vocabulary - 1}, not {ids!r:.60}.")
     if array.size and not (array.min() >= 0 and array.max() < vocabulary):
@@ -43,9 +62,18 @@ def token_array(ids: Any, vocabulary: int) -> np.ndarray:
     return array.astype(np.int32)
 
 
+def token_rows(ids: Any, config: Config) -> np.ndarray:
+    """The input of a forward pass: one row of ids, or several of one length."""
+    tokens = token_array(ids, config.vocabulary)
+    if tokens.ndim > 2 or tokens.size == 0:
+        raise LabError(f"Expected ids of shape (T,) or (B, T), with at least one token, not {tokens.shape}.")
+    check_fits(tokens.shape[-1], config.context)
+    return tokens
+
+
 def sequence(text: Prompt, checkpoint: Checkpoint) -> np.ndarray:
     """The ids of one text."""
-    given = tokenizer_of(checkpoint, "Text").encode(text) if isinstance(text, str) else text
+    given = tokenizer_of(checkpoint, "Text")._encode_array(text) if isinstance(text, str) else text
     ids = token_array(given, checkpoint.config.vocabulary)
     if ids.ndim != 1:
         raise LabError(f"Expected one str or one list of token ids, not an array of shape {ids.shape}.")
@@ -63,10 +91,12 @@ def tokenizer_of(checkpoint: Checkpoint, what: str) -> Tokenizer:
     return checkpoint.tokenizer
 
 
-def is_batch(prompt: object) -> bool:
-    if isinstance(prompt, np.ndarray):
-        return prompt.ndim > 1
-    return isinstance(prompt, list | tuple) and any(isinstance(each, Sequence | np.ndarray) for each in prompt)
+def is_batch(prompt: Any) -> bool:
+    """Whether it holds prompts, and not ids. An array may be NumPy's, PyTorch's or a column of pandas."""
+    dimensions = getattr(prompt, "ndim", None)
+    if not (dimensions or isinstance(prompt, list | tuple)):
+        return False
+    return (dimensions or 1) > 1 or any(isinstance(each, Sequence) or getattr(each, "ndim", 0) for each in prompt)
 
 
 def request(
@@ -82,7 +112,7 @@ def request(
 ) -> Request:
     if not is_whole(max_new_tokens, 0):
         raise LabError(f"max_new_tokens must be a whole number of 0 or more, not {max_new_tokens!r}.")
-    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+    if not isinstance(temperature, Real) or not 0 <= temperature <= sys.float_info.max:
         raise LabError(f"temperature must be a finite number of 0 or more (0 is greedy), not {temperature!r}.")
     if top_k is not None and not is_whole(top_k, 1):
         raise LabError(f"top_k must be a whole number of 1 or more, or None to keep every token, not {top_k!r}.")
@@ -97,11 +127,12 @@ def request(
         tokenizer_of(checkpoint, "A stop string")
 
     tokenizer, config = checkpoint.tokenizer, checkpoint.config
-    rows = [sequence(prompt, checkpoint) for prompt in prompts]
-    for index, row in enumerate(rows):
-        check_fits(len(row), config.context)
-        if len(row) == 0:
-            rows[index] = sequence([tokenizer_of(checkpoint, "An empty prompt").end_of_text], checkpoint)
+    rows = []
+    for index, prompt in enumerate(prompts):
+        try:
+            rows.append(_prompt_ids(prompt, checkpoint))
+        except LabError as error:
+            raise LabError(f"Prompt {index} of the batch: {error}" if len(prompts) > 1 else str(error)) from None
     sampling = {
         "V": min(config.vocabulary, len(tokenizer)) if tokenizer else config.vocabulary,
         "temperature": 0.0 if top_k == 1 else float(temperature),
@@ -111,3 +142,9 @@ def request(
     }
     end_of_text = tokenizer.end_of_text if tokenizer and not ignore_eos else None
     return Request(rows, int(max_new_tokens), tuple(stops), end_of_text, sampling)
+
+
+def _prompt_ids(prompt: Prompt, checkpoint: Checkpoint) -> np.ndarray:
+    ids = sequence(prompt, checkpoint)
+    check_fits(len(ids), checkpoint.config.context)
+    return ids if len(ids) else sequence([tokenizer_of(checkpoint, "An empty prompt").end_of_text], checkpoint)

@@ -1,8 +1,11 @@
 """The model's tensors: their names and shapes here, and how to get them from what transformers saves."""
 
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import dropwhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +26,20 @@ _WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
 
 
+class Stored(NamedTuple):
+    """What one file holds."""
+
+    tensors: dict[str, np.ndarray]  # the floating-point ones, under transformers' names with any prefixes
+    config: Config | None = None  # if the file describes its own shape
+
+
+def bfloat16() -> np.dtype:
+    """Also teaches NumPy that dtype's name. The import is slow, so it waits for a file that needs it."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
     """The name and shape of each tensor that every model has. Matrices are (out, in)."""
     width, hidden = config.width, config.mlp_width
@@ -40,6 +57,21 @@ def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "final_norm.bias", (width,)
 
 
+def parameter_count(config: Config) -> int:
+    """Worked out from one layer, so that it is quick for any number of them."""
+    sizes = {name: math.prod(shape) for name, shape in tensor_shapes(replace(config, layers=1))}
+    return sum(size * (config.layers if name.startswith("0.") else 1) for name, size in sizes.items())
+
+
+def check_finite(tensors: Mapping[str, np.ndarray]) -> None:
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise LabError(
+                f"{'lm_head.weight' if name == 'head' else saved_name(name)} holds NaN or infinity: the file is "
+                "damaged, or its training had diverged. Download it again, or take an earlier checkpoint."
+            )
+
+
 def tensors_from_transformers(stored: Iterable[tuple[str, np.ndarray]], config: Config) -> dict[str, np.ndarray]:
     """The tensors of `tensor_shapes`, and "head" where the output matrix is not the token embedding."""
     saved = _without_prefixes(stored)
@@ -54,21 +86,36 @@ def tensors_from_transformers(stored: Iterable[tuple[str, np.ndarray]], config: 
 
     tensors = {}
     for name, shape in tensor_shapes(config):
-        saved_name = _saved_name(name)
+        theirs = saved_name(name)
         if name.endswith(".bias") and not has_biases:
             tensors[name] = np.zeros(shape, np.float32)
         elif name.endswith(".weight") and saved_in_out:
-            tensors[name] = _checked(saved.pop(saved_name, None), saved_name, shape[::-1]).T
+            tensors[name] = _checked(saved.pop(theirs, None), theirs, shape[::-1]).T
         else:
-            tensors[name] = _checked(saved.pop(saved_name, None), saved_name, shape)
+            tensors[name] = _checked(saved.pop(theirs, None), theirs, shape)
     if saved:
         raise LabError(
             f"The weights hold {min(saved)}, which a GPT-2 of {config.layers} layers does not use. "
-            "Check that config.json belongs to these weights, and merge any adapter into them."
+            "Check that they are a plain GPT-2 with its own config.json, and merge any adapter into them."
         )
     if head is not None and not np.array_equal(head, tensors["wte"]):
         tensors["head"] = _checked(head, "lm_head.weight", tensors["wte"].shape)
     return tensors
+
+
+def settings_from_shapes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, int]:
+    """The sizes of a config.json that the tensors tell. The number of heads is not among them."""
+    saved = _without_prefixes(stored)
+    if "lm_head.weight" in saved:
+        saved.setdefault("wte.weight", saved["lm_head.weight"])
+    names = "wte.weight", "wpe.weight", "h.0.mlp.c_fc.weight"
+    if missing := [name for name in names if name not in saved or saved[name].ndim != 2]:
+        raise LabError(f"The weights have no matrix {missing[0]}. Check that they are a whole, unquantized GPT-2.")
+    (vocabulary, width), (context, _), up = (saved[name].shape for name in names)
+    layers = len({name.split(".")[1] for name in saved if name.startswith("h.")})
+    sizes = {"n_layer": layers, "n_embd": width, "n_positions": context, "vocab_size": vocabulary}
+    hidden = up[1] if up[0] == width else up[0]
+    return sizes if hidden == 4 * width else sizes | {"n_inner": hidden}
 
 
 def _without_prefixes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -84,7 +131,7 @@ def _without_prefixes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.
     return saved
 
 
-def _saved_name(name: str) -> str:
+def saved_name(name: str) -> str:
     """What transformers calls one of our tensors: "3.up.bias" is its "h.3.mlp.c_fc.bias"."""
     if name in ("wte", "wpe"):
         return f"{name}.weight"
@@ -101,7 +148,7 @@ def _checked(tensor: np.ndarray | None, name: str, shape: tuple[int, ...]) -> np
         )
     if tensor.shape != shape:
         raise LabError(
-            f"{name} has shape {tensor.shape}, but config.json implies {shape}. "
+            f"{name} has shape {tensor.shape}, but the model's settings imply {shape}. "
             "Check that config.json belongs to these weights."
         )
     return tensor

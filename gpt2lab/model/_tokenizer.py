@@ -1,42 +1,61 @@
 """GPT-2's byte-pair tokenizer: tiktoken, fed with the model's own vocabulary."""
 
 import re
-from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from numbers import Integral
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import tiktoken
 
 from gpt2lab._errors import LabError
-from gpt2lab._text_files import read_json, read_text
-
-_END_OF_TEXT = "<|endoftext|>"
 
 # Merges never cross these pieces: a contraction, a word, a number, a run of punctuation, a run of spaces.
 _PIECES = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+# So a long text can be encoded in stretches that end where a word does.
+_END_OF_WORD = re.compile(r"(?<=\S)[ \n]")
+_STRETCH = 1 << 16  # characters
+
+_SPACES = re.compile(r"\s+")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # A vocabulary spells each byte as one visible character: a printable byte as itself, the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | dict(enumerate(_UNPRINTABLE, start=0x100))
+BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | dict(enumerate(_UNPRINTABLE, start=0x100))
+
+
+class AddedToken(NamedTuple):
+    """A token that is matched whole, before any merging."""
+
+    id: int
+    lstrip: bool = False  # it swallows the white space before it
+    rstrip: bool = False  # and that after it
+    single_word: bool = False  # it is not matched inside a word
 
 
 class Tokenizer:
     """Turns text into token ids and back, exactly. A loaded model has one, as `model.tokenizer`."""
 
-    def __init__(self, vocabulary: Mapping[str, int], added: Mapping[str, int], end_of_text: int) -> None:
-        """`vocabulary` is spelled as in vocab.json, and numbered in merge order. `added` tokens are never split."""
+    def __init__(
+        self, vocabulary: Mapping[str, int], added: Mapping[str, AddedToken], end_of_text: int, prefix_space: bool
+    ) -> None:
+        """`vocabulary` is spelled as in vocab.json, and numbered in merge order."""
+        # An added token that is spelled in bytes, such as "é", may be a step of other merges, and so keeps its rank.
         ranks = {
-            token.translate(_BYTE_OF_CHARACTER).encode("latin-1"): token_id
+            token.translate(BYTE_OF_CHARACTER).encode("latin-1"): token_id
             for token, token_id in vocabulary.items()
-            if token not in added
+            if token not in added or all(ord(character) in BYTE_OF_CHARACTER for character in token)
         }
-        self._encoding = tiktoken.Encoding("gpt2", pat_str=_PIECES, mergeable_ranks=ranks, special_tokens=dict(added))
-        self._added = dict(added)
+        ranked = set(ranks.values())
+        others = {token: each.id for token, each in added.items() if each.id not in ranked}
+        if len(ranks) + len(others) != len(vocabulary.keys() | added.keys()) or b"" in ranks:
+            raise ValueError("some of its tokens are empty, or spell the same bytes")
+        self._encoding = tiktoken.Encoding("gpt2", pat_str=_PIECES, mergeable_ranks=ranks, special_tokens=others)
+        self._added, self._prefix_space = dict(added), prefix_space
         longest_first = sorted(added, key=len, reverse=True)
-        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._added_pattern = re.compile("|".join(_pattern(token, added[token]) for token in longest_first))
         self.end_of_text = end_of_text
 
     def __len__(self) -> int:
@@ -47,26 +66,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`. "<|endoftext|>" in it becomes the end-of-text token, as in transformers."""
-        if not isinstance(text, str):
-            raise LabError(f"The tokenizer encodes a str, not {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise LabError(
-                f"Character {error.start} of the text, {text[error.start]!r}, is not valid Unicode. "
-                "Remove it, or read the text again in its right encoding."
-            ) from error
-
-        ids = []
-        for part in self._added_pattern.split(text):
-            if part in self._added:
-                ids.append(self._added[part])
-                continue
-            try:
-                ids += self._encoding.encode(part, disallowed_special=())
-            except ValueError as error:
-                raise LabError(f"The text has a run of white space too long to split ({error}). Shorten it.") from error
-        return ids
+        return self._encode_array(text).tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. A character that they leave unfinished becomes U+FFFD."""
@@ -84,64 +84,41 @@ class Tokenizer:
                 raise LabError(f"{token!r} is not a token id: ids are whole numbers from 0 to {size - 1}.")
         return self._encoding.decode_bytes([int(token) for token in tokens])
 
+    def _encode_array(self, text: str) -> np.ndarray:
+        """The ids as int32, which take a tenth of the memory of a list."""
+        if not isinstance(text, str):
+            raise LabError(f"The tokenizer encodes a str, not {type(text).__name__}.")
+        if surrogate := _SURROGATE.search(text):
+            raise LabError(
+                f"Character {surrogate.start()} of the text, {surrogate[0]!r}, is not valid Unicode. "
+                "Remove it, or read the text again in its right encoding."
+            )
+        return np.fromiter(chain.from_iterable(self._stretches(text)), np.int32)
 
-def read_tokenizer(folder: Path) -> Tokenizer | None:
-    """The tokenizer that a model's folder holds, or None if it has neither tokenizer.json nor vocab.json."""
-    try:
-        if (folder / "tokenizer.json").exists():
-            vocabulary, merges, added = _read_tokenizer_json(folder / "tokenizer.json")
-        elif (folder / "vocab.json").exists():
-            vocabulary, merges, added = _read_vocab_json(folder)
-        else:
-            return None
-        end_of_text = _end_of_text_token(folder)
-        for token in (_END_OF_TEXT, end_of_text):
-            if token in vocabulary:
-                added.setdefault(token, vocabulary[token])
-        _check_vocabulary(vocabulary, merges, added)
-        return Tokenizer(vocabulary, added, added[end_of_text])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise LabError(
-            f"The tokenizer in {folder} is damaged, or is not of GPT-2's kind ({type(error).__name__}: {error}). "
-            "Save it again, or remove its files to use GPT-2's own."
-        ) from error
+    def _stretches(self, text: str) -> Iterator[list[int]]:
+        done = 0
+        for match in self._added_pattern.finditer(text):
+            token, before = self._added[match[0]], text[done : match.start()]
+            yield from self._ordinary(before.rstrip() if token.lstrip else before)
+            yield [token.id]
+            spaces = _SPACES.match(text, match.end()) if token.rstrip else None
+            done = (spaces or match).end()
+        yield from self._ordinary(text[done:])
 
-
-def _read_tokenizer_json(file: Path) -> tuple[dict[str, int], list[str], dict[str, int]]:
-    """The vocabulary, the token that each merge makes, and the added tokens."""
-    content = read_json(file)
-    model, splitter = content["model"], content.get("pre_tokenizer") or {}
-    if content.get("normalizer") or splitter.get("type") != "ByteLevel":
-        raise ValueError("it has a normalizer, or a pre_tokenizer other than ByteLevel")
-    if splitter.get("add_prefix_space"):
-        raise ValueError("it sets add_prefix_space")
-    merges = ["".join(merge).replace(" ", "") for merge in model["merges"]]  # saved as "a b" or as ["a", "b"]
-    return model["vocab"], merges, {token["content"]: token["id"] for token in content.get("added_tokens", [])}
-
-
-def _read_vocab_json(folder: Path) -> tuple[dict[str, int], list[str], dict[str, int]]:
-    """The same three things, from the older layout with a file for each."""
-    lines = read_text(folder / "merges.txt").split("\n") if (folder / "merges.txt").exists() else []
-    merges = [line.replace(" ", "") for line in lines if line and not line.startswith("#version")]
-    return read_json(folder / "vocab.json"), merges, _optional_json(folder / "added_tokens.json")
+    def _ordinary(self, text: str) -> Iterator[list[int]]:
+        """The ids of a text that holds no added token, a stretch at a time."""
+        if self._prefix_space and text and not text.startswith(" "):
+            text = " " + text
+        start = 0
+        while start < len(text):
+            cut = _END_OF_WORD.search(text, start + _STRETCH)
+            end = cut.start() if cut else len(text)
+            try:
+                yield self._encoding.encode(text[start:end], disallowed_special=())
+            except ValueError as error:
+                raise LabError(f"The text has a run of white space too long to split ({error}). Shorten it.") from error
+            start = end
 
 
-def _end_of_text_token(folder: Path) -> str:
-    settings = _optional_json(folder / "tokenizer_config.json") | _optional_json(folder / "special_tokens_map.json")
-    token = settings.get("eos_token") or _END_OF_TEXT
-    return token if isinstance(token, str) else token["content"]
-
-
-def _optional_json(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.exists() else {}
-
-
-def _check_vocabulary(vocabulary: dict[str, int], merges: list[str], added: dict[str, int]) -> None:
-    """Raise ValueError unless tiktoken, which always merges the pair with the lowest id, would tokenize rightly."""
-    if any(chr(character) not in vocabulary for character in _BYTE_OF_CHARACTER):
-        raise ValueError("it lacks a token for some of the 256 bytes")
-    ids = sorted((vocabulary | added).values())
-    if ids != list(range(len(ids))):
-        raise ValueError("its ids have gaps or repeats")
-    if any(vocabulary[first] > vocabulary[second] for first, second in pairwise(dict.fromkeys(merges))):
-        raise ValueError("its ids are not in the order of its merges")
+def _pattern(token: str, flags: AddedToken) -> str:
+    return rf"(?<!\w){re.escape(token)}(?!\w)" if flags.single_word else re.escape(token)

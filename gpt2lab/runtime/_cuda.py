@@ -9,7 +9,7 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
-from gpt2lab._errors import KernelError, LabError
+from gpt2lab._errors import KernelError, OutOfMemoryError
 from gpt2lab.runtime._compiler import Kernel
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Launch
@@ -37,12 +37,16 @@ class Cuda(Device):
         self._loaded: dict[Kernel, tuple[Any, Any]] = {}
         self._enter()
 
+    @property
+    def memory_bytes(self) -> int:
+        return self.properties["totalGlobalMem"]
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         try:
             return cupy.empty(shape, dtype)
         except cupy.cuda.memory.OutOfMemoryError:
             free, total = cupy.cuda.runtime.memGetInfo()
-            raise LabError(
+            raise OutOfMemoryError(
                 f"The GPU is out of memory: {math.prod(shape) * np.dtype(dtype).itemsize / 1e6:,.0f} MB more were "
                 f"needed, and {free / 1e6:,.0f} of its {total / 1e6:,.0f} MB are free. "
                 "Use a smaller batch, fewer tokens or a smaller model."

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpt2lab._errors import LabError
+from gpt2lab._errors import LabError, OutOfMemoryError
+from gpt2lab._host_memory import host_bytes
 
 if TYPE_CHECKING:
     from gpt2lab.runtime._launch import Launch
@@ -29,11 +30,16 @@ class Device:
     shared_bytes = 0  # the most that a block may have
     multiprocessors = 0
 
+    @property
+    def memory_bytes(self) -> int:
+        """All of it, whether in use or not."""
+        return host_bytes()
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         try:
             return np.empty(shape, dtype)
         except MemoryError as error:
-            raise LabError(f"Out of memory ({error}). Use a smaller batch, or fewer tokens.") from None
+            raise OutOfMemoryError(f"Out of memory ({error}). Use a smaller batch, or fewer tokens.") from None
 
     def upload(self, host: np.ndarray) -> Array:
         """A copy of `host` on this device."""

@@ -7,8 +7,8 @@ from safetensors.numpy import save_file
 from gpt2lab.cli import main
 from gpt2lab.model._checkpoint import random_checkpoint
 from gpt2lab.model._config import Config
-from gpt2lab.model._tensors import _saved_name
-from gpt2lab.model._tokenizer import _BYTE_OF_CHARACTER
+from gpt2lab.model._tensors import saved_name
+from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER
 
 
 class Outcome(NamedTuple):
@@ -32,9 +32,9 @@ def model_folder(tmp_path_factory):
     """A tiny random model whose tokens are the 256 bytes and the end of text."""
     folder = tmp_path_factory.mktemp("model")
     tensors = random_checkpoint(Config(layers=1, heads=1, width=64, context=64, vocabulary=257), seed=0).tensors
-    save_file({_saved_name(name): tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
+    save_file({saved_name(name): tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
     settings = {"n_layer": 1, "n_head": 1, "n_embd": 64, "n_positions": 64, "vocab_size": 257}
-    vocabulary = {chr(character): byte for character, byte in _BYTE_OF_CHARACTER.items()} | {"<|endoftext|>": 256}
+    vocabulary = {chr(character): byte for character, byte in BYTE_OF_CHARACTER.items()} | {"<|endoftext|>": 256}
     (folder / "config.json").write_text(json.dumps(settings))
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
     return folder

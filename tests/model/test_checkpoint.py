@@ -1,6 +1,9 @@
 import json
 import struct
+import sys
+import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,49 +13,18 @@ from gpt2lab._errors import LabError
 from gpt2lab.model import _hub
 from gpt2lab.model._checkpoint import random_checkpoint, read_checkpoint
 from gpt2lab.model._config import Config
-from gpt2lab.model._tokenizer import _BYTE_OF_CHARACTER
-
-CONFIG = Config(layers=2, heads=2, width=8, context=6, vocabulary=260, hidden=12)
-SETTINGS = {"n_layer": 2, "n_head": 2, "n_embd": 8, "n_positions": 6, "vocab_size": 260, "n_inner": 12}
-TENSORS = random_checkpoint(CONFIG, seed=0).tensors
-VOCAB = {chr(character): byte for character, byte in _BYTE_OF_CHARACTER.items()} | {"<|endoftext|>": 256}
-
-
-def as_saved(in_out=True):
-    """TENSORS, as transformers names them and lays them out."""
-    saved = {"wte.weight": TENSORS["wte"], "wpe.weight": TENSORS["wpe"]}
-    saved |= {"ln_f.weight": TENSORS["final_norm.gain"], "ln_f.bias": TENSORS["final_norm.bias"]}
-    matrices = {"qkv": "attn.c_attn", "proj": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
-    for layer in range(CONFIG.layers):
-        for norm in "12":
-            saved[f"h.{layer}.ln_{norm}.weight"] = TENSORS[f"{layer}.norm{norm}.gain"]
-            saved[f"h.{layer}.ln_{norm}.bias"] = TENSORS[f"{layer}.norm{norm}.bias"]
-        for ours, theirs in matrices.items():
-            weight = TENSORS[f"{layer}.{ours}.weight"]
-            saved[f"h.{layer}.{theirs}.weight"] = weight.T.copy() if in_out else weight
-            saved[f"h.{layer}.{theirs}.bias"] = TENSORS[f"{layer}.{ours}.bias"]
-    return saved
-
-
-def write_model(folder, saved=None, **settings):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SETTINGS | settings))
-    save_file(as_saved() if saved is None else saved, folder / "model.safetensors")
-    return folder
-
-
-def write_shards(folder):
-    (write_model(folder) / "model.safetensors").unlink()
-    saved = as_saved()
-    weight_map = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(saved)}
-    for shard in set(weight_map.values()):
-        save_file({name: saved[name] for name in saved if weight_map[name] == shard}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    return folder
-
-
-def assert_tensors(checkpoint, expected=TENSORS):
-    np.testing.assert_equal(dict(checkpoint.tensors), dict(expected))
+from gpt2lab.model._tensors import bfloat16, saved_name
+from tests.model.saved_models import (
+    CONFIG,
+    LLMC,
+    TENSORS,
+    VOCAB,
+    as_saved,
+    assert_tensors,
+    write_llmc,
+    write_model,
+    write_shards,
+)
 
 
 def test_a_folder_or_its_file(tmp_path):
@@ -99,12 +71,10 @@ def test_no_biases_at_all_means_zeros(tmp_path):
 
 
 def test_each_tensor_keeps_its_dtype(tmp_path):
-    from ml_dtypes import bfloat16
-
-    narrow = {"wte": TENSORS["wte"].astype(bfloat16), "wpe": TENSORS["wpe"].astype(np.float16)}
+    narrow = {"wte": TENSORS["wte"].astype(bfloat16()), "wpe": TENSORS["wpe"].astype(np.float16)}
     saved = as_saved() | {f"{name}.weight": tensor for name, tensor in narrow.items()}
     tensors = read_checkpoint(write_model(tmp_path, saved)).tensors
-    assert [tensors[name].dtype for name in ("wte", "wpe", "0.up.bias")] == [bfloat16, np.float16, np.float32]
+    assert [tensors[name].dtype for name in ("wte", "wpe", "0.up.bias")] == [bfloat16(), np.float16, np.float32]
     assert tensors["wte"].tobytes() == narrow["wte"].tobytes()
 
 
@@ -130,8 +100,8 @@ def test_gpt2s_tokenizer_stands_in_where_the_vocabulary_fits(tmp_path):
 
 def test_shards_load_and_a_missing_one_is_named(tmp_path):
     assert_tensors(read_checkpoint(write_shards(tmp_path)))
-    (tmp_path / "part-1.safetensors").unlink()
-    with pytest.raises(LabError, match=r"part-1\.safetensors"):
+    (tmp_path / "model-2-of-2.safetensors").unlink()
+    with pytest.raises(LabError, match=r"model-2-of-2\.safetensors"):
         read_checkpoint(tmp_path)
 
 
@@ -179,82 +149,109 @@ def test_a_damaged_file(tmp_path, damage, cause):
         read_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "ckpt.pt", "gpt2_124M.bin"])
-def test_other_formats_say_how_to_convert(tmp_path, name):
-    (tmp_path / name).write_bytes(b"PK")
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weights_that_are_not_finite_are_named(tmp_path, value):
+    with pytest.raises(LabError, match=r"ln_f\.bias holds NaN"):
+        read_checkpoint(write_model(tmp_path, as_saved() | {"ln_f.bias": np.full(8, value, np.float16)}))
+
+
+@pytest.mark.parametrize(("dtype", "version"), [("float32", 3), ("bfloat16", 5)])
+def test_llmc(tmp_path, dtype, version):
+    dtype = bfloat16() if dtype == "bfloat16" else dtype
+    file = write_llmc(tmp_path / "gpt2_124M.bin", dtype, version)
+    (tmp_path / "gpt2_tokenizer.bin").write_bytes(struct.pack("<i1020x", 20240328))
+    (tmp_path / "config.json").write_text('{"model_type": "another model\'s"}')
+    for source in (file, tmp_path):
+        checkpoint = read_checkpoint(source)
+        assert checkpoint.config == LLMC.config
+        assert_tensors(checkpoint, {name: tensor.astype(dtype) for name, tensor in LLMC.tensors.items()})
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        (0, 20240327, "debug state"),
+        (0, 7, "not a safetensors, PyTorch or llm.c"),
+        (1, 1, "version 1"),
+        (1, 5, "header implies"),
+        (4, 2**31 - 1, "header implies"),
+        (5, 3, "damaged header.*heads"),
+        (6, -8, "damaged header.*width"),
+        (7, 1, "damaged header.*padded"),
+    ],
+)
+def test_an_llmc_header_that_does_not_fit(tmp_path, field, value, cause):
+    content = bytearray((file := write_llmc(tmp_path / "model.bin")).read_bytes())
+    struct.pack_into("<i", content, 4 * field, value)
+    file.write_bytes(content)
+    with pytest.raises(LabError, match=cause):
+        read_checkpoint(file)
+
+
+@pytest.mark.parametrize("torch", [None, SimpleNamespace(__version__="2.5.1+cu121")], ids=["absent", "unsafe"])
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "ckpt.pt"])
+def test_pytorchs_files_say_what_they_need(tmp_path, monkeypatch, name, torch):
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
     for source in (tmp_path, tmp_path / name):
-        with pytest.raises(LabError, match="save_pretrained"):
+        with pytest.raises(LabError, match=r"PyTorch 2\.6.*save_pretrained.*pip install"):
             read_checkpoint(source)
+
+
+def test_any_file_of_a_sharded_model_names_it(tmp_path):
+    for name in ("config.json", "model.safetensors.index.json", "model-2-of-2.safetensors"):
+        assert_tensors(read_checkpoint(write_shards(tmp_path) / name))
+
+
+def test_the_one_checkpoint_of_a_folder_is_found_under_any_name(tmp_path):
+    file = (write_model(tmp_path) / "model.safetensors").rename(tmp_path / "model.fp16.safetensors")
+    for name in ("optimizer.safetensors", "training_args.bin", "._model.fp16.safetensors"):
+        (tmp_path / name).write_bytes(b"other")
+    assert_tensors(read_checkpoint(tmp_path))
+    assert_tensors(read_checkpoint(file.rename(tmp_path / "no ending")))
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["a.pt", "b.pt"], r"several checkpoints \(a.pt, b.pt\)"),
+        (["adapter_config.json", "adapter_model.safetensors"], "merge_and_unload"),
+        (["model.ckpt.index", "hparams.json"], "TensorFlow.*save_pretrained"),
+        (["gpt2.gguf"], "GGUF"),
+        (["checkpoint-500/config.json"], "such as .*checkpoint-500"),
+    ],
+)
+def test_a_folder_with_no_one_model_says_what_it_has(tmp_path, names, cause):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(LabError, match=cause):
+        read_checkpoint(tmp_path)
+
+
+def test_with_no_config_the_message_gives_one_that_works(tmp_path):
+    (write_model(tmp_path) / "config.json").unlink()
+    with pytest.raises(LabError, match=r"config\.json is missing") as caught:
+        read_checkpoint(tmp_path)
+    (tmp_path / "config.json").write_text(str(caught.value).partition("write one: ")[2].replace("HEADS", "2"))
+    assert read_checkpoint(tmp_path).config == CONFIG
+
+
+def test_with_no_config_a_published_width_tells_the_heads(tmp_path):
+    config = Config(layers=1, context=4, vocabulary=9, hidden=16)
+    tensors = random_checkpoint(config, seed=0).tensors
+    save_file({saved_name(name): tensor for name, tensor in tensors.items()}, tmp_path / "mine.safetensors")
+    with pytest.warns(UserWarning, match="12 heads"):
+        assert read_checkpoint(tmp_path / "mine.safetensors").config == config
 
 
 def test_sources_that_hold_no_model(tmp_path):
     with pytest.raises(LabError, match=r"holds no model\.safetensors"):
         read_checkpoint(tmp_path)
-    (write_model(tmp_path) / "config.json").unlink()
-    for source, cause in [(tmp_path, "config.json is missing"), ("gtp2", "gpt2-xl"), ("", "no model"), (7, "int")]:
+    for source, cause in [("gtp2", "gpt2-xl"), ("", "no model"), ("a\0", "no model"), ("a" * 999, "long"), (7, "int")]:
         with pytest.raises(LabError, match=cause):
             read_checkpoint(source)
-
-
-class FakeHub:
-    """Stands in for the hub's downloader: copies files from a folder into a cache of the real layout."""
-
-    def __init__(self, served, cache):
-        self.served, self.cache, self.requests = served, cache, []
-
-    def download(self, repository, name, revision):
-        self.requests.append(name)
-        root = self.cache / f"models--{repository.replace('/', '--')}"
-        if not (self.served / name).exists():
-            error = OSError("Not found")
-            error.response = type("Response", (), {"status_code": 404})
-            raise error
-        snapshot = root / "snapshots" / ("0" * 40)
-        snapshot.mkdir(parents=True, exist_ok=True)
-        (root / "refs").mkdir(exist_ok=True)
-        (root / "refs" / "main").write_text(snapshot.name)
-        (snapshot / name).write_bytes((self.served / name).read_bytes())
-        return str(snapshot / name)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = FakeHub(tmp_path / "served", tmp_path / "cache")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", hub.download)
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", hub.requests.append)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(hub.cache))
-    return hub
-
-
-@pytest.mark.parametrize("write", [write_model, write_shards])
-def test_a_hub_model_is_downloaded_once(hub, write):
-    (write(hub.served) / "vocab.json").write_text(json.dumps(VOCAB | {"aa": 257, "bb": 258, "cc": 259}))
-    assert_tensors(read_checkpoint("distilgpt2"))
-    assert (hub.cache / "models--distilbert--distilgpt2").is_dir()
-    hub.requests.clear()
-    assert read_checkpoint("distilbert/distilgpt2").tokenizer.encode("bb") == [258]
-    assert hub.requests == []
-
-
-def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
-    write_model(hub.served, model_type="llama")
-    with pytest.raises(LabError, match="llama"):
-        read_checkpoint("owner/model")
-    assert all(request.endswith("config.json") for request in hub.requests)
-
-
-def test_an_unknown_hub_name(hub):
-    with pytest.raises(LabError, match="Check the name"):
-        read_checkpoint("owner/model")
-
-
-def test_no_network_and_no_cache(hub, monkeypatch):
-    def unreachable(*args, **kwargs):
-        raise ConnectionError("Network is unreachable")
-
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
-    with pytest.raises(LabError, match=r"not in the cache.*Network is unreachable"):
-        read_checkpoint("gpt2")
 
 
 def test_random_weights_follow_the_seed_and_hide_no_mistake():

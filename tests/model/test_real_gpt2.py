@@ -59,6 +59,12 @@ def test_greedy_text_on_cpu(on_cpu):
 
 
 @pytest.mark.slow
+def test_distilgpt2_gives_the_greedy_text_of_transformers():
+    model = gpt2lab.load("distilgpt2", device="cpu")
+    assert model.generate("The kettle is", 10, temperature=0).text == " a very simple kettle that is easy to use."
+
+
+@pytest.mark.slow
 def test_greedy_text_through_the_real_kernels_in_the_emulator():
     assert gpt2lab.load("gpt2", device="emulator").generate(PROMPT, 3, temperature=0).text == " the most powerful"
 

@@ -7,10 +7,11 @@ import pytest
 from gpt2lab._errors import LabError
 from gpt2lab._paths import DATA
 from gpt2lab._text_files import read_json, read_text
-from gpt2lab.model import _hub
-from gpt2lab.model._tokenizer import _BYTE_OF_CHARACTER, read_tokenizer
+from gpt2lab.model import _hub, _tokenizer
+from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER
+from gpt2lab.model._tokenizer_files import read_tokenizer
 
-BYTES = {chr(character): byte for character, byte in _BYTE_OF_CHARACTER.items()}
+BYTES = {chr(character): byte for character, byte in BYTE_OF_CHARACTER.items()}
 SMALL = BYTES | {"ab": 256, "abc": 257, "<|endoftext|>": 258}
 
 
@@ -67,6 +68,14 @@ def test_any_text_comes_back_exactly(tokenizer):
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+def test_a_text_encoded_in_stretches_has_the_ids_of_the_whole(tokenizer, monkeypatch):
+    generator = random.Random(1)
+    text = "".join(generator.choices([*"  \n\n\r\t\x1c\x85a's9.é猫\u00a0", "the", "'ll"], k=20_000))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr(_tokenizer, "_STRETCH", 1)
+    assert tokenizer.encode(text) == whole
+
+
 def test_the_sample_prose_fills_four_windows(tokenizer):
     assert len(tokenizer.encode(read_text(DATA / "prose.txt"))) >= 4200
 
@@ -104,6 +113,36 @@ def test_added_tokens_are_whole_and_the_longest_wins(tmp_path, layout):
     assert (len(tokenizer), tokenizer.end_of_text) == (261, 258)
 
 
+@pytest.mark.parametrize("layout", ["tokenizer.json", "vocab.json"])
+@pytest.mark.parametrize(
+    ("flag", "ids"),
+    [("lstrip", [259, 32, 97, 259]), ("rstrip", [32, 259, 97, 259]), ("single_word", [32, 259, 32, 97, 120, 121])],
+)
+def test_the_flags_of_an_added_token_are_obeyed(tmp_path, layout, flag, ids):
+    token = {"content": "xy", flag: True}
+    if layout == "vocab.json":
+        write(tmp_path, vocab=SMALL, tokenizer_config={"added_tokens_decoder": {"259": token}})
+    else:
+        write(tmp_path, tokenizer=tokenizer_json(added_tokens=[token | {"id": 259}]))
+    assert read_tokenizer(tmp_path).encode(" xy axy") == ids
+
+
+def test_adding_a_token_that_spells_a_byte_leaves_that_byte_usable(tmp_path):
+    tokenizer = read_tokenizer(write(tmp_path, vocab=SMALL, added_tokens={"é": 0xE9}))
+    assert tokenizer.encode("é門") == [0xE9, *"門".encode()]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer": tokenizer_json(pre_tokenizer={"type": "ByteLevel", "add_prefix_space": True})},
+        {"vocab": SMALL, "tokenizer_config": {"add_prefix_space": True}},
+    ],
+)
+def test_a_prefix_space_is_obeyed(tmp_path, files):
+    assert read_tokenizer(write(tmp_path, **files)).encode("a<|endoftext|> b") == [32, 97, 258, 32, 98]
+
+
 @pytest.mark.parametrize("token", ["</s>", {"content": "</s>"}])
 def test_a_fine_tuned_end_of_text_is_obeyed(tmp_path, token):
     write(tmp_path, vocab=SMALL, added_tokens={"</s>": 259}, tokenizer_config={"eos_token": token})
@@ -118,7 +157,9 @@ def test_a_fine_tuned_end_of_text_is_obeyed(tmp_path, token):
         ({"vocab": BYTES}, "endoftext"),
         ({"tokenizer": {}}, "damaged"),
         ({"tokenizer": tokenizer_json(normalizer={"type": "Lowercase"})}, "normalizer"),
-        ({"tokenizer": tokenizer_json(pre_tokenizer={"type": "ByteLevel", "add_prefix_space": True})}, "prefix"),
+        ({"tokenizer": tokenizer_json(pre_tokenizer={"type": "ByteLevel", "use_regex": False})}, "pre_tokenizer"),
+        ({"vocab": SMALL | {" ": 259}}, "same bytes"),
+        ({"vocab": SMALL, "added_tokens": {"": 259}}, "empty"),
         ({"tokenizer": tokenizer_json(model={"vocab": SMALL, "merges": ["ab c", "a b"]})}, "order of its merges"),
     ],
 )

@@ -2,13 +2,12 @@
 
 import os
 import re
-import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from gpt2lab._errors import LabError
+from gpt2lab._whole_files import write_files
 from gpt2lab.measure._document import Paragraph, Table, comma_separated, markdown
 from gpt2lab.views._report._chromium import draw, find_chromium, print_to_pdf
 from gpt2lab.views._report._page import Part, Picture, live_page, still_page
@@ -43,7 +42,10 @@ def write_report(parts: Sequence[Part], path: Path, *, force: bool) -> list[Path
         case _:
             files = _markdown_files(parts, path, draw(pictures))
     check_destination(path, force=force)  # again: minutes may have passed
-    _write_all(files)
+    try:
+        write_files(files)
+    except OSError as error:
+        raise LabError(f"Cannot write {path}: {error.strerror}. Free some space, or name another file.") from error
     return list(files)
 
 
@@ -70,20 +72,3 @@ def _markdown_files(parts: Sequence[Part], path: Path, drawings: dict[str, str])
         if isinstance(part, Table):
             texts.append(f"[CSV]({link(part.name, '.csv', comma_separated(part).encode())})")
     return {path: ("\n\n".join(texts) + "\n").encode(), **beside}
-
-
-def _write_all(files: dict[Path, bytes]) -> None:
-    """Under private names first, so that a full disk leaves an earlier report whole."""
-    drafts = {path: path.with_name(f".{uuid.uuid4().hex}.tmp") for path in files}
-    try:
-        for path, draft in drafts.items():
-            path.parent.mkdir(exist_ok=True)
-            draft.write_bytes(files[path])
-        for path, draft in reversed(drafts.items()):
-            draft.replace(path)
-    except OSError as error:
-        raise LabError(f"Cannot write {path}: {error.strerror}. Free some space, or name another file.") from error
-    finally:
-        for draft in drafts.values():
-            with suppress(OSError):
-                draft.unlink()
