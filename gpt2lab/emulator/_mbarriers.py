@@ -52,7 +52,8 @@ class _Named:
 
 
 def _access(instruction: Instruction) -> Access:
-    return Access(instruction, "atomic", "shared", 8)
+    """To the race detector, setting a barrier up is a write, and every use is a read."""
+    return Access(instruction, "store" if instruction.has("init", "inval") else "load", "shared", 8)
 
 
 @decoders.register("mbarrier", "init inval arrive test_wait parity shared shared::cta release acquire cta")

@@ -91,9 +91,11 @@ class Memory:
     def locate(
         self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray
     ) -> tuple[Region, np.ndarray, np.ndarray]:
-        """The array that the threads point into, its elements, and each thread's index. Nothing is recorded."""
+        """The array that the threads point into, its elements, and each thread's index. It counts as no traffic."""
         pointer = self._pointer(base, mask)
         region = self._check(access, pointer, offset)
+        if self.races:
+            self.races.record(access, region, pointer, offset, None)
         return region, *pointer.locate(region, offset, access.width)
 
     def region_at(self, address: int) -> Region | None:

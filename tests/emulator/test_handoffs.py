@@ -120,6 +120,7 @@ BROKEN_RINGS = {
         {"sync_some<1, 256>();  // written": 'asm volatile("bar.sync %0, 128;" :: "r"(2 + warp / 4) : "memory");'},
     ),
     "two writers": (RACE, "array sums", {"if (lane == 0) sums[warp] = sum;": "sums[warp] = sum + lane;"}),
+    "no barrier after init": (RACE, "array (full|empty)", {"__syncthreads();  // initialised": ""}),
     "no init": (MISUSE, "no mbarrier.init", {"if (t < 3)": "if (t < 2)"}),
     "a count of zero": (MISUSE, "from 1 to", {"init(8)": "init(turns - 8)"}),
     "too many arrivals": (MISUSE, "too many arrivals: more than its count of 8", {RELEASE: "empty[slot].arrive();"}),
