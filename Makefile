@@ -9,7 +9,7 @@ BIN := .venv/bin
 # Two workers with one BLAS thread each: more threads would only fight over the same cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: help setup lab demo lint test test-slow notebooks
+.PHONY: help setup lab demo lint test test-slow notebooks ptx
 
 help:
 	@echo "make lab        open the notebooks in JupyterLab"
@@ -18,6 +18,7 @@ help:
 	@echo "make test       lint, then run the tests and the notebooks"
 	@echo "make test-slow  run the long checks"
 	@echo "make notebooks  execute the notebooks, and store their still pictures"
+	@echo "make ptx        compile what the lab ships for machines with no NVRTC"
 	@echo "make setup      only create .venv and install into it"
 
 setup:
@@ -43,3 +44,6 @@ test-slow: setup
 
 notebooks: setup
 	$(BIN)/python scripts/execute_notebooks.py $(NOTEBOOKS)
+
+ptx: setup
+	$(BIN)/python scripts/ship_ptx.py

@@ -1,6 +1,6 @@
 # In the checkout:  conda env create -f environment.yml && conda activate gpt2lab && gpt2lab lab
-# cu12 brings CuPy and NVRTC as wheels, so no CUDA toolkit is needed. On a Mac, or to save a gigabyte on a machine
-# with no NVIDIA GPU, change cu12 to nvrtc.
+# cu12 brings CuPy and NVRTC as wheels, so no CUDA toolkit is needed. On a Mac it adds nothing. On another machine
+# with no NVIDIA GPU, change cu12 to nvrtc to save a gigabyte.
 name: gpt2lab
 channels:
   - conda-forge

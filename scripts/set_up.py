@@ -5,6 +5,7 @@ Usage: python3 scripts/set_up.py [nvrtc | cu12 | cu13]
 
 import ctypes
 import hashlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -43,6 +44,17 @@ def run(*command: object) -> None:
         sys.exit("Set-up stopped at the command above. Mend what it reports, then run make again.")
 
 
+def recent_python() -> str:
+    """This Python, or else a newer one on PATH: macOS and some Linux systems keep an old one as python3."""
+    if sys.version_info >= (3, 11):  # noqa: UP036  (this script runs on whichever Python the machine has)
+        return sys.executable
+    for minor in (13, 12, 11, 14):
+        found = shutil.which(f"python3.{minor}")
+        if found and subprocess.run([found, "-c", ""], capture_output=True, check=False).returncode == 0:
+            return found
+    sys.exit("gpt2lab needs Python 3.11 or newer. Install one, and name it, as in: make lab PYTHON=/path/to/python3.12")
+
+
 def main(asked: str = "") -> None:
     extra = choose_extra(asked)
     wanted = f"{extra} {hashlib.sha256((ROOT / 'pyproject.toml').read_bytes() + bytes(ROOT)).hexdigest()}\n"
@@ -50,9 +62,7 @@ def main(asked: str = "") -> None:
         return
 
     if not PYTHON.exists():
-        if sys.version_info < (3, 11):  # noqa: UP036  (this script runs on whichever Python the machine has)
-            sys.exit("gpt2lab needs Python 3.11 or newer. Name one, as in: make lab PYTHON=python3.12")
-        run(sys.executable, "-m", "venv", VENV)
+        run(recent_python(), "-m", "venv", VENV)
     if not (VENV / "bin" / "pip3").exists():
         run(PYTHON, "-m", "ensurepip")
     print(f"Installing gpt2lab[{extra},dev] into .venv. The first time, this takes a few minutes.", file=sys.stderr)

@@ -1,11 +1,22 @@
 import pytest
 
 from gpt2lab.runtime._devices import why_no_gpu
+from gpt2lab.runtime._toolkit import why_no_compiler
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         pytest.skip(f"needs a GPU: {reason}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With no NVRTC, as on a Mac, a test that fails for want of it is skipped."""
+    report = yield
+    reason = report.failed and why_no_compiler()
+    if reason and reason[:20] in report.longreprtext + report.capstdout + report.capstderr:
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], f"needs NVRTC: {reason}")
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

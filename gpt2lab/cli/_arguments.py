@@ -9,6 +9,7 @@ from gpt2lab.cli._output import note
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._catalogue import variant, variants
 from gpt2lab.ops._variant import Variant
+from gpt2lab.runtime._cublas import library_path
 from gpt2lab.runtime._device import Device
 
 
@@ -50,7 +51,7 @@ def chosen_variants(kernels: Sequence[str], device: Device | None) -> list[Varia
 
     chosen = []
     for each in named or variants():
-        reason = why_not_on(each, device) if device else None
+        reason = _why_not(each, device) if device else None
         if reason is None:
             chosen.append(each)
         elif named.get(each):
@@ -58,3 +59,13 @@ def chosen_variants(kernels: Sequence[str], device: Device | None) -> list[Varia
         else:
             note(f"Skipped: {reason}")
     return chosen
+
+
+def _why_not(variant: Variant, device: Device) -> str | None:
+    reason = why_not_on(variant, device)
+    if reason is None and variant.source is None:
+        try:
+            library_path()
+        except LabError as error:
+            return f"{variant.op}/{variant.name} cannot run. {error}"
+    return reason

@@ -2,24 +2,21 @@
 
 import argparse
 import platform
-import shlex
 import sys
 import tempfile
 from collections.abc import Callable
-from importlib import metadata
 
 from gpt2lab._errors import LabError
-from gpt2lab._install import install_command
+from gpt2lab._install import CUPY_BUILDS, cupy_builds, install_command, uninstall_command, version_of
 from gpt2lab._paths import cache_folder
 from gpt2lab.cli._arguments import Commands, add_command, add_json
 from gpt2lab.cli._output import show, show_json
 from gpt2lab.measure._check import check
 from gpt2lab.model import _hub
 from gpt2lab.ops._catalogue import variant
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._toolkit import include_folders, nvrtc_version
-
-_CUPY_BUILDS = ("cupy-cuda12x", "cupy-cuda13x")
+from gpt2lab.runtime import _cublas, _shipped
+from gpt2lab.runtime._devices import gpu, why_no_gpu
+from gpt2lab.runtime._toolkit import cutlass_folder, include_folders, nvrtc_version, why_no_compiler
 
 
 def register(commands: Commands) -> None:
@@ -52,18 +49,35 @@ def _compiler() -> str:
     return f"NVRTC {major}.{minor}, with headers from {', '.join(map(str, include_folders()))}"
 
 
+def _cutlass() -> str:
+    if why_no_compiler():
+        raise LabError("Only the compiler reads its headers, and the same extra brings both.")
+    return str(cutlass_folder())
+
+
 def _emulator() -> str:
     _run_a_kernel("emulator")
+    if why_no_compiler():
+        version = _shipped.contents()["nvrtc"]
+        return f"runs a kernel correctly, from the PTX that NVRTC {version} made for the lab. Edits need the compiler"
     return "runs a kernel correctly"
 
 
 def _gpu() -> str:
-    if all(_version(build) for build in _CUPY_BUILDS):
-        uninstall = shlex.join([sys.executable, "-m", "pip", "uninstall", *_CUPY_BUILDS])
-        raise LabError(f"Two builds of CuPy have overwritten each other. Run: {uninstall} && {install_command('cu12')}")
+    if len(cupy_builds()) > 1:
+        mend = f"{uninstall_command(*CUPY_BUILDS.values())} && {install_command('cu12')}"
+        raise LabError(f"Two builds of CuPy have overwritten each other. Run: {mend}")
+    if reason := why_no_gpu():
+        raise LabError(f"Text comes from the CPU and times from a recording, because {reason}")
     device = gpu()
     _run_a_kernel("cuda")
     return f"{device.description} (sm_{device.capability}) runs a kernel correctly"
+
+
+def _library() -> str:
+    if why_no_gpu():
+        raise LabError("The yardstick matmul/cublas runs only on a GPU.")
+    return _cublas.library_path()
 
 
 def _cache() -> str:
@@ -79,7 +93,7 @@ def _cache() -> str:
 def _weights() -> str:
     if file := _hub.cached_weights(_hub.GPT2):
         return str(file.parent)
-    raise LabError("GPT-2 (548 MB) is not downloaded yet. Run: gpt2lab generate")
+    raise LabError("GPT-2 (548 MB) is not downloaded yet. Run: gpt2lab fetch gpt2")
 
 
 def _notebooks() -> str:
@@ -97,25 +111,20 @@ def _run_a_kernel(device: str) -> None:
 
 
 def _installed(*packages: str, extra: str = "") -> str:
-    versions = {package: _version(package) for package in packages}
+    versions = {package: version_of(package) for package in packages}
     if missing := [package for package, version in versions.items() if version is None]:
         raise LabError(f"Not installed: {', '.join(missing)}. Run: {install_command(extra)}")
     return ", ".join(f"{package} {version}" for package, version in versions.items())
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 # Each returns what it found, or raises a LabError that says how to mend it.
 _PARTS: dict[str, Callable[[], str]] = {
     "python": _python,
     "compiler": _compiler,
+    "cutlass": _cutlass,
     "emulator": _emulator,
     "gpu": _gpu,
+    "cublas": _library,
     "cache": _cache,
     "weights": _weights,
     "notebooks": _notebooks,

@@ -2,22 +2,16 @@
 
 import math
 import re
-import struct
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from gpt2lab._errors import KernelError
 from gpt2lab.measure._case import case_for
 from gpt2lab.measure._dry_run import dry_run, target_for
 from gpt2lab.measure._problem import ShapeLike
 from gpt2lab.ops._variant import Variant
-from gpt2lab.runtime._compiler import Kernel
 from gpt2lab.runtime._launch import Launch
 from gpt2lab.runtime._target import Card
-
-_OPCODE_BITS, _NOP = 0xFFF, 0x918  # of a 16-byte machine instruction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,20 +91,9 @@ def launch_resources(launch: Launch, card: Card) -> LaunchResources:
         spill_load_bytes=spill_load_bytes,
         local_bytes=local_bytes,
         shared_bytes=shared_bytes,
-        instructions=_instructions(kernel),
+        instructions=kernel.instructions,
         resident_blocks=blocks,
         occupancy=blocks * warps / card.warps,
         limited_by=limited_by,
         ptx=kernel.ptx,
     )
-
-
-def _instructions(kernel: Kernel) -> int:
-    """The length of the kernel's code in the cubin, an ELF file, less the NOPs that pad its end."""
-    cubin = kernel.cubin
-    table, header_bytes, count, names = struct.unpack_from("<Q10x3H", cubin, 0x28)
-    sections = [struct.unpack_from("<I20x2Q", cubin, table + index * header_bytes) for index in range(count)]
-    wanted = f".text.{kernel.entry}\0".encode()
-    start, size = next(place for name, *place in sections if cubin.startswith(wanted, sections[names][1] + name))
-    opcodes = np.frombuffer(cubin[start : start + size], "<u8")[::2] & _OPCODE_BITS
-    return int(np.flatnonzero(opcodes != _NOP)[-1]) + 1

@@ -5,11 +5,10 @@ import re
 from functools import lru_cache
 
 from gpt2lab.ops._variant import Variant
+from gpt2lab.runtime._code import LITERAL, LITERAL_OR_COMMENT
 from gpt2lab.runtime._compiler import project_headers
 
-_LITERAL = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
-_LITERAL_OR_COMMENT = re.compile(rf"({_LITERAL})|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_TOKEN = re.compile(rf"{_LITERAL}|(?<=#define )\w+\(|\w+|\+\+|--|&&|\S")
+_TOKEN = re.compile(rf"{LITERAL}|(?<=#define )\w+\(|\w+|\+\+|--|&&|\S")
 
 
 def fingerprint(variant: Variant) -> str:
@@ -23,7 +22,7 @@ def _source_hash(source: str) -> str:
 
 
 def _tokens(text: str) -> list[str]:
-    code = _LITERAL_OR_COMMENT.sub(lambda match: match[1] or " ", text.replace("\\\n", ""))
+    code = LITERAL_OR_COMMENT.sub(lambda match: match[1] or " ", text.replace("\\\n", ""))
     tokens = []
     for line in code.splitlines():
         tokens += _TOKEN.findall(line)

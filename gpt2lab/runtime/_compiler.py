@@ -1,4 +1,4 @@
-"""CUDA source to PTX and machine code, through NVRTC. It needs no GPU."""
+"""CUDA source to PTX and machine code, through NVRTC. It needs no GPU. With no NVRTC, the shipped PTX stands in."""
 
 import hashlib
 import re
@@ -9,9 +9,11 @@ from typing import Any
 
 from gpt2lab._errors import KernelError
 from gpt2lab._paths import KERNELS
-from gpt2lab.runtime import _disk_cache
+from gpt2lab.runtime import _disk_cache, _shipped
+from gpt2lab.runtime._cubin import count_instructions
+from gpt2lab.runtime._shipped import Request
 from gpt2lab.runtime._signature import PROBE, Parameter, probe_expression, read_parameters
-from gpt2lab.runtime._toolkit import cutlass_folder, include_folders, nvrtc, nvrtc_version
+from gpt2lab.runtime._toolkit import cutlass_folder, include_folders, nvrtc, nvrtc_version, why_no_compiler
 
 Defines = Mapping[str, int | float | str]
 
@@ -28,8 +30,14 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     sources: Mapping[str, str]  # the .cu file and the project's headers that it includes, by name
     ptx: str
-    cubin: bytes  # empty for a compute_ architecture
+    cubin: bytes  # empty for a compute_ architecture, and where the PTX is the shipped one
     log: str  # holds ptxas's report of registers, spills and shared memory
+    shipped_instructions: int = 0  # in the cubin that was not shipped
+
+    @property
+    def instructions(self) -> int:
+        """In the machine code, however often they run."""
+        return count_instructions(self.cubin, self.entry) if self.cubin else self.shipped_instructions
 
     @cached_property
     def static_shared_bytes(self) -> int:
@@ -62,12 +70,28 @@ def project_headers(source: str) -> dict[str, str]:
 
 @lru_cache(maxsize=1024)
 def _compile(source: str, name: str, architecture: str, file: str, defines: tuple[tuple[str, Any], ...]) -> Kernel:
-    headers = project_headers(source)
-    options = [f"-arch={architecture}", "-std=c++17", "-lineinfo"]
-    if architecture.startswith("sm_"):
+    request = Request(source, name, architecture, file, defines, project_headers(source))
+    outputs = _shipped.read(request) if why_no_compiler() else _outputs(request)
+    return Kernel(
+        name=name,
+        entry=outputs["entry"].decode(),
+        parameters=read_parameters(outputs["signature"].decode(), source, name),
+        sources={file: source, **request.headers},
+        ptx=outputs["ptx"].decode(),
+        cubin=outputs["cubin"],
+        log=outputs["log"].decode(errors="replace"),
+        shipped_instructions=outputs.get("instructions", 0),
+    )
+
+
+def _outputs(request: Request) -> dict[str, Any]:
+    """From the disk cache, or else from NVRTC."""
+    source, name, file, headers = request.source, request.name, request.file, dict(request.headers)
+    options = [f"-arch={request.architecture}", "-std=c++17", "-lineinfo"]
+    if request.architecture.startswith("sm_"):
         # With a driver, NVRTC has a cache of its own, and a hit there comes without ptxas's report.
         options += ["--ptxas-options=-v", *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]
-    options += [f"-D{key}={value}" for key, value in defines]
+    options += [f"-D{key}={value}" for key, value in request.defines]
     options += [f"-I{folder}" for folder in include_folders()]
     if _INCLUDES_CUTLASS.search(source):
         options += [f"-I{cutlass_folder()}", "-default-device"]  # NVRTC refuses its host functions otherwise
@@ -77,15 +101,7 @@ def _compile(source: str, name: str, architecture: str, file: str, defines: tupl
     if outputs is None:
         outputs = _run_nvrtc(source, name, file, headers, options)
         _disk_cache.write(key, outputs)
-    return Kernel(
-        name=name,
-        entry=outputs["entry"].decode(),
-        parameters=read_parameters(outputs["signature"].decode(), source, name),
-        sources={file: source, **headers},
-        ptx=outputs["ptx"].decode(),
-        cubin=outputs["cubin"],
-        log=outputs["log"].decode(errors="replace"),
-    )
+    return outputs
 
 
 def _run_nvrtc(source: str, name: str, file: str, headers: dict[str, str], options: list[str]) -> dict[str, bytes]:

@@ -85,14 +85,18 @@ def prepare_linear(y: Array, x: Array, w: Array, bias: Array, workspace: Array) 
     return run
 
 
-@cache
-def _library() -> ctypes.CDLL:
+def library_path() -> str:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+        return load_nvidia_dynamic_lib("cublasLt").abs_path
     except (ImportError, OSError, RuntimeError) as error:
         raise LabError(f"cuBLAS is missing. Run: {install_command(f'cu{nvrtc_version()[0]}')}") from error
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(library_path())
     library.cublasLtGetStatusName.restype = ctypes.c_char_p
     return library
 

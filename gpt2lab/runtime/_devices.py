@@ -7,14 +7,17 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from gpt2lab._errors import LabError
-from gpt2lab._install import install_command
+from gpt2lab._install import CUPY_BUILDS, cupy_builds, install_command, suitable_extra, uninstall_command
 from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.runtime._toolkit import nvrtc_version, why_no_compiler
 
 if TYPE_CHECKING:
     from gpt2lab.runtime._cuda import Cuda
 
 DEVICES = ("auto", "cuda", "cpu", "emulator")
+
+_DRIVER_MISMATCH = 803, 804  # what cuInit returns when the driver's library and its kernel module differ
 
 
 def open_device(name: str) -> Device:
@@ -44,9 +47,30 @@ def why_no_gpu() -> str | None:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return "this machine has no NVIDIA driver."
-    count = ctypes.c_int(0)
-    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0 or count.value == 0:
+    count, version, status = ctypes.c_int(0), ctypes.c_int(0), driver.cuInit(0)
+    if status in _DRIVER_MISMATCH:
+        return "the NVIDIA driver's parts are of different versions, as they are after an update. Restart the machine."
+    if status != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0 or count.value == 0:
         return "the NVIDIA driver finds no GPU."
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return _why_not_with_driver(version.value // 1000, version.value % 1000 // 10)
+
+
+def _why_not_with_driver(major: int, minor: int) -> str | None:
+    """A driver runs what any CUDA of its own major version, or of an earlier one, has built."""
+    serves = f"the NVIDIA driver serves CUDA {major}.{minor}"
+    if major < 12:
+        return f"{serves}, and the lab needs 12.0 or later. Update the driver to version 525 or later."
     if not (find_spec("cupy") and find_spec("cuda") and find_spec("cuda.bindings")):
-        return f"there is a GPU, but CuPy or cuda-bindings is not installed. Run: {install_command('cu12')}"
+        extra = suitable_extra(gpu=True) if major > 12 else "cu12"
+        return f"there is a GPU, but CuPy or cuda-bindings is not installed. Run: {install_command(extra)}"
+    if reason := why_no_compiler():
+        return f"there is a GPU, but its kernels cannot be compiled. {reason}"
+    builds = cupy_builds()
+    if (needed := max(nvrtc_version()[0], min(builds, default=0))) > major:
+        uninstall = f"{uninstall_command(CUPY_BUILDS[needed])} && " if needed in builds else ""
+        return (
+            f"{serves}, and the installed packages are for CUDA {needed}. "
+            f"Update the driver, or run: {uninstall}{install_command(f'cu{major}')}"
+        )
     return None

@@ -1,16 +1,27 @@
 """Finds NVRTC and the CUDA headers that suit it."""
 
 import os
+import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
 from gpt2lab._errors import LabError
-from gpt2lab._install import install_command
+from gpt2lab._install import install_command, suitable_extra
 
 # One header from each package that the kernels need: the runtime, the compiler's own, and CCCL.
 _LANDMARKS = ("cuda_fp16.h", "crt/mma.h", "cuda/std/type_traits")
+
+
+@cache
+def why_no_compiler() -> str | None:
+    """None if NVRTC and its headers are here. Otherwise what is missing, and how to get it."""
+    try:
+        include_folders()
+    except LabError as error:
+        return str(error)
+    return None
 
 
 @cache
@@ -20,7 +31,12 @@ def nvrtc() -> ModuleType:
 
         module.nvrtcVersion()  # the library itself is loaded by the first call
     except (ImportError, OSError, RuntimeError) as error:
-        raise LabError(f"Compiling a kernel needs NVRTC, which is missing. Run: {install_command('nvrtc')}") from error
+        if sys.platform == "darwin":
+            raise LabError(
+                "NVIDIA makes no NVRTC for macOS. To edit kernels, run the lab on Linux or Windows: a container, a "
+                "virtual machine or a remote machine will do, and needs no GPU."
+            ) from error
+        raise LabError(f"NVRTC is missing. {_mend()}") from error
     return module
 
 
@@ -47,8 +63,7 @@ def include_folders() -> tuple[Path, ...]:
     for landmark in _LANDMARKS:
         folder = next((folder for folder in candidates if (folder / landmark).exists()), None)
         if folder is None:
-            extra = "cu13" if major >= 13 else "nvrtc"
-            raise LabError(f"The CUDA header {landmark} is missing. Run: {install_command(extra)}")
+            raise LabError(f"The CUDA header {landmark} is missing. {_mend()}")
         found.append(folder)
     return tuple(dict.fromkeys(found))
 
@@ -57,8 +72,7 @@ def include_folders() -> tuple[Path, ...]:
 def cutlass_folder() -> Path:
     folder = wheel_folder("nvidia-cutlass", "cutlass_library/source/include")
     if folder is None:
-        extra = "cu13" if nvrtc_version()[0] >= 13 else "nvrtc"
-        raise LabError(f"This kernel includes CUTLASS, which is missing. Run: {install_command(extra)}")
+        raise LabError(f"This kernel includes CUTLASS, which is missing. {_mend()}")
     return folder
 
 
@@ -68,3 +82,7 @@ def wheel_folder(distribution: str, inside: str) -> Path | None:
         return Path(str(metadata.distribution(distribution).locate_file(inside)))
     except metadata.PackageNotFoundError:
         return None
+
+
+def _mend() -> str:
+    return f"Run: {install_command(suitable_extra(gpu=False))}"

@@ -41,6 +41,15 @@ def test_an_installed_lab_copies_the_notebooks_and_keeps_edits(cli, started, tmp
     assert {file.name: file.read_text() for file in folder.iterdir()} == {"a.ipynb": "edited", "b.ipynb": "as shipped"}
 
 
+def test_jupyters_state_leaves_a_home_that_cannot_be_written(cli, started, tmp_path, monkeypatch):
+    (tmp_path / "home").write_text("a file, where a folder should be")
+    monkeypatch.setattr(_lab.os, "environ", {"HOME": str(tmp_path / "home")})
+    monkeypatch.setattr(_lab.tempfile, "tempdir", str(tmp_path))
+    assert "Jupyter keeps" in cli("lab", tmp_path / "mine").err
+    assert _lab.os.environ["JUPYTER_DATA_DIR"].startswith(str(tmp_path / "gpt2lab-jupyter-"))
+    assert "JUPYTER_CONFIG_DIR" not in _lab.os.environ
+
+
 def test_lab_refuses_a_file_for_its_folder(cli, started):
     assert (cli("lab", "shipped/a.ipynb").status, started) == (2, [])
 
@@ -58,7 +67,8 @@ def test_doctor_finds_what_works(cli):
 
 def test_doctor_names_the_mend_and_goes_on_past_a_fault(cli, monkeypatch):
     monkeypatch.setattr(_doctor, "_PARTS", {"odd": lambda: 1 / 0, "peers": _doctor._peers, "gpu": _doctor._gpu})
-    monkeypatch.setattr(_doctor, "_version", lambda package: "14" if package.startswith("cupy") else None)
+    monkeypatch.setattr(_doctor, "version_of", lambda package: None)
+    monkeypatch.setattr(_doctor, "cupy_builds", lambda: [12, 13])
     odd, peers, gpu = cli("doctor").out.splitlines()
     assert "ZeroDivisionError" in odd
     assert peers.startswith("missing") and peers.endswith(_install.install_command("peers"))
@@ -70,6 +80,7 @@ def test_doctor_names_the_mend_and_goes_on_past_a_fault(cli, monkeypatch):
     [
         ({"url": "file:///src/lab"}, "'gpt2lab[cu12] @ file:///src/lab'"),
         ({"url": "file:///src/lab", "vcs_info": {"vcs": "git"}}, "'gpt2lab[cu12] @ git+file:///src/lab'"),
+        ({"url": "file:///lab", "vcs_info": {"vcs": "git", "commit_id": "a1"}}, "'gpt2lab[cu12] @ git+file:///lab@a1'"),
         ({}, "'PATH/TO/gpt2lab[cu12]'"),
     ],
 )

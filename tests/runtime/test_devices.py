@@ -1,0 +1,90 @@
+"""What is said of each kind of machine that cannot use its GPU, or cannot compile."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from gpt2lab import LabError, _install
+from gpt2lab.cli import _arguments
+from gpt2lab.runtime import _devices, _toolkit
+from gpt2lab.runtime._target import Target
+
+
+@pytest.fixture
+def reason(monkeypatch):
+    """`why_no_gpu` on a machine with that driver and those packages."""
+
+    def reason(*, status=0, gpus=1, driver=13000, cupy=(12,), nvrtc=12, compiler=None):
+        def giving(value):
+            return lambda reference: setattr(reference._obj, "value", value) or 0
+
+        calls = {"cuDeviceGetCount": giving(gpus), "cuDriverGetVersion": giving(driver)}
+        versions = {"cuda-bindings": f"{nvrtc}.0"} | {f"cupy-cuda{major}x": "14" for major in cupy}
+        monkeypatch.setattr(_devices.ctypes, "CDLL", lambda name: SimpleNamespace(cuInit=lambda _: status, **calls))
+        monkeypatch.setattr(_devices, "find_spec", lambda name: name != "cupy" or cupy)
+        monkeypatch.setattr(_devices, "why_no_compiler", lambda: compiler)
+        monkeypatch.setattr(_devices, "nvrtc_version", lambda: (nvrtc, 0))
+        monkeypatch.setattr(_install, "version_of", versions.get)
+        return _devices.why_no_gpu.__wrapped__()
+
+    return reason
+
+
+@pytest.mark.parametrize("machine", [{}, {"driver": 12020}, {"cupy": (13,), "nvrtc": 13}])
+def test_a_driver_serves_its_own_major_version_and_earlier_ones(reason, machine):
+    assert reason(**machine) is None
+
+
+@pytest.mark.parametrize(
+    ("machine", "words"),
+    [
+        ({"gpus": 0}, ["finds no GPU"]),
+        ({"status": 803}, ["Restart"]),
+        ({"driver": 11080}, ["CUDA 11.8", "525"]),
+        ({"cupy": ()}, ["CuPy", "[cu12]"]),
+        ({"cupy": (), "nvrtc": 13}, ["CuPy", "[cu13]"]),
+        ({"cupy": (), "nvrtc": 13, "driver": 12040}, ["CuPy", "[cu12]"]),
+        ({"cupy": (13,), "nvrtc": 13, "driver": 12040}, ["CUDA 12.4", "uninstall", "cupy-cuda13x &&", "[cu12]"]),
+        ({"compiler": "A header is missing."}, ["A header is missing."]),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_says_why(reason, machine, words):
+    said = reason(**machine)
+    assert [word for word in words if word not in said] == []
+
+
+@pytest.mark.parametrize(("platform", "words"), [("darwin", "no NVRTC for macOS"), ("linux", r"install .*\[nvrtc\]")])
+def test_missing_nvrtc_is_mended_where_it_can_be(monkeypatch, platform, words):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(_install, "version_of", lambda package: None)
+    monkeypatch.setattr(_toolkit, "sys", SimpleNamespace(platform=platform))
+    with pytest.raises(LabError, match=words):
+        _toolkit.nvrtc.__wrapped__()
+
+
+def test_a_missing_header_is_named_with_the_extra_that_suits_cupy(monkeypatch):
+    monkeypatch.setattr(_toolkit, "_LANDMARKS", ("absent.h",))
+    monkeypatch.setattr(_install, "version_of", {"cupy-cuda13x": "14"}.get)
+    with pytest.raises(LabError, match=r"absent\.h is missing.*\[cu13\]"):
+        _toolkit.include_folders.__wrapped__()
+
+
+def test_an_environment_made_by_uv_is_mended_by_uv(monkeypatch):
+    monkeypatch.setattr(_install, "find_spec", lambda name: None)
+    monkeypatch.setattr(_install.shutil, "which", lambda name: name)
+    assert _install.install_command("nvrtc").startswith("uv pip install --python ")
+
+
+def test_without_cublas_its_rung_is_skipped_unless_it_is_named(monkeypatch, capsys):
+    def missing():
+        raise LabError("cuBLAS is missing.")
+
+    gpu = Target("sm_90a")
+    gpu.name = "cuda"
+    monkeypatch.setattr(_arguments, "library_path", missing)
+    names = [each.name for each in _arguments.chosen_variants(["matmul"], gpu)]
+    assert "tiled" in names and "cublas" not in names
+    assert "Skipped: matmul/cublas" in capsys.readouterr().err
+    with pytest.raises(LabError, match="cuBLAS is missing"):
+        _arguments.chosen_variants(["matmul=cublas"], gpu)
