@@ -16,11 +16,12 @@ TIMELINES = (
     ("fastest", "prefill", 1, 256),
     ("fastest", "prefill", 4, 1024),
     ("fastest", "decode", 1, 256),
+    ("graph", "decode", 1, 256),
 )
 MASKS = ((None, 0), (512, 0), (512, 4), (128, 0), (128, 1), (128, 4), (32, 0), (32, 4))  # window and sinks
 PERPLEXITY_TOKENS = 4096
 
-_ON_THE_HEAD = ("pipelined", "rasterized", "cublas")  # a check of its 200 million logits takes a second
+_ON_THE_HEAD = ("pipelined", "rasterized", "wgmma", "cublas")  # a check of its 200 million logits takes a second
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,13 @@ def rungs(op: Op) -> list[Trial]:
 
 
 def exhibits() -> list[Exhibit]:
-    return [*_memory_exhibits(), *_matmul_exhibits(), *_attention_exhibits(), *_bandwidth_exhibits()]
+    return [
+        *_memory_exhibits(),
+        *_matmul_exhibits(),
+        *_wgmma_exhibits(),
+        *_attention_exhibits(),
+        *_bandwidth_exhibits(),
+    ]
 
 
 def sweeps() -> list[tuple[Trial, Grid]]:
@@ -73,6 +80,7 @@ def sweeps() -> list[tuple[Trial, Grid]]:
         ),
         (_trial("matmul/pipelined"), {"BLOCK_M": (64, 128, 256), "BLOCK_N": (64, 96, 128, 192), "STAGES": (2, 3)}),
         (_trial("matmul/cutlass"), {"BLOCK_N": (64, 128), "WARP_M": (32, 64), "INSTRUCTION_K": (8, 16)}),
+        (_trial("matmul/wgmma"), {"BLOCK_M": (64, 128), "BLOCK_N": (64, 128, 192, 256)}),
         (_trial("attention/flash"), {"WARPS": (4, 8), "ROW_TILES": (1, 2), "KEYS": (32, 64, 128)}),
         (_trial("matvec/batched", "up, batch 32"), {"WARPS": (4, 8, 12), "COLUMN_TILES": (1, 2, 4)}),
         (_trial("decode_attention/split"), {"KEYS": (128, 256, 512), "THREADS": (128, 256, 512)}),
@@ -164,6 +172,32 @@ def _matmul_exhibits() -> list[Exhibit]:
             (_trial("matmul/cutlass", fused), _trial("matmul/pipelined", fused)),
             counters=("launches", "DRAM MB read", "DRAM MB written"),
             sums=tuple(unfused),
+        ),
+    ]
+
+
+def _wgmma_exhibits() -> list[Exhibit]:
+    settings = {"BLOCK_N": 128, "STAGES": 1, "CONSUMERS": 1, "PERSISTENT": 0, "PINGPONG": 0, "CLUSTER": 1}
+    steps = [_trial("matmul/wgmma").with_settings(settings)]
+    for step in {"STAGES": 0}, {"CONSUMERS": 2, "BLOCK_N": 0}, {"PERSISTENT": 1}, {"PINGPONG": 1}, {"CLUSTER": 2}:
+        steps.append(steps[-1].with_settings(step))
+
+    shapes = OPS["matmul"].real_shapes
+    epilogues = {"up": "gelu", "proj": "residual", "down": "residual"}
+    return [
+        Exhibit("wgmma, step by step", (*steps, _trial("matmul/cublas")), speed=("TFLOP/s",), code=("registers",)),
+        Exhibit(
+            "Multicast, where W outgrows L2",
+            (_trial("matmul/wgmma", "head", CLUSTER=1), _trial("matmul/wgmma", "head")),
+            speed=("TFLOP/s",),
+        ),
+        Exhibit(
+            "wgmma's epilogues, against cuBLAS and a kernel of their own",
+            tuple(_trial("matmul/wgmma", {**shapes[name], "epilogue": then}) for name, then in epilogues.items()),
+            sums=tuple(
+                (_trial("matmul/cublas", name), _trial(f"{then}/vector", (shapes[name]["M"] * shapes[name]["N"],)))
+                for name, then in epilogues.items()
+            ),
         ),
     ]
 

@@ -60,7 +60,7 @@ def predicted_microseconds(case: Case, launches: Sequence[Launch], card: Card, c
 
     tile_bytes = _tile_bytes(case)
     memory = max(case.least_bytes, tile_bytes / _L2_OVER_DRAM) / ceilings.gigabytes_per_second / 1e3
-    tensor_cores = "mma.sync" in used.ptx
+    tensor_cores = "mma.sync" in used.ptx or "wgmma" in used.ptx
     teraflops = ceilings.teraflops["float16" if tensor_cores else "float32"] / (2 if case.variant.tf32 else 1)
     arithmetic = op_of(case.variant).flops(case.shape) / teraflops / 1e6
     busy = max(

@@ -200,5 +200,5 @@ MATMUL = Op(
             launch=launches.cublas_call,
         ),
     ],
-    fastest=("rasterized", "mma", "register", "padded"),
+    fastest=("wgmma", "rasterized", "mma", "register", "padded"),
 )

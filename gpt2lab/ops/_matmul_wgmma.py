@@ -83,7 +83,7 @@ def tiling(settings: Mapping[str, int], M: int, N: int, out_bytes: int, multipro
             f"A consumer of matmul/wgmma has registers for {_MOST_SUMS * _WARPGROUP:,} sums, so {consumers} cannot "
             f"hold a tile of {rows} x {columns}. Choose a smaller BLOCK_M or BLOCK_N."
         )
-    room = _SHARED_BYTES - _BARRIER_BYTES - 4 * consumers * _PARCEL_ROWS * _ROW_BYTES
+    room = _SHARED_BYTES - _BARRIER_BYTES - 2 * 4 * consumers * _PARCEL_ROWS * _ROW_BYTES  # two parcels a warp
     stages = settings["STAGES"] or min(room // ((rows + columns) * _ROW_BYTES), _MOST_STAGES)
     return Tiling(rows, columns, stages, consumers, pingpong, cluster, blocks)
 

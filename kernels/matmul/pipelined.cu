@@ -2,7 +2,7 @@
 // New since mma.cu: a ring of STAGES stages. While one is multiplied, cp.async fills the others.
 #include "matmul/tiles.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     matmul(Out* y, const half* x, const half* w, const float* bias, int M, int N, int K) {
   static_assert(STAGES >= 2, "one stage is multiplied while another is filled");
   extern __shared__ __align__(128) Stage stages[];

@@ -12,7 +12,7 @@ __device__ inline uint2 patch_of_block() {
   return {in_group / rows, first_row + in_group % rows};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     matmul(Out* y, const half* x, const half* w, const float* bias, int M, int N, int K) {
   static_assert(STAGES >= 2, "one stage is multiplied while another is filled");
   extern __shared__ __align__(128) Stage stages[];

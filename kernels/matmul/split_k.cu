@@ -48,7 +48,7 @@ __device__ inline bool add_up(Sums& sums, Partial* partials, unsigned* arrivals)
   return true;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     matmul(Out* y, const half* x, const half* w, const float* bias, int M, int N, int K, Partial* partials,
            unsigned* arrivals) {
   static_assert(STAGES >= 2, "one stage is multiplied while another is filled");
