@@ -19,15 +19,24 @@ from gpt2lab.runtime._devices import gpu, why_no_gpu
 Changes = dict[str, Any]  # keywords of Model.using
 
 _TOKENS = 256  # the baseline takes seconds for 4 x 1024, and there are dozens like it to time
-_MOST_STEPS = 16
-_SLOW_MICROSECONDS = 20_000  # a model whose prefill takes longer gets fewer decode steps
+_LEAST_ROOM, _MOST_STEPS = 16, 32  # for decode steps after the prompt; the most are one launch of the megakernel
+_SLOW_MICROSECONDS = 20_000  # what takes longer is long enough to time once
 
 OPS_TIMED = tuple(name for name in MODEL_OPS if name != "classifier")  # which serves only perplexity
 _WINDOW: Changes = {"window": 128, "sinks": 4}
-_SETTINGS_ALONE: list[Changes] = [{"precision": "float16"}, {"decoder": "cached"}, {"decoder": "graph"}, _WINDOW]
+_GRAPH: Changes = {"decoder": "graph"}
+_SETTINGS_ALONE: list[Changes] = [
+    {"precision": "float16"},
+    {"decoder": "cached"},
+    {"decoder": "graph"},
+    {"decoder": "megakernel"},
+    _WINDOW,
+]
 _SETTINGS_REMOVED: list[Changes] = [
     {"precision": "float32"},
     {"fuse": False},
+    {"overlap": False},
+    _GRAPH,
     {"decoder": "cached"},
     {"decoder": "recompute"},
 ]
@@ -57,6 +66,8 @@ class Effect:
     decode_microseconds: float | None = None  # a token
     prefill_speedup: float | None = None
     decode_speedup: float | None = None
+    # Set if the change also cost `fastest` its megakernel: `decode_speedup` is then over `fastest` with this decoder.
+    decode_against: str | None = None
     failure: str | None = None  # why it has no times
 
 
@@ -111,9 +122,9 @@ def ablation(model: Model | None = None, *, progress: bool = True) -> Ablation:
 
 
 def ablate(model: Model, *, progress: bool) -> Ablation:
-    tokens = min(_TOKENS, model.config.context - _MOST_STEPS - 1)
+    tokens = min(_TOKENS, model.config.context - _LEAST_ROOM - 1)
     if tokens < 1:
-        raise LabError(f"An ablation needs a context of more than {_MOST_STEPS + 1} tokens.")
+        raise LabError(f"An ablation needs a context of more than {_LEAST_ROOM + 1} tokens.")
     plain = model.using("fastest", precision="float16", window=None, sinks=None, alignment=None)
     alone, removed = _alone(), _removed(plain)
     corners = [corner for pair in _PAIRS for corner in _corners(*pair)]
@@ -129,7 +140,7 @@ def ablate(model: Model, *, progress: bool) -> Ablation:
         baseline=_worth(baseline, baseline, baseline),
         fastest=_worth(fastest, baseline, fastest),
         alone=tuple(_worth(each, baseline, each) for each in (times.of("baseline", changes) for changes in alone)),
-        removed=tuple(_worth(each, each, fastest) for each in (times.of("fastest", changes) for changes in removed)),
+        removed=tuple(_loss(times.of("fastest", changes), fastest, times.of("fastest", _GRAPH)) for changes in removed),
         pairs=tuple(_interaction(times, *pair) for pair in _PAIRS),
         gpu=gpu().description,
     )
@@ -142,7 +153,8 @@ def _alone() -> list[Changes]:
 
 
 def _removed(fastest: Model) -> list[Changes]:
-    in_use = {**fastest.plan.prefill, **fastest.plan.decode}
+    plan = fastest.using(**_GRAPH).plan
+    in_use = {**plan.prefill, **plan.decode}
     firsts = {name: OPS[name].variants[0].name for name in OPS_TIMED if name in in_use and name != "sample"}
     return [{name: first} for name, first in firsts.items() if first != in_use[name]] + _SETTINGS_REMOVED
 
@@ -177,8 +189,7 @@ def _key(preset: str, changes: Changes) -> str:
 def _time(changes: Changes, model: Model, tokens: int) -> Effect:
     try:
         prefill = time_prefill(model, 1, tokens)
-        runs, steps = (1, 2) if prefill > _SLOW_MICROSECONDS else (3, _MOST_STEPS)
-        decode = statistics.median(time_decode(model, 1, tokens, steps) for _ in range(runs))
+        decode = _time_decode(model, tokens, prefill)
     except LabError as error:
         return Effect(changes=changes, failure=str(error))
     return Effect(
@@ -188,6 +199,18 @@ def _time(changes: Changes, model: Model, tokens: int) -> Effect:
         prefill_microseconds=prefill,
         decode_microseconds=decode,
     )
+
+
+def _time_decode(model: Model, tokens: int, prefill: float) -> float:
+    """A slow prefill makes a slow step only with no KV cache. It does make each run dear, as each starts with one."""
+    if model.plan.decoder == "recompute":
+        steps = 2 if prefill > _SLOW_MICROSECONDS else _LEAST_ROOM
+    else:
+        steps = min(_MOST_STEPS, model.config.context - tokens - 1)
+    first = time_decode(model, 1, tokens, steps)
+    if min(prefill, first * steps) > _SLOW_MICROSECONDS:
+        return first
+    return statistics.median([first, *(time_decode(model, 1, tokens, steps) for _ in range(2))])
 
 
 def _speedups(without: Effect, with_it: Effect) -> tuple[float, float]:
@@ -204,6 +227,15 @@ def _worth(effect: Effect, without: Effect, with_it: Effect) -> Effect:
         return effect
     prefill, decode = _speedups(without, with_it)
     return dataclasses.replace(effect, prefill_speedup=prefill, decode_speedup=decode)
+
+
+def _loss(effect: Effect, fastest: Effect, graph: Effect) -> Effect:
+    """The megakernel runs no other kernel, so most changes bring the graph back. That is not their cost."""
+    worth = _worth(effect, effect, fastest)
+    if "decoder" in effect.changes or effect.decoder == fastest.decoder or effect.failure:
+        return worth
+    speedup = None if graph.failure else _speedups(effect, graph)[1]
+    return dataclasses.replace(worth, decode_speedup=speedup, decode_against="graph")
 
 
 def _interaction(times: _Times, first: Changes, second: Changes, base: Changes) -> Interaction:

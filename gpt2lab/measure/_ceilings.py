@@ -1,18 +1,16 @@
-"""How fast can this card go, and how near does a kernel come?"""
+"""How fast can this card go?"""
 
 import statistics
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from gpt2lab._errors import LabError
 from gpt2lab.measure._attributes import attribute
-from gpt2lab.measure._benchmark import Benchmark, time_graph
+from gpt2lab.measure._benchmark import time_graph
 from gpt2lab.ops._call import add_op
-from gpt2lab.ops._catalogue import op_named, variants
-from gpt2lab.runtime._devices import gpu, why_no_gpu
+from gpt2lab.ops._catalogue import op_named
+from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._program import Program
 
 _COPY_BYTES = 512 << 20  # several times any L2
@@ -49,73 +47,6 @@ class Ceilings:
         return f"{', '.join(parts)}; {self.origin}, {self.gpu}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Roofline:
-    """A kernel's place under the measured ceilings."""
-
-    op: str
-    variant: str
-    shape: dict[str, Any]
-    precision: str
-    intensity: float  # FLOPs for each of the fewest bytes that the op can move
-    teraflops: float
-    attainable_teraflops: float  # the roof at that intensity
-    share: float  # of the roof. Arrays that stay in L2 can take it above 1
-    bound: str  # which part of the roof that is: "memory" or "compute"
-    gpu: str
-    origin: str  # the benchmark's
-    stale: bool = False
-
-    def __str__(self) -> str:
-        return (
-            f"{self.op}/{self.variant} in {self.precision}: {self.intensity:,.1f} FLOP/byte, {self.share:.0%} of the "
-            f"{self.bound} roof; {self.origin}{', stale' if self.stale else ''}, {self.gpu}"
-        )
-
-
-def ceilings() -> Ceilings:
-    """This GPU's bandwidth and matmul rates, measured once in a process. With no GPU, the recorded ones."""
-    return _ceilings_of(None) if why_no_gpu() else _measure()
-
-
-def _ceilings_of(gpu_name: str | None) -> Ceilings:
-    from gpt2lab.measure._recordings import ceilings_of  # a recording holds this module's results
-
-    return ceilings_of(gpu_name)
-
-
-def roofline(benchmark: Benchmark, ceilings: Ceilings | None = None) -> Roofline:
-    """Place a benchmark under the ceilings of its GPU: live if that is this machine's, and else recorded."""
-    if not isinstance(benchmark, Benchmark) or not isinstance(ceilings, Ceilings | None):
-        raise LabError("roofline takes the result of gpt2lab.benchmark, and optionally that of ceilings().")
-    ceilings = ceilings or _ceilings_of(benchmark.gpu)
-    if ceilings.gpu != benchmark.gpu:
-        raise LabError(f"The benchmark is of {benchmark.gpu} and the ceilings of {ceilings.gpu}. Use one GPU for both.")
-
-    tf32 = any(each.tf32 and each.name == benchmark.variant for each in variants(benchmark.op))
-    peak = ceilings.teraflops["float16"] / 2 if tf32 else ceilings.teraflops[benchmark.precision]
-    intensity = 1e3 * benchmark.teraflops / benchmark.gigabytes_per_second
-    shares = {
-        "memory": benchmark.gigabytes_per_second / ceilings.gigabytes_per_second,
-        "compute": benchmark.teraflops / peak,
-    }
-    bound = max(shares, key=shares.__getitem__)
-    return Roofline(
-        op=benchmark.op,
-        variant=benchmark.variant,
-        shape=benchmark.shape,
-        precision=benchmark.precision,
-        intensity=intensity,
-        teraflops=benchmark.teraflops,
-        attainable_teraflops=min(peak, intensity * ceilings.gigabytes_per_second / 1e3),
-        share=shares[bound],
-        bound=bound,
-        gpu=benchmark.gpu,
-        origin=benchmark.origin,
-        stale=benchmark.stale,
-    )
-
-
 def theoretical_teraflops(name: str, capability: int, multiprocessors: int, kilohertz: int) -> dict[str, float]:
     if capability not in _FLOPS_A_CLOCK:
         return {}
@@ -124,7 +55,7 @@ def theoretical_teraflops(name: str, capability: int, multiprocessors: int, kilo
 
 
 @cache
-def _measure() -> Ceilings:
+def live_ceilings() -> Ceilings:
     device = gpu()
     transfers_a_second = 2e3 * attribute("MEMORY_CLOCK_RATE")  # two in each cycle of a clock given in kHz
     return Ceilings(

@@ -19,6 +19,7 @@ from gpt2lab.runtime._devices import gpu
 
 _SCORED_TOKENS = {"cuda": 1024, "cpu": 256, "emulator": 8}  # the slower device of the two sets the number
 _POSITION, _STEPS = 256, 8
+_CACHED_STEPS = 32  # with a KV cache on both sides, steps are cheap, and a few would mostly time the host
 _ROUNDS = range(3, 16)  # at least and at most
 _PATIENCE_SECONDS = 0.5
 
@@ -48,10 +49,12 @@ class Comparison:
     origin: str | None = None  # "live", "modelled" from a recording, or None where there are no times
     gpu: str | None = None
     stale: bool = False
+    decoders: tuple[str, ...] = ()  # of the two models. Choosing one kernel can cost a model its megakernel
 
     def __str__(self) -> str:
         lines = []
-        for name, times in (f"prefill {self.batch} x {self.tokens}", self.prefill), ("decode", self.decode):
+        decode = "decode" + (f", {' to '.join(self.decoders)}" if len(set(self.decoders)) > 1 else "")
+        for name, times in (f"prefill {self.batch} x {self.tokens}", self.prefill), (decode, self.decode):
             if times is not None:
                 spread = "" if times.spread is None else f" (spread {times.spread:.2f})"
                 lines.append(
@@ -92,6 +95,7 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
         mean_kl=mean_kl,
         top1_agreement=top1_agreement,
         scored=scored,
+        decoders=(model.plan.decoder, other.plan.decoder),
     )
 
 
@@ -119,7 +123,9 @@ def _scored_ids(model: Model, count: int) -> tuple[list[int], str]:
 def _live(model: Model, other: Model, batch: int, tokens: int, position: int) -> dict[str, Any]:
     ids = np.random.default_rng(0).integers(model.config.vocabulary, size=(batch, tokens), dtype=np.int32)
     prefill = _in_turns(model, other, lambda each: gpu().microseconds(lambda: each.forward(ids)))
-    decode = _in_turns(model, other, lambda each: time_decode(each, 1, position, _STEPS)) if position else None
+    room = min(model.config.context, other.config.context) - position - 1
+    steps = _STEPS if "recompute" in (model.plan.decoder, other.plan.decoder) else min(_CACHED_STEPS, room)
+    decode = _in_turns(model, other, lambda each: time_decode(each, 1, position, steps)) if position else None
     return {"prefill": prefill, "decode": decode, "origin": "live", "gpu": gpu().description}
 
 
@@ -151,6 +157,8 @@ def _modelled(model: Model, other: Model, batch: int, tokens: int, position: int
         if first and second:
             prefill, decode = (
                 Speedup(model_microseconds=mine, other_microseconds=theirs, ratio=mine / theirs, spread=None)
+                if mine and theirs
+                else None
                 for mine, theirs in zip(first[:2], second[:2], strict=True)
             )
             labels = {"origin": "modelled", "gpu": recording.gpu, "stale": first[2] or second[2]}

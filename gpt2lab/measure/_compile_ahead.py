@@ -14,7 +14,8 @@ from gpt2lab.measure._case import Case
 from gpt2lab.measure._dry_run import dry_run, target_for
 from gpt2lab.measure._progress import with_progress
 from gpt2lab.model._checkpoint import random_checkpoint
-from gpt2lab.model._decoders import start_decoder
+from gpt2lab.model._decoders import Cached, Recompute
+from gpt2lab.model._megakernel import Sizing
 from gpt2lab.model._model import Model
 from gpt2lab.model._prefill import Prefill
 from gpt2lab.model._weights import Weights
@@ -38,10 +39,12 @@ def compile_ahead(cases: Sequence[Case], *, progress: bool = False) -> list[list
     return _in_threads([partial(dry_run, case, target) for case in cases], progress)
 
 
-def compile_models_ahead(models: Sequence[Model], tokens: int, *, progress: bool = False) -> None:
+def compile_models_ahead(
+    models: Sequence[Model], tokens: int, *, forms: Sequence[Sizing] = (), progress: bool = False
+) -> None:
     """Compile a prefill of that many tokens and a decode step, for models that share their weights.
 
-    One layer stands for all. An error is left for the real run to report.
+    One layer stands for all. An error is left for the real run to report. `forms` are further megakernels.
     """
     config, target = dataclasses.replace(models[0].config, layers=1), target_for(None)
     weights = Weights(random_checkpoint(config, 0), _Rehearsal(target.architecture, target.card))
@@ -52,9 +55,15 @@ def compile_models_ahead(models: Sequence[Model], tokens: int, *, progress: bool
     def rehearse(model: Model) -> None:
         planner = model._planner
         Prefill(weights, planner, ids.shape).program(ids)
-        start_decoder(weights, planner, list(ids), tokens + 1, {"V": config.vocabulary}).advance(1)
+        decoder = Recompute if planner.decoder == "recompute" else Cached  # which has the megakernel's prompt too
+        decoder(weights, planner, list(ids), tokens + 1, {"V": config.vocabulary}).advance(1)
 
-    _in_threads([partial(rehearse, model) for model in models], progress)
+    def compile_megakernel(sizing: Sizing) -> None:
+        sizing.compile(weights.in_precision("float16")["layers"].shape[1])
+
+    megakernels = {*forms, *(each._planner.megakernel for each in models if each._planner.decoder == "megakernel")}
+    jobs = [partial(compile_megakernel, sizing) for sizing in megakernels]  # first, because they take longest
+    _in_threads(jobs + [partial(rehearse, model) for model in models], progress)
 
 
 def _in_threads(jobs: Sequence[Callable[[], _Result]], progress: bool) -> list[_Result | LabError]:

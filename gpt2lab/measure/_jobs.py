@@ -8,22 +8,27 @@ from typing import Any
 from gpt2lab.measure import _evidence
 from gpt2lab.measure._ablation import OPS_TIMED, ablate
 from gpt2lab.measure._benchmark import time_trial
-from gpt2lab.measure._ceilings import ceilings
+from gpt2lab.measure._ceilings import live_ceilings
+from gpt2lab.measure._decode_study import STEP_OPS, study, why_no_study
 from gpt2lab.measure._dry_run import dry_run, target_for
+from gpt2lab.measure._handoffs import HANDOFFS
 from gpt2lab.measure._prediction import Footprint, footprint
 from gpt2lab.measure._recording import Perplexity, benchmark_key
 from gpt2lab.measure._recording_file import Address, hashes
 from gpt2lab.measure._sweep import configurations, sweep_trial
-from gpt2lab.measure._timeline import Timeline, timeline
+from gpt2lab.measure._timeline import Timeline, model_named, timeline
 from gpt2lab.measure._trial import Trial
 from gpt2lab.model._config import Config
 from gpt2lab.model._load import random_model
+from gpt2lab.model._megakernel import MEGAKERNEL
 from gpt2lab.model._model import Model
+from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._catalogue import OPS, variant
+from gpt2lab.runtime._device import Device
 
 PARTS = ("kernels", "counters", "sweeps", "ablation", "perplexity")
 PART_OF_KIND = {
-    **dict.fromkeys(("ceilings", "benchmark", "footprint", "timeline"), "kernels"),
+    **dict.fromkeys(("ceilings", "benchmark", "footprint", "timeline", "decode_study"), "kernels"),
     "traffic": "counters",
     "sweep": "sweeps",
     "ablation": "ablation",
@@ -43,6 +48,11 @@ class Job:
     def address(self) -> Address:
         return self.kind, self.key
 
+    def why_not_on(self, device: Device) -> str | None:
+        if self.kind == "decode_study":
+            return why_no_study(device)
+        return why_not_on(self.trials[0].variant, device) if self.trials else None
+
 
 def gpu_jobs(progress: bool = False) -> list[Job]:
     """All but perplexity, which needs a model and a text."""
@@ -53,7 +63,7 @@ def gpu_jobs(progress: bool = False) -> list[Job]:
 
     timed = [trial for op in OPS.values() for trial in _evidence.ladder(op)] + shown(lambda each: True)
     counted = [trial for op in OPS.values() for trial in _evidence.rungs(op)] + shown(lambda each: each.counters)
-    jobs = [Job("ceilings", "card", {}, ceilings)]
+    jobs = [Job("ceilings", "card", {}, live_ceilings)]
     jobs += [_job("benchmark", benchmark_key(trial), partial(time_trial, trial), [trial]) for trial in timed]
     jobs += [_job("footprint", str(each), partial(_footprint, each), [each]) for each in shown(lambda one: one.code)]
     jobs += [_job("traffic", str(trial), None, [trial]) for trial in counted]
@@ -103,19 +113,20 @@ def _model_jobs(progress: bool) -> list[Job]:
     """A time does not depend on the weights' values, so they are random."""
     gpt2 = cache(lambda: random_model(Config(), device="cuda"))
     ops = [OPS[name] for name in OPS_TIMED]
-    used = {
-        "baseline": hashes(op.variants[0] for op in ops),
-        "fastest": hashes(op.variant(name) for op in ops for name in op.fastest),
-    }
+    fastest = [op.variant(name) for op in ops for name in op.fastest]
 
-    def measure(preset: str, phase: str, batch: int, tokens: int) -> Timeline:
-        return timeline(gpt2().using(preset), phase, batch=batch, tokens=tokens)
+    def timeline_job(name: str, phase: str, batch: int, tokens: int) -> Job:
+        def measure() -> Timeline:
+            return timeline(model_named(gpt2(), name), phase, batch=batch, tokens=tokens)
 
-    everything = hashes(each for op in ops for each in op.variants)
+        used = [op.variants[0] for op in ops] if name == "baseline" else fastest
+        decoder = [MEGAKERNEL] if (name, phase) == ("fastest", "decode") else []
+        return Job("timeline", f"{name} {phase} {batch}x{tokens}", hashes(used + decoder), measure)
+
+    everything = hashes([*(each for op in ops for each in op.variants), MEGAKERNEL])
+    decoding = hashes([*(each for each in fastest if each.op in STEP_OPS), MEGAKERNEL, HANDOFFS])
     return [
         Job("ablation", "gpt2", everything, lambda: ablate(gpt2(), progress=progress)),
-        *(
-            Job("timeline", "{} {} {}x{}".format(*each), used[each[0]], partial(measure, *each))
-            for each in _evidence.TIMELINES
-        ),
+        Job("decode_study", "gpt2", decoding, lambda: study(gpt2(), progress=progress)),
+        *(timeline_job(*each) for each in _evidence.TIMELINES),
     ]

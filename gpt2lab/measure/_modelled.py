@@ -31,10 +31,11 @@ class _Inventory(Pass):
 
 def modelled_times(
     model: Model, recording: Recording, batch: int, tokens: int, position: int
-) -> tuple[float, float, bool] | None:
+) -> tuple[float, float | None, bool] | None:
     """Microseconds of a prefill and of a decode step, and whether a time in them is stale.
 
     None if the model runs NumPy, an edited or unrecorded kernel, or a setting that no benchmark stands for.
+    The megakernel's step is no sum of kernels, so it has no time.
     """
     plan = model.plan
     if plan.alignment is not None or plan.prefill.get("softmax", "naive") != "naive":
@@ -50,7 +51,7 @@ def modelled_times(
         shortest = min(each.microseconds for each in benchmarks)  # what any launch costs, however little it does
         totals.append(sum(shortest + (each.microseconds - shortest) * scale for each, scale in found))
         stale |= any(each.stale for each, _ in found)
-    return totals[0], totals[1], stale
+    return totals[0], None if plan.decoder == "megakernel" else totals[1], stale
 
 
 def _uses(model: Model, B: int, T: int, S: int, cached: bool = False) -> list[Use]:

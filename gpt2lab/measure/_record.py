@@ -25,7 +25,6 @@ from gpt2lab.measure._sweep import gpu_is_lost
 from gpt2lab.measure._traffic import traffic_many
 from gpt2lab.measure._trial import Trial
 from gpt2lab.model._load import load
-from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._catalogue import op_named
 from gpt2lab.runtime._devices import gpu, why_no_gpu
 from gpt2lab.runtime._toolkit import nvrtc_version
@@ -73,7 +72,7 @@ def record(
     jobs = [job for job in jobs if PART_OF_KIND[job.kind] in chosen and _concerns(job.key, op)]
     planned = {job.address for job in jobs}
 
-    obstacles = {job.address: why_not_on(job.trials[0].variant, gpu()) for job in jobs if job.trials}
+    obstacles = {job.address: job.why_not_on(gpu()) for job in jobs if job.kind != "perplexity"}
     jobs = [job for job in jobs if not obstacles.get(job.address)]
     if stale_only:
         jobs = [job for job in jobs if not is_fresh(job, run.entries)]

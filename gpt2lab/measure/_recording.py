@@ -9,6 +9,7 @@ from gpt2lab._errors import LabError
 from gpt2lab.measure._ablation import Ablation
 from gpt2lab.measure._benchmark import Benchmark
 from gpt2lab.measure._ceilings import Ceilings
+from gpt2lab.measure._decode_study import DecodeStudy
 from gpt2lab.measure._plain import from_plain
 from gpt2lab.measure._prediction import Footprint
 from gpt2lab.measure._problem import ShapeLike
@@ -42,6 +43,7 @@ _KINDS: dict[str, type] = {
     "sweep": Sweep,
     "ceilings": Ceilings,
     "timeline": Timeline,
+    "decode_study": DecodeStudy,
     "ablation": Ablation,
     "perplexity": Perplexity,
 }
@@ -90,6 +92,10 @@ class Recording:
     @property
     def ablation(self) -> Ablation:
         return self._one("ablation", "gpt2")
+
+    @property
+    def decode_study(self) -> DecodeStudy:
+        return self._one("decode_study", "gpt2")
 
     def benchmark(
         self,

@@ -8,7 +8,9 @@ from typing import Any
 
 from gpt2lab._errors import LabError
 from gpt2lab._user_files import read_versioned, write_whole
+from gpt2lab.measure._handoffs import HANDOFFS
 from gpt2lab.measure._plain import from_plain, to_plain
+from gpt2lab.model._megakernel import MEGAKERNEL
 from gpt2lab.ops._catalogue import variants
 from gpt2lab.ops._fingerprint import fingerprint
 from gpt2lab.ops._variant import Variant
@@ -49,7 +51,8 @@ def entry_for(kind: str, key: str, kernels: dict[str, str], result: Any) -> Entr
 
 def hashes(used: Iterable[Variant] | None = None) -> dict[str, str]:
     """Of these variants as they are shipped, with their default settings; by default of them all."""
-    return {f"{variant.op}/{variant.name}": fingerprint(variant) for variant in (variants() if used is None else used)}
+    used = [*variants(), MEGAKERNEL, HANDOFFS] if used is None else used
+    return {f"{variant.op}/{variant.name}": fingerprint(variant) for variant in used}
 
 
 def read_file(path: Path) -> tuple[Header, dict[Address, Entry]]:

@@ -9,11 +9,9 @@ from typing import TypeVar
 from gpt2lab._errors import LabError
 from gpt2lab._paths import DATA
 from gpt2lab._user_files import user_folder
-from gpt2lab.measure._ceilings import Ceilings, ceilings
 from gpt2lab.measure._recording import NotRecordedError, Recording, read_recording
 from gpt2lab.measure._trial import shipped
 from gpt2lab.ops._variant import Variant
-from gpt2lab.runtime._devices import gpu, why_no_gpu
 
 SHIPPED = DATA / "recordings"
 
@@ -64,20 +62,6 @@ def recorded(
         f"No recording holds {what}, so it needs a GPU, and {reason}. "
         "gpt2lab.measure.load_recording() shows what is recorded."
     )
-
-
-def ceilings_of(gpu_name: str | None = None) -> Ceilings:
-    """Live if the GPU is this machine's, and else recorded. By default of this machine's, or else of any."""
-    reason = why_no_gpu()
-    if not reason and gpu_name in (None, gpu().description):
-        return ceilings()
-
-    def look_up(recording: Recording) -> Ceilings:
-        if gpu_name not in (None, recording.gpu):
-            raise NotRecordedError
-        return recording.ceilings
-
-    return recorded(look_up, f"the ceilings of {gpu_name or 'a card'}", reason or "this machine's is another")
 
 
 def _in_folder(folder: Path) -> list[Recording]:

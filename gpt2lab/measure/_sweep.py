@@ -8,7 +8,7 @@ from typing import Any
 
 from gpt2lab._errors import KernelError, LabError
 from gpt2lab.measure._benchmark import time_trial
-from gpt2lab.measure._ceilings import Ceilings, ceilings
+from gpt2lab.measure._ceilings import Ceilings, live_ceilings
 from gpt2lab.measure._check import check
 from gpt2lab.measure._compile_ahead import compile_ahead
 from gpt2lab.measure._dry_run import target_for
@@ -154,7 +154,7 @@ def configurations(variant: Variant, parameters: Grid | None) -> list[dict[str, 
 
 def sweep_trial(trial: Trial, grid: Sequence[dict[str, int]], *, progress: bool) -> Sweep:
     """Sweep on the GPU. A fault ends the sweep, because the GPU is then lost until Python restarts."""
-    device, variant, peaks = gpu(), trial.variant, ceilings()
+    device, variant, peaks = gpu(), trial.variant, live_ceilings()
     trials = [trial.with_settings(settings) for settings in grid]
     compiled = compile_ahead(trials, progress=progress)
     rows: list[SweepRow] = []

@@ -185,8 +185,20 @@ def alone(result: Ablation) -> Iterator[Block]:
 
 
 def removed(result: Ablation) -> Iterator[Block]:
-    rows = [_effect_row(code(settings_text(effect.changes)), effect) | staleness(result) for effect in result.removed]
+    rows = [
+        _effect_row(code(settings_text(effect.changes)), effect)
+        | {"Decode is against": effect.decode_against or ""}
+        | staleness(result)
+        for effect in result.removed
+    ]
     yield Heading(3, Marked("Each optimization removed from `fastest`"))
+    if any(effect.decode_against for effect in result.removed):
+        yield Paragraph(
+            Marked(
+                "The megakernel runs no other kernel, so most changes bring the graph back. Their decode is set "
+                "against `fastest` with `decoder=graph`, so that each shows its own cost alone."
+            )
+        )
     yield Table("removed", rows)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpt2lab._errors import KernelError, LabError
 from gpt2lab.measure._benchmark import time_graph
+from gpt2lab.measure._stopwatch import read_stopwatch, time_token
 from gpt2lab.measure._workloads import decode_program, prefill_program
 from gpt2lab.model._model import Model
 from gpt2lab.runtime._devices import gpu
@@ -16,11 +17,12 @@ from gpt2lab.runtime._program import Program
 
 _DEFAULTS = {"prefill": (4, 1024), "decode": (1, 256)}  # batch and tokens
 _REPEATS = 5
+_MEGAKERNEL = ": decoder/megakernel"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
-    """One launch, from the end of the one before it to its own end."""
+    """One launch, or one stage of the megakernel, from the end of the one before it to its own end."""
 
     label: str  # such as "qkv: matmul/pipelined"
     start: float  # microseconds since the first launch began
@@ -43,6 +45,11 @@ class Timeline:
     origin: str = "live"
     stale: bool = False
 
+    @property
+    def parts(self) -> str:
+        """What its spans are: "launches", or the "stages" of the megakernel."""
+        return "stages" if self.spans and self.spans[0].label.endswith(_MEGAKERNEL) else "launches"
+
     def by_label(self) -> dict[str, float]:
         """The microseconds of each label over all layers, the longest first."""
         totals: defaultdict[str, float] = defaultdict(float)
@@ -53,7 +60,7 @@ class Timeline:
     def __str__(self) -> str:
         title = (
             f"{self.phase} of {self.batch} x {self.tokens} tokens: {self.microseconds:,.0f} us in {len(self.spans)} "
-            f"launches, each timed about {self.overhead:.1f} us too long below; "
+            f"{self.parts}, each timed about {self.overhead:.1f} us too long below; "
             f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
         )
         return "\n".join([title, *(f"{time:12,.1f} us  {label}" for label, time in self.by_label().items())])
@@ -63,6 +70,7 @@ def timeline(model: Model, phase: str = "prefill", *, batch: int | None = None, 
     """Time each launch of the model on the GPU, by events inside one CUDA graph, so that Python's delays play no part.
 
     "prefill" is by default 4 x 1024 tokens. "decode" is one step after `tokens` tokens, by default 1 x 256.
+    The megakernel is a single launch, so its spans are its stages, by its own stopwatch.
     """
     if not isinstance(phase, str) or phase not in _DEFAULTS:
         raise LabError(f'phase must be "prefill" or "decode", not {phase!r}.')
@@ -71,12 +79,10 @@ def timeline(model: Model, phase: str = "prefill", *, batch: int | None = None, 
     decoding = phase == "decode"
     batch = _DEFAULTS[phase][0] if batch is None else batch
     tokens = min(_DEFAULTS[phase][1], model.config.context - decoding) if tokens is None else tokens
-    program = (decode_program if decoding else prefill_program)(model, batch, tokens)
-
-    program.run()
-    gpu().synchronize()
-    spans = spans_from([step.label for step in program.steps], _time_steps(program))
-    microseconds, _ = time_graph(program.run)
+    if decoding and (model.plan.decoder if batch == 1 else model.plan.batch_decoder) == "megakernel":
+        spans, microseconds = _stages(model, batch, tokens)
+    else:
+        spans, microseconds = _launches((decode_program if decoding else prefill_program)(model, batch, tokens))
     return Timeline(
         model=model.name,
         phase=phase,
@@ -90,6 +96,11 @@ def timeline(model: Model, phase: str = "prefill", *, batch: int | None = None, 
     )
 
 
+def model_named(model: Model, name: str) -> Model:
+    """A preset, or "graph": `fastest` with that decoder, whose step is launches where the megakernel's is stages."""
+    return model.using("fastest", decoder="graph") if name == "graph" else model.using(name)
+
+
 def spans_from(labels: Sequence[str], runs: Sequence[Sequence[float]]) -> tuple[Span, ...]:
     """Each step's median over the runs, laid end to end."""
     times = [statistics.median(step) for step in zip(*runs, strict=True)]
@@ -98,6 +109,20 @@ def spans_from(labels: Sequence[str], runs: Sequence[Sequence[float]]) -> tuple[
         Span(label=label, start=start, microseconds=time)
         for label, start, time in zip(labels, starts, times, strict=True)
     )
+
+
+def _launches(program: Program) -> tuple[tuple[Span, ...], float]:
+    program.run()
+    gpu().synchronize()
+    return spans_from([step.label for step in program.steps], _time_steps(program)), time_graph(program.run)[0]
+
+
+def _stages(model: Model, batch: int, tokens: int) -> tuple[tuple[Span, ...], float]:
+    if batch != 1:
+        raise LabError(f'The megakernel takes a row at a time. Use batch=1, not {batch!r}, or choose decoder="graph".')
+    stopwatch = read_stopwatch(model, tokens)
+    labels = [stage + _MEGAKERNEL for stage in stopwatch.stages]
+    return spans_from(labels, [stopwatch.stage_microseconds()]), time_token(model, tokens)
 
 
 def _time_steps(program: Program) -> list[list[float]]:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from gpt2lab.ops._op import is_whole
 from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._program import Program
 
-_PROMPT, _NEW_TOKENS = 128, 256
+PROMPT, NEW_TOKENS = 128, 256
 _PATIENCE_SECONDS = 0.3  # slow work is repeated less
 
 
@@ -36,7 +37,7 @@ def time_workloads(model: Model) -> dict[str, WorkloadTime]:
     """
     times = {"prefill 4x1024": _prefill_times(model, 4, 1024)}
     for batch in (1, 32):
-        times[f"decode batch {batch}"] = [time_decode(model, batch, _PROMPT, _NEW_TOKENS - 1) for _ in range(6)][1:]
+        times[f"decode batch {batch}"] = [time_decode(model, batch, PROMPT, NEW_TOKENS - 1) for _ in range(6)][1:]
     figures = {name: median_and_spread(values) for name, values in times.items()}
     return {
         name: WorkloadTime(microseconds=median, spread=spread, gpu=gpu().description)
@@ -49,12 +50,13 @@ def time_prefill(model: Model, batch: int = 4, tokens: int = 1024) -> float:
     return statistics.median(_prefill_times(model, batch, tokens))
 
 
-def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 16) -> float:
-    """The mean microseconds of `steps` steps of `generate`, after a prompt of `position` tokens."""
+def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 16, **sampling: Any) -> float:
+    """The mean microseconds of `steps` steps of `generate`, after a prompt of `position` tokens. By default greedy."""
     _need_gpu(model)
     prompts = random_ids(model, batch, position)
     check_fits(position + steps + 1, model.config.context)
-    results = model.generate(prompts, max_new_tokens=steps + 1, temperature=0, ignore_eos=True)
+    options: dict[str, Any] = {"temperature": 0, "seed": 0, **sampling}
+    results = model.generate(prompts, max_new_tokens=steps + 1, ignore_eos=True, **options)
     if results[0].token_seconds != results[-1].token_seconds:  # rows that ran together share their times
         raise LabError(f"A batch of {batch} was split to fit this GPU, so its step has no time. Use a smaller one.")
     return 1e6 / results[0].tokens_per_second

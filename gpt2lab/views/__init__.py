@@ -4,6 +4,7 @@ from gpt2lab.views._ablation_plots import plot_ablation, plot_interactions
 from gpt2lab.views._attention_mask import attention_mask
 from gpt2lab.views._benchmark_plots import plot_bandwidth, plot_scaling
 from gpt2lab.views._compare import compare
+from gpt2lab.views._decode_plots import plot_decode_study
 from gpt2lab.views._decoder_plot import plot_decoders
 from gpt2lab.views._decoder_runs import DecoderRun, time_decoders
 from gpt2lab.views._hot_lines import hot_lines
@@ -14,6 +15,7 @@ from gpt2lab.views._output_maps import owners, tile_order
 from gpt2lab.views._perplexity_plot import plot_perplexities
 from gpt2lab.views._playground import Playground
 from gpt2lab.views._roofline import roofline
+from gpt2lab.views._sm_timeline import sm_timeline
 from gpt2lab.views._source import diff, source
 from gpt2lab.views._sweep_browser import sweeps
 from gpt2lab.views._sweep_plots import sweep_map, sweep_prediction
@@ -36,6 +38,7 @@ __all__ = [
     "owners",
     "plot_ablation",
     "plot_bandwidth",
+    "plot_decode_study",
     "plot_decoders",
     "plot_interactions",
     "plot_perplexities",
@@ -43,6 +46,7 @@ __all__ = [
     "plot_throughput",
     "roofline",
     "sectors",
+    "sm_timeline",
     "source",
     "sweep_map",
     "sweep_prediction",

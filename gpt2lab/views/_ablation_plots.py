@@ -14,6 +14,7 @@ from gpt2lab.views._bench import origin
 
 _PHASES = {"prefill": "#0072b2", "decode": "#e69f00"}
 _INDEPENDENT = 1.05  # a synergy nearer to 1 than this is noise
+_MARK = " †"
 _TICKS = 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000
 
 _Ratios = dict[str, tuple[float, float]]  # prefill's and decode's, by label
@@ -23,13 +24,16 @@ def plot_ablation(result: Ablation) -> go.Figure:
     """How many times as long `fastest` takes with each optimization undone. `result` is from `measure.ablation`."""
     _check(result)
     ratios = {
-        _words(each.changes): (each.prefill_speedup, each.decode_speedup)
+        _words(each.changes) + (_MARK if each.decode_against else ""): (each.prefill_speedup, each.decode_speedup)
         for each in result.removed
         if each.prefill_speedup and each.decode_speedup
     }
     ratios = dict(sorted(ratios.items(), key=lambda item: -max(item[1])))
-    figure = _ratio_bars(ratios, "Time with this setting, over the time of fastest (log scale)")
-    prefill, decode = (max(ratios, key=lambda label: ratios[label][phase]) for phase in (0, 1))
+    axis = "Time with this setting, over the time of fastest (log scale)"
+    if any(each.decode_against for each in result.removed):
+        axis += f".{_MARK} Decode is over fastest with decoder=graph"
+    figure = _ratio_bars(ratios, axis)
+    prefill, decode = (max(ratios, key=lambda label: ratios[label][phase]).removesuffix(_MARK) for phase in (0, 1))
     finding = f"Prefill suffers most from {prefill}, and decode from {decode}"
     return figure.update_layout(title=_theme.title(finding, _where(result, len(result.removed) - len(ratios))))
 

@@ -29,7 +29,8 @@ class Panel:
 
 def figures(value: float) -> str:
     """Three significant figures, and never an exponent."""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.{1 if value >= 9.995 else 2}f}"
+    exponent = int(f"{value:.2e}".partition("e")[2] or 0)
+    return f"{value:,.{max(2 - exponent, 0)}f}"
 
 
 def duration(microseconds: float) -> str:
@@ -49,7 +50,8 @@ def amount(count: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{figures(ratio)}\N{MULTIPLICATION SIGN}"
+    digits = f"{ratio:.2f}" if 0.1 <= ratio < 1 else figures(ratio)
+    return f"{digits}\N{MULTIPLICATION SIGN}"
 
 
 def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:

@@ -12,7 +12,7 @@ import numpy as np
 from gpt2lab._errors import LabError
 from gpt2lab.measure._ablation import Ablation
 from gpt2lab.measure._benchmark import Benchmark, time_trial
-from gpt2lab.measure._ceilings import Ceilings, ceilings
+from gpt2lab.measure._ceilings import Ceilings, live_ceilings
 from gpt2lab.measure._modelled import modelled_times
 from gpt2lab.measure._recording import NotRecordedError, Recording
 from gpt2lab.measure._recordings import load_recording, recordings
@@ -34,7 +34,7 @@ from gpt2lab.runtime._emulated import Emulator
 
 RecordingLike = Recording | str | os.PathLike[str] | None
 
-_POSITION, _STEPS = 256, 16
+_POSITION, _STEPS = 256, 32
 _SLOW_MICROSECONDS = 20_000  # a model whose matmul takes longer in prefill, and serves decode too, gets fewer steps
 
 
@@ -63,7 +63,7 @@ class Bench:
 
     @property
     def ceilings(self) -> Ceilings:
-        return ceilings()
+        return live_ceilings()
 
     def why_not(self, variant: Variant) -> str | None:
         return why_not_on(variant, gpu())
@@ -131,7 +131,7 @@ class RecordedBench(Bench):
         """At the sizes that the kernels were recorded at.
 
         A matmul's time for 4,096 rows says little about a decode step's few, so a model that decodes with its matmul
-        has a decode time only if the ablation ran that very model.
+        has a decode time only if the ablation ran that very model. Nor is the megakernel a sum of kernels.
         """
         tokens = min(model.config.context, 1024)
         softmax = model._planner.kernel("softmax", {}) if "softmax" in model.plan.prefill else None
@@ -152,9 +152,12 @@ class RecordedBench(Bench):
         )
         if softmax and softmax.name != "naive":
             time = self._with_softmax(time, summed, softmax)
-        if "matmul" not in model.plan.decode:
+        if model.plan.decoder == "megakernel":
+            ran = self._megakernel_time(model)
+        elif "matmul" in model.plan.decode:
+            ran = self.ablated_time(model)
+        else:
             return time
-        ran = self.ablated_time(model)
         decode, stale = (ran.decode_microseconds, time.stale or ran.stale) if ran else (None, time.stale)
         return replace(time, decode_microseconds=decode, decode_origin="recorded", stale=stale)
 
@@ -162,6 +165,10 @@ class RecordedBench(Bench):
         """As the recorded ablation measured it, if that ran a model with the same plan."""
         wanted = model.config, model.plan
         return next((time for plan, time in self._ablated if plan == wanted), None)
+
+    def _megakernel_time(self, model: Model) -> ModelTime | None:
+        """The prompt's kernels make no difference to it, so it is that of `fastest` with the same mask."""
+        return self.ablated_time(model.using("fastest", precision="float16", alignment=None))
 
     @cached_property
     def _ablated(self) -> list[tuple[tuple[Config, Plan], ModelTime]]:
@@ -194,12 +201,13 @@ class RecordedBench(Bench):
 def _whole_times(result: Ablation) -> list[tuple[str, dict[str, Any], float, float]]:
     """Each model's preset, changes, and microseconds of prefill and decode. A pair's follow from its base's."""
     groups = {"baseline": (result.baseline, *result.alone), "fastest": (result.fastest, *result.removed)}
-    found = [
-        (preset, each.changes, each.prefill_microseconds, each.decode_microseconds)
-        for preset, effects in groups.items()
-        for each in effects
-        if each.prefill_microseconds and each.decode_microseconds
-    ]
+    found = []
+    for preset, effects in groups.items():
+        for each in effects:
+            # `fastest` had the graph where a recording is older than the megakernel.
+            ran = {"decoder": each.decoder} if preset == "fastest" and each.decoder != "megakernel" else {}
+            if each.prefill_microseconds and each.decode_microseconds:
+                found.append((preset, each.changes | ran, each.prefill_microseconds, each.decode_microseconds))
     return found + [
         (preset, pair.base | pair.first | pair.second, prefill / pair.prefill_speedup, decode / pair.decode_speedup)
         for pair in result.pairs

@@ -7,10 +7,10 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from gpt2lab import Benchmark, LabError
-from gpt2lab.measure._recordings import ceilings_of
+from gpt2lab.measure._roofline import ceilings_of
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.views import _theme
-from gpt2lab.views._decoder_plot import figures
+from gpt2lab.views._bars import figures
 
 _LIMIT = "#5f6b78"
 _ALIKE = 1.02  # closer than this, two rates are called the same

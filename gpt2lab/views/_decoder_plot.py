@@ -7,10 +7,12 @@ from typing import NamedTuple
 import plotly.graph_objects as go
 
 from gpt2lab import LabError
+from gpt2lab.model._settings import DECODERS
 from gpt2lab.views import _theme
+from gpt2lab.views._bars import figures
 from gpt2lab.views._decoder_runs import DecoderRun
 
-_LEGENDS = {"recompute": "recompute: no KV cache", "cached": "cached: KV cache", "graph": "graph: KV cache"}
+_LEGENDS = {name: f"{name}: {'no ' if name == 'recompute' else ''}KV cache" for name in DECODERS}
 _LAST_STEPS = 7  # the finding is a median over this many lengths, so that one slow token cannot change it
 _LEAST_RATIO = 1.2  # closer than this, two decoders are called alike
 
@@ -95,8 +97,3 @@ def _origin(runs: Sequence[DecoderRun]) -> str:
         return "Times will be live, from this machine."
     machines = " and ".join(dict.fromkeys(f"{run.machine} in {run.precision}" for run in runs))
     return f"Live, on {machines}. The first new token, which includes the prompt's pass, is left out."
-
-
-def figures(value: float) -> str:
-    """Three significant figures, and never an exponent for a large number."""
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")

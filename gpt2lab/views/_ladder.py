@@ -6,9 +6,9 @@ import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
 from gpt2lab.measure._benchmark import Benchmark
-from gpt2lab.measure._ceilings import roofline
 from gpt2lab.measure._evidence import rungs
 from gpt2lab.measure._progress import with_progress
+from gpt2lab.measure._roofline import roofline
 from gpt2lab.ops._catalogue import OPS, op_named
 from gpt2lab.ops._op import Op
 from gpt2lab.views import _theme

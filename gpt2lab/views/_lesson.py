@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from gpt2lab._errors import LabError
 from gpt2lab.measure._benchmark import Benchmark
 from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._ceilings import roofline
 from gpt2lab.measure._nsight import NsightError
 from gpt2lab.measure._problem import ShapeLike
 from gpt2lab.measure._recording import NotRecordedError, Recording
+from gpt2lab.measure._roofline import roofline
 from gpt2lab.measure._traffic import Traffic, emulated_traffic, traffic_many
 from gpt2lab.measure._trial import Trial, changed_settings, shipped, trial_for
 from gpt2lab.model._settings import MODEL_OPS
@@ -139,7 +139,8 @@ class Lesson:
             row.floor_microseconds = row.benchmark.microseconds * roofline(row.benchmark, bench.ceilings).share
             if self.in_model:
                 key = "model", bench, label, trial.precision
-                settings: dict[str, Any] = {self.op.name: variant, "precision": trial.precision}
+                # Some variants would leave the megakernel and others keep it, which is none of their doing.
+                settings: dict[str, Any] = {self.op.name: variant, "precision": trial.precision, "decoder": "graph"}
                 row.model = self._once(key, lambda: bench.time_model(bench.model().using(**settings)))
         except LabError as error:
             row.notes.append(str(error))

@@ -55,14 +55,14 @@ def telling_metric(traffics: Iterable[Traffic]) -> str:
 def lesson_figure(rows: Sequence[Row], choice: Choice, metric: str, *, in_model: bool) -> go.Figure:
     grid = [_time_panel(rows, choice), _traffic_panel(rows, metric)]
     if in_model:
-        grid += model_panels([(row.label, _colour(row), row.model) for row in rows])
+        grid += model_panels([(row.label, _colour(row), row.model) for row in rows], ", by graph")
     subtitle = (
         f"{rows[0].variant.op} at {choice.label}. A black tick is the floor: the card's roofline, or the fewest bytes."
     )
     return panels(_finding(rows), subtitle, grid)
 
 
-def model_panels(models: Sequence[tuple[str, str, ModelTime | None]]) -> list[Panel]:
+def model_panels(models: Sequence[tuple[str, str, ModelTime | None]], decoder: str = "") -> list[Panel]:
     """Prefill and decode of models, each with a name and a colour."""
     known = [time for *_, time in models if time]
     sizes = f" of {known[0].batch} x {known[0].tokens} tokens" if known else ""
@@ -72,7 +72,7 @@ def model_panels(models: Sequence[tuple[str, str, ModelTime | None]]) -> list[Pa
     floors = [None] * len(models)
     return [
         _times_panel(f"Whole model: prefill{sizes}", origin(known), prefills, floors),
-        _times_panel("Whole model: decode of one token", origin(decoded), decodes, floors),
+        _times_panel(f"Whole model: decode of one token{decoder}", origin(decoded), decodes, floors),
     ]
 
 

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from gpt2lab import LabError
 from gpt2lab.measure._recording import Perplexity
 from gpt2lab.views import _theme
-from gpt2lab.views._decoder_plot import figures
+from gpt2lab.views._bars import figures
 
 _RUINED, _FULL = "#d55e00", "#5f6b78"
 _RESCUED = "#56b4e9", "#0072b2", "#009e73", "#cc79a7"

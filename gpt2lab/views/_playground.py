@@ -45,7 +45,7 @@ class Playground(widgets.VBox):
             "seed": widgets.IntText(0, **_labelled("Seed", width="190px")),
         }
         self._preset = _toggles("Preset", tuple(self._models), preset)
-        self._decoder = _toggles("Decoder", DECODERS, model.plan.decoder)
+        self._decoder = _toggles("Decoder", _decoders_on_offer(model), model.plan.decoder)
         self._run_both = widgets.Checkbox(True, description="Run both with and without the KV cache", indent=False)
         self._generate = widgets.Button(description="Generate", icon="play", button_style="primary")
         self._stop = widgets.Button(description="Stop", icon="stop", disabled=True)
@@ -79,7 +79,7 @@ class Playground(widgets.VBox):
         self._run_both.layout.margin = "2px 2px 2px 100px"
         columns = [
             widgets.VBox([temperature, top_k, top_p, seed], layout={"flex": "1 1 340px"}),
-            widgets.VBox([max_new_tokens, self._preset, self._decoder, self._run_both], layout={"flex": "1 1 420px"}),
+            widgets.VBox([max_new_tokens, self._preset, self._decoder, self._run_both], layout={"flex": "1 1 500px"}),
         ]
         return [
             self._prompt,
@@ -155,11 +155,15 @@ class Playground(widgets.VBox):
 def _models_on_offer(model: Model) -> tuple[dict[str, Model], str]:
     """The presets, and which to start from. A model with its own settings is offered too, so that they still run."""
     models = {preset: model.using(preset) for preset in sorted(PRESETS)}
+    own = model.using(decoder=None)  # which has buttons of its own
     for preset in PRESETS:
-        plan = models[preset].plan
-        if (own := model.using(decoder=plan.decoder)).plan == plan:
+        if own.plan == models[preset].plan:
             return {**models, preset: own}, preset  # an edited kernel may keep its name, so `own` is the one to run
     return {**models, "yours": model}, "yours"
+
+
+def _decoders_on_offer(model: Model) -> tuple[str, ...]:
+    return tuple(name for name in DECODERS if name != "megakernel" or not model._planner.megakernel.why_not())
 
 
 def _labelled(description: str, width: str = "96%") -> dict[str, Any]:
@@ -168,7 +172,7 @@ def _labelled(description: str, width: str = "96%") -> dict[str, Any]:
 
 def _toggles(description: str, options: tuple[str, ...], value: str) -> widgets.ToggleButtons:
     toggles = widgets.ToggleButtons(options=options, value=value, **_labelled(description))
-    toggles.style.button_width = "92px"
+    toggles.style.button_width = "96px"
     toggles.layout.margin = "2px"
     toggles.add_class("widget-inline-hbox")  # the label beside the buttons, as a slider has it
     return toggles

@@ -7,10 +7,10 @@ import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
 from gpt2lab.measure._benchmark import Benchmark
-from gpt2lab.measure._ceilings import Ceilings, Roofline
-from gpt2lab.measure._ceilings import roofline as place
+from gpt2lab.measure._ceilings import Ceilings
 from gpt2lab.measure._problem import ShapeLike
-from gpt2lab.measure._recordings import ceilings_of
+from gpt2lab.measure._roofline import Roofline, ceilings_of
+from gpt2lab.measure._roofline import roofline as place
 from gpt2lab.measure._trial import trial_for
 from gpt2lab.ops._catalogue import op_named
 from gpt2lab.ops._variant import Variant

@@ -10,6 +10,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers.c_like import CudaLexer
 
 from gpt2lab._errors import LabError
+from gpt2lab._paths import KERNELS
 from gpt2lab.ops._catalogue import op_of
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._compiler import project_headers
@@ -24,10 +25,16 @@ CODE = "margin:0;padding:6px 0;font:12px/1.45 monospace;white-space:pre;overflow
 _Row = tuple[str, int | None, str, str]  # a sign, the line's number, its markup and its text
 
 
-def source(variant: Variant, *, only: str | Sequence[str] | None = None) -> Html:
-    """The kernel, highlighted, with its line numbers. `only` names functions or structs, its own or its headers'."""
+def source(variant: Variant | str, *, only: str | Sequence[str] | None = None) -> Html:
+    """The kernel, highlighted, with its line numbers. `only` names functions or structs, its own or its headers'.
+
+    In place of a variant it takes the name of a file in kernels/, such as "megakernel/mailbox.cuh".
+    """
+    if isinstance(variant, str):
+        return _file(variant, only)
     if only is not None:
-        return _excerpts(variant, [only] if isinstance(only, str) else only)
+        lines, name = _lines(variant), f"{variant.op}/{variant.name}"
+        return _excerpts(name, f"{name}.cu", lines, only)
     rows = [(" ", number, *line) for number, line in enumerate(_lines(variant), 1)]
     return _listing(_name(variant), variant.idea, rows)
 
@@ -56,22 +63,34 @@ def diff(variant: Variant, *, against: Variant | None = None) -> Html:
     return _listing(heading, variant.idea if rows else "The sources are the same.", rows)
 
 
-def _excerpts(variant: Variant, names: Sequence[str]) -> Html:
+def _file(name: str, only: str | Sequence[str] | None) -> Html:
+    known = sorted(path.relative_to(KERNELS).as_posix() for path in KERNELS.glob("*/*.cu*"))
+    if name not in known:
+        nearest = " or ".join(map(repr, difflib.get_close_matches(name, known, n=2, cutoff=0)))
+        raise LabError(f"There is no kernel file {name!r}. Pass a variant, or a file's name such as {nearest}.")
+    lines = _highlighted((KERNELS / name).read_text(encoding="utf-8"))
+    if only is not None:
+        return _excerpts(name, name, lines, only)
+    return _listing(name, f"{len(lines)} lines", [(" ", number, *line) for number, line in enumerate(lines, 1)])
+
+
+def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: str | Sequence[str]) -> Html:
+    names = [only] if isinstance(only, str) else only
     if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
         raise LabError(f"only must be the name of a function or struct, or a list of them, not {names!r}.")
-    files = {f"{variant.op}/{variant.name}.cu": _lines(variant)}
-    files |= {file: _highlighted(text) for file, text in project_headers(variant.source or "").items()}
+    headers = project_headers("\n".join(text for _, text in own_lines))
+    files = {own: own_lines} | {file: _highlighted(text) for file, text in headers.items()}
     rows: list[_Row] = []
     used = []
     for name in names:
         found = [(file, span) for file, lines in files.items() if (span := _definition(name, lines))]
         if not found:
-            raise LabError(f"{variant.op}/{variant.name} defines no function or struct {name!r}. See it with no only=.")
+            raise LabError(f"{title} defines no function or struct {name!r}. See it with no only=.")
         file, span = found[0]
         rows += [(" ", None, "⋮", "...")] if rows else []
         rows += [(" ", index + 1, *files[file][index]) for index in span]
         used.append(file)
-    return _listing(f"{variant.op}/{variant.name}", f"From {', '.join(dict.fromkeys(used))}", rows)
+    return _listing(title, f"From {', '.join(dict.fromkeys(used))}", rows)
 
 
 def _definition(name: str, lines: list[tuple[str, str]]) -> range:

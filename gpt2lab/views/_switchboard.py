@@ -22,6 +22,7 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     **{op: tuple(each.name for each in OPS[op].variants) for op in OPS_TIMED if op not in ("store_kv", "sample")},
     "precision": PRECISIONS,
     "fuse": (True, False),
+    "overlap": (True, False),
     "decoder": DECODERS,
     "window": (32, 128, 512),
     "sinks": (1, 4),
@@ -86,8 +87,10 @@ class Switchboard(Measuring):
         finding = f"Yours is {prefill} as fast as baseline in prefill"
         if baseline.decode_microseconds and yours.decode_microseconds:
             finding += f", and {times(baseline.decode_microseconds / yours.decode_microseconds)} in decode"
-        note = "A modelled time is a sum of recorded kernel times: with no host in it, cached equals graph."
-        if yours.decode_microseconds is None:
+        note = "A modelled time is a sum of recorded kernel times: cached equals graph, and overlap does nothing."
+        if yours.decode_microseconds is None and plan.decoder == "megakernel":
+            note = "The megakernel cannot be modelled, and this one was not recorded. Choose the decoder graph."
+        elif yours.decode_microseconds is None:
             note = "A decode step that uses matmul cannot be modelled, and this one was not recorded. Choose a matvec."
         colours = {"yours": _theme.colour("cached")}
         bars = [(name, colours.get(name, _theme.colour(name)), time) for name, time in self.times.items()]
@@ -109,8 +112,11 @@ class Switchboard(Measuring):
         with self._in_words():
             self._say("Generating...")
             if self._model.device == "cpu":
-                model = self._model.using(**{name: self.settings.get(name) for name in _WITHOUT_KERNELS})
+                heeded = {name: self.settings.get(name) for name in _WITHOUT_KERNELS}
                 where = "NumPy on the cpu, which heeds only decoder, window and sinks"
+                if heeded["decoder"] == "megakernel":
+                    heeded["decoder"], where = "cached", f"{where}, and has cached in place of the megakernel"
+                model = self._model.using(**heeded)
             else:
                 model, where = self._model.using(self._preset.value, **self.settings), self._model.device
             text = model.generate(_PROMPT, max_new_tokens=_NEW_TOKENS, temperature=0).text
@@ -126,7 +132,10 @@ def _kernels(plan: Plan) -> str:
     phases = {"prefill": plan.prefill, "decode": plan.decode}
     lines = [f"  {plan.precision}, decoder {plan.decoder}, {'fused' if plan.fuse else 'unfused'}"]
     for phase, kernels in phases.items():
-        lines.append(
-            f"  {phase + ':':8} " + " ".join(f"{op}/{name}" for op, name in kernels.items() if op in _SETTINGS)
+        names = (
+            "decoder/megakernel" if name == "megakernel" else f"{op}/{name}"
+            for op, name in kernels.items()
+            if op in _SETTINGS
         )
+        lines.append(f"  {phase + ':':8} " + " ".join(dict.fromkeys(names)))
     return "\n".join(lines)

@@ -19,7 +19,7 @@ _NAMES = {
     _PINK: "tiled constant rasterized",
     _BLUE: "cached padded pipelined argmax",
     _GREEN: "graph swizzled vector online_unrolled flash batched split threshold fastest",
-    _VIOLET: "register wgmma flash_hopper",
+    _VIOLET: "megakernel register wgmma flash_hopper",
     _TEAL: "cutlass",
     _BROWN: "wmma_tf32",
     _SLATE: "cublas",

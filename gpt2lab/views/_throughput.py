@@ -11,8 +11,8 @@ from gpt2lab.measure._recording import NotRecordedError, Recording
 from gpt2lab.measure._recordings import recorded
 from gpt2lab.ops._catalogue import variant
 from gpt2lab.views import _theme
+from gpt2lab.views._bars import figures
 from gpt2lab.views._benchmark_plots import _check, _names, _origin
-from gpt2lab.views._decoder_plot import figures
 
 
 def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -> go.Figure:

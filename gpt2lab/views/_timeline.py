@@ -5,7 +5,7 @@ from collections import defaultdict
 import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._timeline import Span, Timeline
+from gpt2lab.measure._timeline import Span, Timeline, model_named
 from gpt2lab.measure._timeline import timeline as measure_timeline
 from gpt2lab.views import _theme
 from gpt2lab.views._bars import duration, time_unit
@@ -22,6 +22,7 @@ def timeline(
 ) -> go.Figure:
     """Each launch of GPT-2 124M with a preset, a row for each step of a layer, with that step's share of the whole.
 
+    The megakernel, which `fastest` decodes with, shows its stages. "graph" is `fastest` with that decoder instead.
     For a model of your own, pass the result of `gpt2lab.measure.timeline` in place of the preset.
     """
     result = preset if isinstance(preset, Timeline) else _timeline(preset, phase, batch, tokens, recording)
@@ -31,11 +32,11 @@ def timeline(
     total = sum(span.microseconds for span in result.spans)
     size, unit = time_unit(total)
 
-    figure = _theme.empty_figure(x=f"Time since the first launch ({unit})", y="")
+    figure = _theme.empty_figure(x=f"Time since the start ({unit})", y="")
     kernels: defaultdict[str, float] = defaultdict(float)
     for label, spans in rows.items():
         kernel, time = label.rpartition(": ")[2], sum(span.microseconds for span in spans)
-        kernels[kernel] += time
+        kernels[kernel if result.parts == "launches" else label.partition(": ")[0]] += time
         colour = _theme.colour(kernel.rpartition("/")[2])
         figure.add_bar(
             name=_theme.plain(label),
@@ -53,7 +54,7 @@ def timeline(
     longest = max(kernels, key=kernels.__getitem__)
     work = f"a prefill of {result.batch} x {result.tokens} tokens" if result.phase == "prefill" else "a decode step"
     where = (
-        f"{len(result.spans)} launches in {result.precision}, {duration(result.microseconds)} without the timer, "
+        f"{len(result.spans)} {result.parts} in {result.precision}, {duration(result.microseconds)} without the timer, "
         f"which adds {max(result.overhead, 0):.1f} µs to each; {origin([result])}."
     )
     figure.update_layout(
@@ -71,11 +72,16 @@ def timeline(
 
 def _timeline(preset: str, phase: str, batch: int, tokens: int, recording: RecordingLike) -> Timeline:
     if not isinstance(preset, str):
-        raise LabError(f'timeline takes "baseline", "fastest" or the result of measure.timeline, not {preset!r}.')
+        raise LabError(
+            f'timeline takes "baseline", "fastest", "graph" or the result of measure.timeline, not {preset!r}.'
+        )
     bench = bench_for(recording)
     if bench.recording is None:
-        return measure_timeline(bench.model().using(preset), phase, batch=batch, tokens=tokens)
+        return measure_timeline(model_named(bench.model(), preset), phase, batch=batch, tokens=tokens)
     held, wanted = bench.recording.timelines, f"{preset} {phase} {batch}x{tokens}"
+    older = held.get(f"fastest {phase} {batch}x{tokens}")
+    if preset == "graph" and wanted not in held and older and older.parts == "launches":
+        return older  # a prefill, or a step from before `fastest` had the megakernel
     if wanted not in held:
         raise LabError(f"The timeline {wanted!r} needs a GPU. The recording has: {', '.join(held) or 'none'}.")
     return held[wanted]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 
 from gpt2lab.views import _theme
-from gpt2lab.views._decoder_plot import figures
+from gpt2lab.views._bars import figures
 from gpt2lab.views._decoder_runs import DecoderRun
 
 _MUTED = "color: var(--jp-ui-font-color2, #5f6b78)"

@@ -29,8 +29,8 @@ _STEPS: tuple[tuple[str, str, dict[str, Any]], ...] = (
     ("+ best kernels, fusion", "fastest", {"decoder": "recompute"}),
     ("+ KV cache", "fastest", {"decoder": "cached"}),
     ("+ CUDA graph", "fastest", {"decoder": "graph"}),
-    ("fastest", "fastest", {}),
 )
+_MEGAKERNEL = "+ megakernel"
 _GAIN, _LOSS, _END = _theme.colour("fastest"), _theme.colour("baseline"), _theme.colour("cublas")
 
 
@@ -66,16 +66,17 @@ def waterfall(model: Model | None = None, *, recording: RecordingLike = None) ->
 
 
 def climb(bench: Bench, like: Model | None) -> list[tuple[str, ModelTime]]:
-    """The model's time after each step."""
+    """The model's time after each step. On an older card, or in an older recording, `fastest` ends at the graph."""
     whole = bench.model(like).using("fastest", precision="float16")
+    time_of = bench.ablated_time if isinstance(bench, RecordedBench) else bench.time_model
     timed = []
     for label, preset, changes in with_progress(_STEPS, "waterfall", bench.recording is None):
-        model = whole.using(preset, **changes)
-        time = bench.ablated_time(model) if isinstance(bench, RecordedBench) else bench.time_model(model)
-        if time is None:
+        if (time := time_of(whole.using(preset, **changes))) is None:
             raise NotRecordedError(f"The recording has no time of this model at {label!r}. Run `gpt2lab record`.")
         timed.append((label, time))
-    return timed
+    if whole.plan.decoder == "megakernel" and (time := time_of(whole)):
+        timed.append((_MEGAKERNEL, time))
+    return [*timed, ("fastest", timed[-1][1])]
 
 
 def _draw(figure: go.Figure, column: int, microseconds: list[float]) -> None:

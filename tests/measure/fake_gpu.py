@@ -2,14 +2,17 @@
 
 import types
 
+import numpy as np
 import pytest
 
 from gpt2lab import Benchmark, Config, random_model
 from gpt2lab.measure import _ablation, _benchmark, _jobs, _record, _recordings, _sweep
 from gpt2lab.measure._ceilings import Ceilings
 from gpt2lab.measure._counters import _STALLS
+from gpt2lab.measure._decode_study import DecodeStudy, Form
 from gpt2lab.measure._prediction import Footprint
 from gpt2lab.measure._recording_file import Header
+from gpt2lab.measure._stopwatch import from_notes
 from gpt2lab.measure._timeline import Timeline, spans_from
 from gpt2lab.measure._traffic import Traffic
 from gpt2lab.ops._catalogue import op_of
@@ -50,7 +53,7 @@ class FakeGpu:
         for module in _benchmark, _sweep, _jobs:
             patch.setattr(module, "time_trial", self._time)
         for module in _sweep, _jobs:
-            patch.setattr(module, "ceilings", lambda: CEILINGS)
+            patch.setattr(module, "live_ceilings", lambda: CEILINGS)
 
     def plug(self, present):
         for module in _benchmark, _sweep, _record, _ablation:
@@ -69,6 +72,7 @@ class FakeGpu:
         patch.setattr(_sweep, "predicted_microseconds", lambda trial, *_: sum(trial.variant.settings.values()) / 7)
         patch.setattr(_jobs, "_footprint", lambda trial: FOOTPRINT)
         patch.setattr(_jobs, "timeline", made_up_timeline)
+        patch.setattr(_jobs, "study", made_up_study)
         patch.setattr(_jobs, "random_model", lambda *_, **__: random_model(TINY, device="emulator"))
         patch.setattr(_ablation, "compile_models_ahead", lambda *_, **__: None)
         patch.setattr(_ablation, "time_prefill", model_microseconds)
@@ -88,6 +92,14 @@ class FakeGpu:
             teraflops=op_of(trial.variant).flops(trial.shape) / microseconds / 1e6,
             gpu=NAME,
         )
+
+
+def outline(config):
+    """A model with no weights, as an H100 would plan it."""
+    pytest.importorskip("plotly")
+    from gpt2lab.views._bench import RecordedBench
+
+    return RecordedBench(types.SimpleNamespace(architecture="sm_90a")).model(types.SimpleNamespace(config=config))
 
 
 def model_microseconds(model, *_):
@@ -114,10 +126,42 @@ def counted(case):
 
 def made_up_timeline(model, phase, batch, tokens):
     labels = ["norm1: layernorm/naive"] * (172 if model.plan.decoder == "recompute" else 88)
+    if (phase, model.plan.decoder) == ("decode", "megakernel"):
+        labels = [f"{stage}: decoder/megakernel" for stage in model._planner.megakernel.stages]
     spans = spans_from(labels, [[100 / 7] * len(labels)])
     sizes = {"phase": phase, "batch": batch, "tokens": tokens}
     return Timeline(
         model="random", **sizes, precision=model.precision, spans=spans, microseconds=1, overhead=1, gpu=NAME
+    )
+
+
+def made_up_notes(blocks, stages):
+    """Stage s lasts a microsecond, and block b is 10 b ns late. Only the first two blocks have keys."""
+    block, stage, moment = np.indices((blocks, len(stages), 3))
+    notes = (2**60 + 1000 * stage + 200 * moment + 10 * block).astype(np.uint64)
+    notes[:, [0, -1], 0] = 0
+    notes[2:, np.array(stages) == "attention", :2] = 0
+    return notes
+
+
+def made_up_study(model, progress):
+    stages = model._planner.megakernel.stages
+    return DecodeStudy(
+        config=model.config,
+        prompt=128,
+        new_tokens=256,
+        decoders={"cached": 800.0, "graph, no overlap": 400.0, "graph": 300.0, "megakernel": 200.0},
+        launches=88,
+        least_bytes=300_000_000,
+        floor_microseconds=100.0,
+        handoffs={"a kernel in a graph": 2.0, "mail": 1.0},
+        forms=(
+            Form(name="a ring of 2 slots", settings={"MOST_SLOTS": 2}, microseconds=300.0),
+            Form(name="half the SMs", settings={"MOST_BLOCKS": 2}, failure="It gave up."),
+        ),
+        sampling={"greedy": 200.0, "with top-k 50": 220.0},
+        stopwatch=from_notes(made_up_notes(4, stages), stages, 256),
+        gpu=NAME,
     )
 
 

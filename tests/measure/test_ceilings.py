@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 
 from gpt2lab import Benchmark, LabError
-from gpt2lab.measure._ceilings import Ceilings, ceilings, roofline, theoretical_teraflops
+from gpt2lab.measure._ceilings import Ceilings, theoretical_teraflops
+from gpt2lab.measure._roofline import ceilings, roofline
 
 CARD = Ceilings(
     gpu="a card",

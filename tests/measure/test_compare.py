@@ -10,7 +10,7 @@ from gpt2lab.measure._modelled import modelled_times
 from gpt2lab.measure._record import record
 from gpt2lab.measure._recordings import load_recording
 from gpt2lab.runtime import _compiler
-from tests.measure.fake_gpu import NAME, TINY, model_microseconds
+from tests.measure.fake_gpu import NAME, TINY, model_microseconds, outline
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +66,8 @@ def test_the_emulator_is_given_modelled_times_only_from_a_recording(recorder, em
     decode = compare(emulated.using(fuse=False), emulated).decode
     assert (decode.ratio, decode.spread) == (28 / 22, None)
 
+    assert modelled_times(emulated.using(decoder="megakernel"), load_recording(), 1, 8, 8)[1] is None
+
     mine = emulated.using(layernorm=variant("layernorm", "warp").replace(name="mine"))
     assert modelled_times(mine, load_recording(), 1, 8, 8) is None
 
@@ -84,7 +86,7 @@ def test_ablation_reads_effects_and_synergies_off_the_times(recorder, emulated):
     assert not [
         each.failure
         for each in (*result.alone, *result.removed, *result.pairs)
-        if each.failure and "cublas" not in each.failure
+        if each.failure and "needs a GPU" not in each.failure
     ]
     assert alone["{'attention': 'flash'}"].prefill_speedup == 990 / 905
     assert alone["{'attention': 'flash'}"].precision == "float16"
@@ -92,6 +94,25 @@ def test_ablation_reads_effects_and_synergies_off_the_times(recorder, emulated):
     assert "needs a GPU" in alone["{'matmul': 'cublas'}"].failure
     assert removed["{'matmul': 'naive'}"].decode_speedup == 90.5
     assert result.pairs[0].prefill_synergy == pytest.approx(99 / (990 / 95 * 990 / 905))
+
+
+def test_a_kernel_that_brings_the_graph_back_is_not_charged_with_the_megakernel(recorder, monkeypatch):
+    steps_of = {}
+
+    def time_decode(model, batch, position, steps):
+        plan = model.plan
+        steps_of[plan.decoder, plan.prefill["matmul"] == "naive"] = steps
+        return (100 if plan.decoder == "megakernel" else 300) * (2 if plan.decode["layernorm"] == "naive" else 1)
+
+    monkeypatch.setattr(_ablation, "time_decode", time_decode)
+    monkeypatch.setattr(_ablation, "time_prefill", lambda model, *_: 100 * model_microseconds(model))
+    removed = {str(each.changes): each for each in ablate(outline(Config()), progress=False).removed}
+    worth = {name: (each.decode_speedup, each.decode_against) for name, each in removed.items()}
+    assert worth["{'layernorm': 'naive'}"] == (2, "graph")
+    assert worth["{'overlap': False}"] == (1, "graph")
+    assert worth["{'decoder': 'graph'}"] == (3, None)
+    assert worth["{'matmul': 'naive'}"] == (1, None)
+    assert (steps_of["megakernel", True], steps_of["recompute", True]) == (32, 2)
 
 
 def test_a_model_that_fails_costs_only_its_own_rows(recorder, emulated, monkeypatch):

@@ -22,7 +22,7 @@ def test_the_shipped_recording_is_whole_and_fresh():
     _, entries = read_file(path)
     wanting = [job.address for job in gpu_jobs() if not is_fresh(job, entries)]
     assert not wanting, "On a GPU, run: gpt2lab record data/recordings --stale-only"
-    assert path.stat().st_size < 380_000
+    assert path.stat().st_size < 480_000
 
 
 def test_the_committed_page_is_current():

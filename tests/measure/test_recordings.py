@@ -6,12 +6,12 @@ import pytest
 from gpt2lab import KernelError, LabError, benchmark, variant, variants
 from gpt2lab.measure import _record, _recordings
 from gpt2lab.measure._ablation import ablation
-from gpt2lab.measure._ceilings import roofline
 from gpt2lab.measure._dry_run import dry_run
 from gpt2lab.measure._jobs import gpu_jobs
 from gpt2lab.measure._nsight import NoCountersError
 from gpt2lab.measure._record import record
-from gpt2lab.measure._recordings import ceilings_of, load_recording, recordings
+from gpt2lab.measure._recordings import load_recording, recordings
+from gpt2lab.measure._roofline import ceilings_of, roofline
 from gpt2lab.measure._sweep import sweep
 from gpt2lab.runtime._devices import why_no_gpu
 from gpt2lab.runtime._target import Target
@@ -39,7 +39,7 @@ def make_stale(content):
 def test_a_whole_recording_answers_for_every_variant(recorder):
     report = record(progress=False)
     assert report.failures == {} and report.recorded == len(gpu_jobs())
-    assert report.path.stat().st_size < 380_000
+    assert report.path.stat().st_size < 480_000
     assert len(report.path.read_text().splitlines()) == report.recorded + 2
 
     live = benchmark(GELU)

@@ -33,6 +33,19 @@ def test_every_launch_is_timed(phase):
 
 
 @pytest.mark.gpu
+def test_the_megakernel_is_timed_by_stage():
+    model = gpt2lab.random_model(TINY, device="cuda")
+    if model.plan.decoder != "megakernel":
+        pytest.skip("this card cannot run the megakernel")
+    result = timeline(model, "decode")
+    assert [span.label for span in result.spans[:2]] == ["embed: decoder/megakernel", "qkv: decoder/megakernel"]
+    assert "13 stages" in str(result) and -1 < result.overhead < 1, result
+    assert timeline(model, "decode", batch=2).parts == "launches"
+    with pytest.raises(gpt2lab.LabError, match="a row at a time"):
+        timeline(model.using(decoder="megakernel"), "decode", batch=2)
+
+
+@pytest.mark.gpu
 def test_a_step_has_a_range_only_under_a_profiler(monkeypatch):
     import cupy
 

@@ -8,13 +8,7 @@ import pytest
 from gpt2lab.measure import _jobs
 from gpt2lab.measure._record import record
 from gpt2lab.views import _bench, _lesson
-from tests.measure.fake_gpu import CEILINGS, FakeGpu, counted, model_microseconds
-
-
-def outline(config):
-    """A model with no weights, as an H100 would plan it."""
-    bench = _bench.RecordedBench(types.SimpleNamespace(architecture="sm_90a"))
-    return bench.model(types.SimpleNamespace(config=config))
+from tests.measure.fake_gpu import CEILINGS, FakeGpu, counted, model_microseconds, outline
 
 
 def slower_down_the_ladder(trial):
@@ -55,7 +49,7 @@ def live(recorded, monkeypatch):
         "why_no_gpu": lambda: None,
         "gpu": lambda: fake.device,
         "time_trial": fake._time,
-        "ceilings": lambda: CEILINGS,
+        "live_ceilings": lambda: CEILINGS,
         "time_prefill": model_microseconds,
         "time_decode": model_microseconds,
         "_random_model": outline,

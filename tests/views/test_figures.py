@@ -60,7 +60,7 @@ def test_the_waterfall_leads_from_baseline_to_fastest(live, recording, origin):
     assert figure.layout.title.subtitle.text.startswith(origin)
     prefill = figure.data[0]
     reached = [10 ** (base + x) for base, x in zip(prefill.base, prefill.x, strict=True)]
-    assert reached == pytest.approx([990, *[95] * 4, *[10] * 6], rel=1e-3)
+    assert reached == pytest.approx([990, *[95] * 4, *[10] * 7], rel=1e-3)
 
 
 def test_the_ablation_plots_show_its_ratios(recorded):
@@ -73,7 +73,8 @@ def test_the_ablation_plots_show_its_ratios(recorded):
     ("call", "message"),
     [
         (lambda: views.source(gpt2lab.variant("matmul", "cublas")), "no source"),
-        (lambda: views.source("padded"), "Expected a Variant"),
+        (lambda: views.source("padded"), "Pass a variant"),
+        (lambda: views.source(3), "Expected a Variant"),
         (lambda: views.diff(gpt2lab.variant("matmul", "naive")), "no shipped parent"),
         (lambda: views.ladder("matmull"), "no op named"),
         (lambda: views.roofline(PADDED), "list of variants"),

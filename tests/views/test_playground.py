@@ -224,7 +224,8 @@ def test_bad_arguments_are_named(tiny, arguments):
 def test_the_button_runs_the_tuned_kernels_and_then_the_baseline():
     reader = Reader(gpt2lab.load("gpt2", device="cuda"))
     prompt = "Alan Turing theorized that computers would one day become"
-    for preset, precision, decoder in [("fastest", "float16", "graph"), ("baseline", "float32", "recompute")]:
+    best = "megakernel" if "megakernel" in reader.controls["Decoder"].options else "graph"
+    for preset, precision, decoder in [("fastest", "float16", best), ("baseline", "float32", "recompute")]:
         runs = reader.generate({"Prompt": prompt, "Preset": preset, "Temperature": 0})
         assert runs[0].result.text == " the most powerful machines on the"
         assert "wrote the same tokens" in reader.status.value

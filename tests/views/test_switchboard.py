@@ -20,13 +20,13 @@ def test_every_switch_reaches_the_plan_and_the_time(gpt2):
     baseline = board.times["baseline"]
     assert board.times["yours"] == baseline and baseline.origin == "modelled"
     for name, switch in board._switches.items():
-        switch.index = len(switch.options) - 1
+        switch.index = len(switch.options) - (2 if name == "decoder" else 1)  # the megakernel would bring float16
         if name == "alignment":
             assert board.figure is None and "needs a GPU" in board._status.value
         else:
             assert f"{name}={switch.value!r}".replace("'", "&#x27;") in board._plan.value
             same_prefill = board.times["yours"].prefill_microseconds == baseline.prefill_microseconds
-            assert same_prefill == (name in ("decode_attention", "decoder", "fuse", "sinks"))
+            assert same_prefill == (name in ("decode_attention", "decoder", "fuse", "overlap", "sinks"))
         switch.value = None
     board._preset.value = "fastest"
     assert board.times["yours"] == board.times["fastest"] != baseline

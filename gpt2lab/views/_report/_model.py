@@ -1,12 +1,13 @@
 """The report's sections on the whole model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpt2lab.measure import _tables
 from gpt2lab.measure._cells import number, staleness
 from gpt2lab.measure._document import Marked, Paragraph, Table
 from gpt2lab.measure._recording import NotRecordedError, Recording
 from gpt2lab.views._ablation_plots import plot_ablation, plot_interactions
+from gpt2lab.views._decode_plots import plot_decode_study
 from gpt2lab.views._report._page import Part, Picture
 from gpt2lab.views._timeline import timeline
 from gpt2lab.views._waterfall import waterfall
@@ -51,6 +52,28 @@ def timelines(recording: Recording) -> Iterator[Part]:
     for index, (name, result) in enumerate(sorted(recording.timelines.items()), 1):
         yield Paragraph(f"The timeline of {name}:")
         yield Picture(f"timeline {index}", timeline(result))
+
+
+def decode(recording: Recording) -> Iterator[Part]:
+    study = recording.decode_study
+    yield Paragraph(
+        f"At batch 1 a token must read {study.least_bytes / 1e6:,.0f} MB, which sets its floor. The graph does so in "
+        f"{study.launches} kernels, and the megakernel in one. The rest of the time goes to hand-offs between blocks."
+    )
+    for part in "decoders", "handoffs", "forms", "sampling":
+        yield Picture(f"decode {part}", plot_decode_study(study, part))
+    times: dict[str, Mapping[str, float | None]] = {
+        "decoder": study.decoders,
+        "hand-off": study.handoffs,
+        "megakernel with": {form.name: form.microseconds for form in study.forms},
+        "sampling": study.sampling,
+    }
+    rows = [
+        {"Part": part, "Case": name, "us": number(time), **staleness(study)}
+        for part, cases in times.items()
+        for name, time in cases.items()
+    ]
+    yield Table("decode", rows)
 
 
 def effects(recording: Recording) -> Iterator[Part]:

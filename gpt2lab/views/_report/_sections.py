@@ -32,6 +32,8 @@ def report(recording: Recording, measured: RecordReport | None, agreed: Agreemen
         *_if_recorded(_ceilings(recording), "the card's ceilings", "kernels"),
         Heading(2, "Where the time goes"),
         *_if_recorded(_model.timelines(recording), "the timelines", "kernels"),
+        Heading(2, "Decode and its floor"),
+        *_if_recorded(_model.decode(recording), "the study of decode", "kernels"),
         Heading(2, "Each optimization's effect"),
         *_if_recorded(_model.effects(recording), "the ablation", "ablation"),
         Heading(2, "Interactions"),

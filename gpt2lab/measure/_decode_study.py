@@ -1,0 +1,183 @@
+"""How near its floor does decode come at batch 1, and what is each of the megakernel's ideas worth?"""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpt2lab._errors import KernelError, LabError
+from gpt2lab.measure._ceilings import live_ceilings
+from gpt2lab.measure._compile_ahead import compile_models_ahead
+from gpt2lab.measure._handoffs import time_handoffs
+from gpt2lab.measure._stopwatch import Stopwatch, read_stopwatch, with_parameters
+from gpt2lab.measure._workloads import NEW_TOKENS, PROMPT, decode_program, random_ids, time_decode
+from gpt2lab.model._config import Config
+from gpt2lab.model._decoders import start_decoder
+from gpt2lab.model._load import random_model
+from gpt2lab.model._megakernel import Sizing
+from gpt2lab.model._model import Model
+from gpt2lab.runtime._device import Device
+from gpt2lab.runtime._devices import gpu, why_no_gpu
+
+STEP_OPS = ("embed", "layernorm", "matvec", "decode_attention", "sample")  # the kernels of the megakernel's rivals
+
+_DECODERS: dict[str, dict[str, Any]] = {
+    "cached": {"decoder": "cached"},
+    "graph, no overlap": {"decoder": "graph", "overlap": False},
+    "graph": {"decoder": "graph"},
+    "megakernel": {"decoder": "megakernel"},
+}
+_SAMPLING: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "temperature 0.8": {"temperature": 0.8},
+    "with top-k 50": {"temperature": 0.8, "top_k": 50},
+    "with top-k 50 and top-p 0.9": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
+}
+_ROUNDS = 5
+_TOLERANCE = 1e-2  # of the spread of the graph's logits. Each decoder rounds to float16 in other places
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """The megakernel with one thing changed."""
+
+    name: str
+    settings: dict[str, int]  # the parameters that differ
+    microseconds: float | None = None
+    failure: str | None = None  # why it has no time
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeStudy:
+    """Times are the microseconds of a token at batch 1, through `generate`: `new_tokens` after a `prompt`."""
+
+    config: Config
+    prompt: int
+    new_tokens: int
+    decoders: dict[str, float]  # "cached", "graph, no overlap", "graph" and "megakernel"
+    launches: int  # of a step of the first three
+    least_bytes: int  # that a step reads, on average: the matrices and the KV cache
+    floor_microseconds: float  # to read those at the card's measured bandwidth
+    handoffs: dict[str, float]  # the microseconds of passing a vector among the blocks of an idle GPU, by its means
+    forms: tuple[Form, ...]
+    sampling: dict[str, float]  # the megakernel's time with each way to choose the token
+    stopwatch: Stopwatch
+    gpu: str
+    origin: str = "live"
+    stale: bool = False
+
+    def __str__(self) -> str:
+        groups: dict[str, Mapping[str, float | None]] = {
+            f"A token, by decoder (the floor is {self.floor_microseconds:,.1f} us)": self.decoders,
+            "The megakernel, with": {form.name: form.microseconds for form in self.forms},
+            "The megakernel, by sampling": self.sampling,
+            "One hand-off": self.handoffs,
+        }
+        lines = [f"Decode at batch 1; {self.origin}{', stale' if self.stale else ''}, {self.gpu}"]
+        for heading, times in groups.items():
+            cells = {name: "failed" if time is None else f"{time:,.2f} us" for name, time in times.items()}
+            lines += [heading, *(f"{cell:>14}  {name}" for name, cell in cells.items())]
+        return "\n".join(lines)
+
+
+def decode_study(*, progress: bool = True) -> DecodeStudy:
+    """Time GPT-2 124M's decoders, the hand-offs between blocks, and the megakernel with one thing changed at a time.
+
+    The weights are random. With no GPU, or on one that cannot run the megakernel, the result is the recorded one.
+    """
+    if reason := why_no_gpu() or why_no_study(gpu()):
+        from gpt2lab.measure._recordings import recorded
+
+        return recorded(lambda recording: recording.decode_study, "a study of decode", reason)
+    return study(random_model(Config(), device="cuda"), progress=progress)
+
+
+def why_no_study(device: Device) -> str | None:
+    return Sizing(Config(), device).why_not()
+
+
+def study(model: Model, *, progress: bool) -> DecodeStudy:
+    decoders = {name: model.using("fastest", precision="float16", **changes) for name, changes in _DECODERS.items()}
+    graph, megakernel = decoders["graph"], decoders["megakernel"]
+    changes = changes_to_try(megakernel._planner.megakernel)
+    forms = {name: with_parameters(megakernel, **settings) for name, settings in changes.items()}
+    sizings = [each._planner.megakernel for each in forms.values()]
+    compile_models_ahead([megakernel], PROMPT, forms=sizings, progress=progress)
+
+    expected = _logits(graph)
+    if failure := _why_wrong(megakernel, expected):
+        raise KernelError(f"The megakernel gets no time. {failure}")
+    failures = {name: _why_wrong(form, expected) for name, form in forms.items()}
+    form_times = _in_turns({name: _timer(form) for name, form in forms.items() if not failures[name]})
+    middle = PROMPT + NEW_TOKENS // 2
+    size = least_bytes(model.config, middle)
+    return DecodeStudy(
+        config=model.config,
+        prompt=PROMPT,
+        new_tokens=NEW_TOKENS,
+        decoders=_in_turns({name: _timer(each) for name, each in decoders.items()}),
+        launches=len(decode_program(graph, 1, PROMPT).steps),
+        least_bytes=size,
+        floor_microseconds=size / live_ceilings().gigabytes_per_second / 1e3,
+        handoffs=time_handoffs(),
+        forms=tuple(
+            Form(name=name, settings=settings, microseconds=form_times.get(name), failure=failures[name])
+            for name, settings in changes.items()
+        ),
+        sampling=_in_turns({name: _timer(megakernel, **options) for name, options in _SAMPLING.items()}),
+        stopwatch=read_stopwatch(megakernel, middle),
+        gpu=gpu().description,
+    )
+
+
+def changes_to_try(sizing: Sizing) -> dict[str, dict[str, int]]:
+    """Those that make a difference to the kernel as it is sized for this card."""
+    changes = {
+        "a ring of 2 slots": {"MOST_SLOTS": 2},
+        "a ring of 4 slots": {"MOST_SLOTS": 4},
+        "no early weights in registers": {"EARLY_CHUNKS": 0},
+        "one slot in flight": {"IN_FLIGHT": 1},
+        "no limit on copies in flight": {"IN_FLIGHT": 32},
+        "tiles of 64 keys": {"KEYS": 64},
+        "half the SMs": {"MOST_BLOCKS": sizing.blocks // 2},
+        "the stopwatch on": {"STOPWATCH": 1},
+    }
+    if sizing.device.capability in (90, 100):  # any other card runs the portable form, which never pauses
+        pauses = [name for name in sizing.variant.settings if name.startswith("PAUSE")]
+        changes |= {"no pause before reading mail": dict.fromkeys(pauses, 0), "the portable form": {"PORTABLE": 1}}
+    return {name: each for name, each in changes.items() if not each.items() <= sizing.variant.settings.items()}
+
+
+def least_bytes(config: Config, tokens: int) -> int:
+    """The float16 matrices, and the keys and values of that many tokens."""
+    C = config.width
+    return 2 * (config.layers * (4 * C * C + 2 * C * config.mlp_width + 2 * C * tokens) + config.vocabulary * C)
+
+
+def _timer(model: Model, **sampling: Any) -> Callable[[], float]:
+    return partial(time_decode, model, 1, PROMPT, NEW_TOKENS - 1, **sampling)
+
+
+def _in_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """Each one's median, after a round to warm up. They take turns, so a clock that drifts moves them all."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + _ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds[1:]) for name in timers}
+
+
+def _logits(model: Model) -> np.ndarray:
+    """Of the first step after the prompt's pass, which all these models make alike."""
+    V = model.config.vocabulary
+    decoder = start_decoder(model._weights, model._planner, list(random_ids(model, 1, PROMPT)), PROMPT + 2, {"V": V})
+    decoder.advance(2)
+    return model._weights.device.download(decoder.logits)[0, :V]
+
+
+def _why_wrong(model: Model, expected: np.ndarray) -> str | None:
+    try:
+        error = np.std(_logits(model) - expected) / np.std(expected)
+    except LabError as failure:
+        return str(failure)
+    return None if error < _TOLERANCE else f"Its logits differ from the graph's by {error:.1e} of their spread."

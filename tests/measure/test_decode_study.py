@@ -1,0 +1,88 @@
+import json
+
+import numpy as np
+import pytest
+
+import gpt2lab
+from gpt2lab.measure import _decode_study, decode_study, load_recording, record
+from gpt2lab.measure._decode_study import changes_to_try, least_bytes
+from gpt2lab.measure._plain import to_plain
+from gpt2lab.measure._stopwatch import from_notes
+from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
+from gpt2lab.runtime._target import Target
+from tests.measure.fake_gpu import NAME, made_up_notes
+
+H100 = Sizing(gpt2lab.Config(), Target("sm_90a"))
+STAGES = ["embed", "qkv", "attention", "sample"]
+
+
+@pytest.fixture
+def path(recorder):
+    return record(parts=["kernels"], progress=False).path
+
+
+def test_the_stopwatch_keeps_the_notes_to_ten_nanoseconds():
+    stopwatch = from_notes(made_up_notes(3, STAGES), STAGES, 9)
+    times, nan = stopwatch.microseconds(), np.nan
+    np.testing.assert_allclose(times[0], [[nan, 0, 0.2], [0.8, 1, 1.2], [1.8, 2, 2.2], [nan, 3, 3.2]])
+    np.testing.assert_allclose(times[2, 1:3], [[0.82, 1.02, 1.22], [nan] * 3])
+    assert stopwatch.stage_microseconds() == pytest.approx([0.22, 1, 0.99, 1.01])
+
+
+def test_a_note_from_an_earlier_token_is_left_out():
+    notes = made_up_notes(3, STAGES)
+    notes[1, 2, :2] -= 50_000  # its tile of keys has since left the window
+    assert np.isnan(from_notes(notes, STAGES, 9).microseconds()[1, 2]).all()
+
+
+def test_a_whole_card_s_stopwatch_is_small():
+    stopwatch = from_notes(made_up_notes(H100.blocks, H100.stages), H100.stages, 256)
+    assert len(json.dumps(to_plain(stopwatch), separators=(",", ":"))) < 100_000
+
+
+def test_each_form_is_another_kernel_that_fits():
+    for settings in changes_to_try(H100).values():
+        form = Sizing(H100.config, H100.device, MEGAKERNEL.replace(**settings))
+        assert settings and form.variant.settings != MEGAKERNEL.settings and form.why_not() is None
+    assert "the portable form" not in changes_to_try(Sizing(H100.config, Target("sm_80")))
+
+
+def test_the_floor_counts_the_matrices_and_the_cache():
+    assert least_bytes(gpt2lab.Config(), 256) == 2 * (12 * 12 * 768**2 + 50257 * 768) + 256 * 36_864
+
+
+def test_with_no_gpu_it_is_the_recorded_one(path, monkeypatch):
+    monkeypatch.setattr(_decode_study, "why_no_gpu", lambda: "there is none.")
+    result = decode_study()
+    assert (result.origin, result.gpu, result.stale, result.decoders["graph"]) == ("recorded", NAME, False, 300)
+    assert sum(result.stopwatch.stage_microseconds()) == pytest.approx(7.23)
+    assert "failed  half the SMs" in str(result)
+    path.unlink()
+    with pytest.raises(gpt2lab.LabError, match="needs a GPU, and there is none"):
+        decode_study()
+
+
+def test_it_is_stale_when_a_kernel_of_decode_changes(path):
+    text = path.read_text()
+    for kernel in "decoder/megakernel", "decoder/handoffs", "matvec/warp", "matmul/mma":
+        path.write_text(text.replace(f'"{kernel}":"', f'"{kernel}":"{kernel}'))
+        assert load_recording().decode_study.stale == (kernel != "matmul/mma")
+
+
+def test_an_older_card_skips_it(recorder):
+    recorder.device.capability = 75
+    report = record(parts=["kernels"], progress=False)
+    assert any("megakernel needs a GPU of sm_80" in reason for reason in report.skipped) and not report.failures
+    with pytest.raises(gpt2lab.LabError, match="has no decode_study"):
+        _ = load_recording().decode_study
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_real_study():
+    if reason := _decode_study.why_no_study(_decode_study.gpu()):
+        pytest.skip(reason)
+    result = decode_study(progress=False)
+    assert result.origin == "live" and [form.failure for form in result.forms if form.failure] == []
+    assert 0.8 * result.floor_microseconds < result.decoders["megakernel"] < result.decoders["cached"]
+    assert sum(result.stopwatch.stage_microseconds()) == pytest.approx(result.decoders["megakernel"], rel=0.3)

@@ -1,0 +1,115 @@
+import json
+
+import pytest
+
+from gpt2lab import LabError, views
+from gpt2lab.measure import load_recording
+from gpt2lab.views import _bench, _playground
+from tests.measure.fake_gpu import folders
+from tests.views.recorded import live, recorded, recording_file
+
+__all__ = ["folders", "live", "recorded", "recording_file"]
+
+
+@pytest.fixture
+def study(recorded):
+    return load_recording().decode_study
+
+
+@pytest.fixture
+def older(recorded):
+    """As it would have been recorded before `fastest` had the megakernel."""
+    content = json.loads(recorded.read_text())
+    entries = {(each["kind"], each["key"]): each for each in content["entries"]}
+    del entries["decode_study", "gpt2"]
+    entries["timeline", "fastest decode 1x256"]["data"] = entries.pop(("timeline", "graph decode 1x256"))["data"]
+    ablation = entries["ablation", "gpt2"]["data"]
+    for group in "alone", "removed":
+        ablation[group] = [each for each in ablation[group] if each["decoder"] != "megakernel"]
+    ablation["removed"] = [each for each in ablation["removed"] if each["changes"] != {"decoder": "graph"}]
+    ablation["fastest"]["decoder"] = "graph"
+    recorded.write_text(json.dumps(content | {"entries": list(entries.values())}))
+
+
+@pytest.mark.parametrize(
+    ("part", "times", "finding"),
+    [
+        ("decoders", (800, 400, 300, 200), "megakernel takes 200 µs a token, 2.00"),
+        ("handoffs", (2, 1), "1.00 µs by mail"),
+        ("forms", (200, 300), "1 could not be timed"),
+        ("sampling", (200, 220), "adds up to 20.0 µs"),
+    ],
+)
+def test_each_part_of_a_study_is_drawn(study, part, times, finding):
+    figure = views.plot_decode_study(study, part)
+    assert figure.data[0].x == times and finding in figure.layout.title.text
+    assert "recorded, Fake H100" in figure.layout.title.subtitle.text
+
+
+def test_the_timeline_by_sm_follows_its_menu(study):
+    widget = views.sm_timeline(study, layer=3)
+    assert "5.00 µs of layer 3" in widget.figure.layout.title.text
+    assert [note.text for note in widget.figure.layout.annotations] == ["qkv", "attention", "proj", "up", "down"]
+    working = widget.figure.data[2]
+    assert [working.y.count(block) for block in range(4)] == [5, 5, 4, 4]  # two blocks have no keys
+    widget.children[0].value = "the whole token"
+    assert widget.figure.layout.xaxis.range == pytest.approx((0, 62.23))
+
+
+def test_bad_arguments_are_named(study):
+    for call, words in [
+        (lambda: views.plot_decode_study(study, "floor"), "Choose from: decoders"),
+        (lambda: views.plot_decode_study(None), "measure.decode_study"),
+        (lambda: views.sm_timeline(study, layer=12), "from 0 to 11"),
+        (lambda: views.source("mailbox.cuh"), "such as 'megakernel/mailbox.cuh'"),
+        (lambda: views.source("../pyproject.toml"), "no kernel file"),
+    ]:
+        with pytest.raises(LabError, match=words):
+            call()
+
+
+def test_a_kernel_file_is_shown_whole_or_in_part():
+    assert "#pragma once" in views.source("megakernel/ring.cuh").text
+    part = views.source("megakernel/decode.cu", only="Patience").text
+    assert "From megakernel/patience.cuh" in part and "#pragma once" not in part
+
+
+def test_the_graph_has_launches_and_the_megakernel_stages(recorded):
+    assert "88 launches" in views.timeline("graph", "decode").layout.title.subtitle.text
+    title = views.timeline("fastest", "decode").layout.title
+    assert "63 stages" in title.subtitle.text and title.text.startswith("qkv takes 19%")
+    assert views.waterfall().layout.yaxis.ticktext[-2:] == ("+ megakernel", "fastest")
+
+
+def test_an_older_recording_is_not_taken_for_the_megakernel_s(older):
+    assert "88 launches" in views.timeline("graph", "decode").layout.title.subtitle.text
+    assert views.waterfall().layout.yaxis.ticktext[-2:] == ("+ CUDA graph", "fastest")
+    board = views.switchboard(_bench.bench_for("Fake").model(), "fastest")
+    assert board.times["yours"].decode_microseconds is None and "Choose the decoder graph" in board.figure.to_json()
+
+
+def test_the_megakernel_s_time_is_recorded_and_never_modelled(recorded):
+    board = views.switchboard(_bench.bench_for("Fake").model(), "fastest", matmul="mma")
+    assert (board.times["yours"].decode_microseconds, board.times["yours"].decode_origin) == (10, "recorded")
+    assert "decode:  decoder/megakernel<" in board._plan.value
+
+
+def test_a_lesson_sets_its_variants_side_by_side_in_the_graph(live, monkeypatch):
+    decoders = set()
+    monkeypatch.setattr(_bench, "time_decode", lambda model, *_: decoders.add(model.plan.decoder) or 1)
+    views.compare("matmul", ["register", "mma"], ["up"], precision="float16")
+    assert decoders == {"graph"}
+
+
+def test_the_playground_offers_it_only_where_it_can_run(recorded, tiny):
+    on_gpu = _bench.bench_for("Fake").model()
+    assert "megakernel" in _playground._decoders_on_offer(on_gpu)
+    assert "megakernel" not in _playground._decoders_on_offer(tiny)
+    models = on_gpu, on_gpu.using(decoder="graph"), on_gpu.using(matvec="warp")
+    assert [_playground._models_on_offer(each)[1] for each in models] == ["fastest", "fastest", "yours"]
+
+
+def test_the_switchboard_says_that_numpy_has_none(recorded, tiny):
+    board = views.switchboard(tiny, decoder="megakernel")
+    board._generate.click()
+    assert "cached in place of the megakernel" in board._text.value
