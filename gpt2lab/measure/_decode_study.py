@@ -31,12 +31,11 @@ _DECODERS: dict[str, dict[str, Any]] = {
     "megakernel": {"decoder": "megakernel"},
 }
 _SAMPLING: dict[str, dict[str, Any]] = {
-    "greedy": {},
     "temperature 0.8": {"temperature": 0.8},
     "with top-k 50": {"temperature": 0.8, "top_k": 50},
     "with top-k 50 and top-p 0.9": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
 }
-_ROUNDS = 5
+_ROUNDS = 3
 _TOLERANCE = 1e-2  # of the spread of the graph's logits. Each decoder rounds to float16 in other places
 
 
@@ -111,23 +110,24 @@ def study(model: Model, *, progress: bool) -> DecodeStudy:
     if failure := _why_wrong(megakernel, expected):
         raise KernelError(f"The megakernel gets no time. {failure}")
     failures = {name: _why_wrong(form, expected) for name, form in forms.items()}
-    form_times = _in_turns({name: _timer(form) for name, form in forms.items() if not failures[name]})
+    timers = {name: _timer(each) for name, each in (decoders | forms).items() if not failures.get(name)}
+    times = _in_turns(timers | {name: _timer(megakernel, **options) for name, options in _SAMPLING.items()})
     middle = PROMPT + NEW_TOKENS // 2
     size = least_bytes(model.config, middle)
     return DecodeStudy(
         config=model.config,
         prompt=PROMPT,
         new_tokens=NEW_TOKENS,
-        decoders=_in_turns({name: _timer(each) for name, each in decoders.items()}),
+        decoders={name: times[name] for name in decoders},
         launches=len(decode_program(graph, 1, PROMPT).steps),
         least_bytes=size,
         floor_microseconds=size / live_ceilings().gigabytes_per_second / 1e3,
         handoffs=time_handoffs(),
         forms=tuple(
-            Form(name=name, settings=settings, microseconds=form_times.get(name), failure=failures[name])
+            Form(name=name, settings=settings, microseconds=times.get(name), failure=failures[name])
             for name, settings in changes.items()
         ),
-        sampling=_in_turns({name: _timer(megakernel, **options) for name, options in _SAMPLING.items()}),
+        sampling={"greedy": times["megakernel"]} | {name: times[name] for name in _SAMPLING},
         stopwatch=read_stopwatch(megakernel, middle),
         gpu=gpu().description,
     )
@@ -140,11 +140,12 @@ def changes_to_try(sizing: Sizing) -> dict[str, dict[str, int]]:
         "a ring of 4 slots": {"MOST_SLOTS": 4},
         "no early weights in registers": {"EARLY_CHUNKS": 0},
         "one slot in flight": {"IN_FLIGHT": 1},
-        "no limit on copies in flight": {"IN_FLIGHT": 32},
         "tiles of 64 keys": {"KEYS": 64},
         "half the SMs": {"MOST_BLOCKS": sizing.blocks // 2},
         "the stopwatch on": {"STOPWATCH": 1},
     }
+    if sizing.variant.settings["IN_FLIGHT"] < sizing.slots:
+        changes["no limit on copies in flight"] = {"IN_FLIGHT": sizing.slots}
     if sizing.device.capability in (90, 100):  # any other card runs the portable form, which never pauses
         pauses = [name for name in sizing.variant.settings if name.startswith("PAUSE")]
         changes |= {"no pause before reading mail": dict.fromkeys(pauses, 0), "the portable form": {"PORTABLE": 1}}
@@ -162,9 +163,9 @@ def _timer(model: Model, **sampling: Any) -> Callable[[], float]:
 
 
 def _in_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """Each one's median, after a round to warm up. They take turns, so a clock that drifts moves them all."""
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + _ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds[1:]) for name in timers}
+    """Each one's median. They take turns, so a clock that drifts moves them all."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
 def _logits(model: Model) -> np.ndarray:

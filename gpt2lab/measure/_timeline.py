@@ -60,7 +60,7 @@ class Timeline:
     def __str__(self) -> str:
         title = (
             f"{self.phase} of {self.batch} x {self.tokens} tokens: {self.microseconds:,.0f} us in {len(self.spans)} "
-            f"{self.parts}, each timed about {self.overhead:.1f} us too long below; "
+            f"{self.parts}, each timed about {max(self.overhead, 0):.1f} us too long below; "
             f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
         )
         return "\n".join([title, *(f"{time:12,.1f} us  {label}" for label, time in self.by_label().items())])

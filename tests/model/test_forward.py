@@ -70,9 +70,12 @@ def test_a_window_changes_only_the_tokens_beyond_it(tiny):
     assert same.tolist() == [True] * 10 + [False] * 60
 
 
-@pytest.mark.parametrize("decoder", ["recompute", "cached", "graph"])
+@pytest.mark.parametrize("decoder", ["recompute", "cached", "graph", "megakernel"])
 def test_every_decoder_gives_each_row_of_a_ragged_batch_its_uncached_logits(tiny, tiny_on, device, decoder):
-    model = tiny_on(device).using(decoder=decoder)
+    model = tiny_on(device)
+    if decoder == "megakernel" and model.plan.decoder != decoder:
+        pytest.skip("only a GPU decodes with it by default; test_megakernel.py emulates it")
+    model = model.using(decoder=decoder)
     rows = [IDS[0, :1].tolist(), IDS[0, :11].tolist(), IDS[1, :4].tolist()]
     running = DECODER_CLASSES[decoder](model._weights, model._planner, rows, 16, {"V": 203})
     for _ in range(3):
@@ -162,7 +165,11 @@ def test_logits_past_two_billion_elements_are_right():
         pytest.skip("needs 10 GB of free GPU memory")
     model = gpt2lab.random_model(gpt2lab.Config(layers=1, heads=1, width=64), device="cuda")
     ids = np.random.default_rng(0).integers(50257, size=(43, 1024))
-    assert_close(model.forward(ids)._padded[-1, :50257].get(), model.logits(ids[-1])[-1], model)
+    padded, offsets, width = model.forward(ids)._stored
+    last = padded[-1, :50257].get().astype(np.float32)
+    if offsets is not None:
+        last += offsets.get()[:, -1].repeat(width)[:50257]
+    assert_close(last, model.logits(ids[-1])[-1], model)
 
 
 @pytest.mark.gpu
@@ -174,7 +181,7 @@ def test_running_out_of_memory_says_so_and_leaves_the_model_usable(tiny, tiny_on
     pool.set_limit(pool.total_bytes() + 20_000_000)
     try:
         with pytest.raises(gpt2lab.LabError, match=r"out of memory.*smaller batch"):
-            model.logits(np.zeros((100_000, 96), np.int32))
+            model.forward(np.zeros((1000, 96), np.int32))
     finally:
         pool.set_limit(0)
     assert_close(model.logits(IDS), tiny.logits(IDS), model)

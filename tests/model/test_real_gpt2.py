@@ -96,11 +96,15 @@ def test_logits_meet_the_tolerances(on_gpu, text, peer_logits, settings):
         ("fastest", "cached", 1),
         ("fastest", "graph", 1),
         ("fastest", "graph", 4),
+        ("fastest", "megakernel", 1),
+        ("fastest", "megakernel", 2),
         ("baseline", "cached", 1),
         ("baseline", "graph", 4),
     ],
 )
 def test_every_decoder_agrees_with_the_uncached_logits(on_gpu, text, preset, decoder, batch):
+    if decoder == "megakernel" and (reason := on_gpu._planner.megakernel.why_not()):
+        pytest.skip(reason)
     model, steps = on_gpu.using(preset, decoder=decoder), 128
     prompts = [text[row, : 450 - 100 * row] for row in range(batch)]
     sampling = {"V": 50257, "temperature": 1.0}
