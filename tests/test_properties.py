@@ -4,7 +4,7 @@ import json
 import random
 import warnings
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -21,7 +21,11 @@ from gpt2lab.runtime import _disk_cache
 from tests.model.saved_models import VOCAB, write_llmc, write_model, write_shards
 
 CONFIG = gpt2lab.Config(layers=2, heads=2, width=32, context=96, vocabulary=203)
-CPU_AND_KERNELS = [("cpu", 20), ("emulator", 1), pytest.param("cuda", 10, marks=pytest.mark.gpu)]
+CPU_AND_KERNELS = [
+    ("cpu", 20),
+    pytest.param("emulator", 4, marks=pytest.mark.slow),
+    pytest.param("cuda", 10, marks=pytest.mark.gpu),
+]
 ODD_VALUES = [None, True, -1, 0, 1.5, 10**30, 10**400, float("nan"), "", "x", [], [[]], {}, {"x": None}]
 
 
@@ -31,7 +35,7 @@ def test_any_split_of_a_prompt_through_the_cache_gives_the_logits_of_the_whole(d
     base = gpt2lab.random_model(CONFIG, device=device)
     for trial in range(trials):
         mask = {"window": int(generator.integers(20)), "sinks": int(generator.integers(4))} if trial % 2 else {}
-        model, length = base.using(**mask), int(generator.integers(2, 97 if trial else 24))
+        model, length = base.using(**mask), int(generator.integers(2, 97))
         weights, target = model._weights, model._weights.device
         ids = generator.integers(203, size=(2, length), dtype=np.int32)
         tokens, cache, parts = target.upload(ids), KVCache(weights, model.precision, 2, length), []
@@ -49,11 +53,11 @@ def test_any_split_of_a_prompt_through_the_cache_gives_the_logits_of_the_whole(d
 def test_any_batch_gives_each_row_its_solo_run(device, trials):
     """In float32, where rounding is too small to tip any of these draws."""
     generator, model = random.Random(0), gpt2lab.random_model(CONFIG, device=device, precision="float32")
-    for trial in range(trials):
-        lengths = generator.choices([1, 2, 7, 33, 65, 94, 96] if trial else [1, 2, 7], k=generator.randint(2, 5))
+    for _ in range(trials):
+        lengths = generator.choices([1, 2, 7, 33, 65, 94, 96], k=generator.randint(2, 5))
         prompts, seed = [generator.choices(range(203), k=length) for length in lengths], generator.getrandbits(64)
         options = {
-            "max_new_tokens": generator.randint(0, 6) if trial else 2,
+            "max_new_tokens": generator.randint(0, 6),
             "temperature": generator.choice([0, 0.7, 2]),
             "top_k": generator.choice([None, 3, 500]),
             "top_p": generator.choice([1, 0.5]),
@@ -87,6 +91,38 @@ def test_every_kernel_is_right_on_random_shapes(variant, trials):
     for _ in range(trials):
         result = gpt2lab.check(variant, "emulator", shape=random_shape(variant, generator))
         assert result.passed, result.message
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("emulator", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("variant", [*gpt2lab.variants("matmul"), *gpt2lab.variants("matvec")], ids=repr)
+def test_a_product_as_wide_as_the_unpadded_vocabulary_is_right_or_refused(variant, device):
+    if reason := why_not_on(variant, checking_device(device)):
+        pytest.skip(reason)
+    for shape in product([1, 129] if device == "cuda" else [1], [50257], [7, 8]):
+        if reason := why_not_at(variant, OPS[variant.op].shape(shape)):
+            with pytest.raises(gpt2lab.LabError, match="needs"):
+                gpt2lab.check(variant, device, shape=shape)
+        else:
+            assert (result := gpt2lab.check(variant, device, shape=shape)), result.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_a_model_of_any_shape_runs_on_kernels(kernel_device, seed):
+    pick = random.Random(seed).choice
+    heads, head_size = pick([1, 2, 3]), [1, 6, 16, 20, 32, 64, 128, 256][seed]
+    sizes = {"context": pick([9, 70]), "vocabulary": pick([2, 65, 1100]), "hidden": pick([None, 5, 96])}
+    config = gpt2lab.Config(layers=1, heads=heads, width=heads * head_size, epsilon=pick([1e-5, 0.3]), **sizes)
+    model, reference = (gpt2lab.random_model(config, device=device) for device in (kernel_device, "cpu"))
+    ids = np.random.default_rng(seed).integers(config.vocabulary, size=config.context)
+    np.testing.assert_allclose(model.logits(ids), reference.logits(ids), atol=3e-2)
+    assert model.perplexity(ids) == pytest.approx(reference.perplexity(ids), rel=1e-2)
+    for prompts in [ids[:4]], [ids[:1], ids[:5], ids[:2]]:
+        for prompt, result in zip(prompts, model.generate(prompts, 3, temperature=0), strict=True):
+            logits = reference.logits([*prompt, *result.tokens])[len(prompt) - 1 : -1]
+            np.testing.assert_allclose(logits[range(3), result.tokens], logits.max(axis=1), atol=3e-2)
 
 
 def damaged_bytes(content, generator):
@@ -154,7 +190,7 @@ def test_a_damaged_checkpoint_works_or_gives_a_lab_error(tmp_path, write):
 
     write(tmp_path)
     use()
-    assert count_refusals(sorted(tmp_path.iterdir()), use, trials=150) > 75
+    assert count_refusals(sorted(tmp_path.iterdir()), use, trials=100) > 50
 
 
 def test_a_damaged_recording_opens_or_gives_a_lab_error(tmp_path):

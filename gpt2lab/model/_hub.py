@@ -85,6 +85,8 @@ def fetch_tokenizer(repository: str, cache: str | None = None) -> Path | None:
     """Bring the tokenizer's files into the cache. Returns their folder, or None if the repository has none."""
     if file := _cached(repository, "tokenizer.json", cache) or _cached(repository, "vocab.json", cache):
         return file.parent
+    if _known_absent(repository, "tokenizer.json", cache) and _known_absent(repository, "vocab.json", cache):
+        return None
     # The vocabulary comes last, so that a cache that has it has the files that qualify it too.
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         _fetch_first(repository, [name], cache)
@@ -112,19 +114,27 @@ def _cached(repository: str, name: str, cache: str | None) -> Path | None:
     return Path(found) if isinstance(found, str) else None
 
 
+def _known_absent(repository: str, name: str, cache: str | None) -> bool:
+    """Whether the cache remembers that the repository has no such file."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return not isinstance(try_to_load_from_cache(repository, name, cache), str | None)
+
+
 def _downloaded(repository: str, name: str, cache: str | None) -> Path | None:
     """The file, newly downloaded with a progress bar, or None if the repository has no such file."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    if try_to_load_from_cache(repository, name, cache) is not None:  # the cache remembers that there is no such file
+    if _known_absent(repository, name, cache):
         return None
     config = _cached(repository, "config.json", cache)
     revision = config.parent.name if config else None  # every file comes from config.json's commit, and lies beside it
+    token = None if _can_look_for_token() else False
     try:
         # With no network this fails at once, where the download would go on retrying for half a minute.
         with suppress(errors.HfHubHTTPError):
-            get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
-        return Path(hf_hub_download(repository, name, revision=revision, cache_dir=cache))
+            get_hf_file_metadata(hf_hub_url(repository, name, revision=revision), token=token)
+        return Path(hf_hub_download(repository, name, revision=revision, cache_dir=cache, token=token))
     except Exception as error:  # the hub's HTTP library, and so the type of a network error, depends on its version
         if isinstance(error, OSError) and error.filename and error.errno in _UNWRITABLE:
             raise UnwritableCacheError(
@@ -145,3 +155,14 @@ def _downloaded(repository: str, name: str, cache: str | None) -> Path | None:
             f"The {name} of {repository} is not in the cache, and downloading it from huggingface.co failed "
             f"({reason}). Check the connection and the free disk space, or name a folder that holds the model."
         ) from error
+
+
+def _can_look_for_token() -> bool:
+    """The hub's client raises where the home folder cannot be entered, though a public model needs no token."""
+    from huggingface_hub import get_token
+
+    try:
+        get_token()
+    except OSError:
+        return False
+    return True

@@ -1,8 +1,8 @@
 """What the user gives a model, checked on the host before anything is launched."""
 
+import math
 import os
 import secrets
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -46,8 +46,6 @@ def token_array(ids: Any, vocabulary: int) -> np.ndarray:
     """Token ids of any shape, as int32."""
     if isinstance(ids, str | bytes):
         raise LabError(f"Expected token ids, not {type(ids).__name__}. model.tokenizer.encode gives the ids of a str.")
-    if isinstance(ids, os.PathLike):
-        raise LabError('Expected text or token ids, not a path. Pass path.read_text(encoding="utf-8").')
     try:
         array = np.asarray(ids)
     except ValueError:
@@ -73,6 +71,10 @@ def token_rows(ids: Any, config: Config) -> np.ndarray:
 
 def sequence(text: Prompt, checkpoint: Checkpoint) -> np.ndarray:
     """The ids of one text."""
+    if isinstance(text, bytes | os.PathLike):
+        raise LabError(f"A text is a str or a list of token ids, not {type(text).__name__}. Read or decode it first.")
+    if isinstance(text, list | tuple) and text and isinstance(text[0], str):
+        raise LabError("Expected one text, not several. Join them, or make a call for each.")
     given = tokenizer_of(checkpoint, "Text")._encode_array(text) if isinstance(text, str) else text
     ids = token_array(given, checkpoint.config.vocabulary)
     if ids.ndim != 1:
@@ -112,7 +114,7 @@ def request(
 ) -> Request:
     if not is_whole(max_new_tokens, 0):
         raise LabError(f"max_new_tokens must be a whole number of 0 or more, not {max_new_tokens!r}.")
-    if not isinstance(temperature, Real) or not 0 <= temperature <= sys.float_info.max:
+    if not 0 <= _as_float(temperature) < math.inf:
         raise LabError(f"temperature must be a finite number of 0 or more (0 is greedy), not {temperature!r}.")
     if top_k is not None and not is_whole(top_k, 1):
         raise LabError(f"top_k must be a whole number of 1 or more, or None to keep every token, not {top_k!r}.")
@@ -142,6 +144,14 @@ def request(
     }
     end_of_text = tokenizer.end_of_text if tokenizer and not ignore_eos else None
     return Request(rows, int(max_new_tokens), tuple(stops), end_of_text, sampling)
+
+
+def _as_float(value: object) -> float:
+    """NaN for anything that a float cannot hold."""
+    try:
+        return float(value) if isinstance(value, Real) else math.nan
+    except OverflowError:
+        return math.nan
 
 
 def _prompt_ids(prompt: Prompt, checkpoint: Checkpoint) -> np.ndarray:

@@ -78,6 +78,20 @@ def test_an_empty_prompt_starts_from_the_end_of_text(writer):
     assert writer.generate("", 3, 0).tokens == writer.generate(["", "Hi"], 3, 0)[0].tokens == expected
 
 
+def test_each_row_of_a_batch_has_its_own_stop(writer):
+    prompts = ["Hi", "The kettle is"]
+    first, second = writer.generate(prompts, 6, seed=0)
+    stop = writer.tokenizer.decode(first.tokens[2:3])
+    stopped, unstopped = writer.generate(prompts, 6, seed=0, stop=stop)
+    assert (stopped.tokens, stopped.finish_reason) == (first.tokens[:3], "stop")
+    assert (unstopped.text, unstopped.finish_reason) == (second.text, "length")
+
+
+def test_an_array_of_texts_is_a_batch(writer):
+    results = [writer.generate(kind(["Hi", "The kettle is"]), 2, 0) for kind in (list, np.array)]
+    assert [row.text for row in results[0]] == [row.text for row in results[1]]
+
+
 def test_an_id_that_the_tokenizer_lacks_is_never_sampled(writer, monkeypatch):
     bias = np.zeros(50304, np.float32)
     bias[50257:] = 100

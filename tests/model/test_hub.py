@@ -100,9 +100,10 @@ def test_a_download_that_was_cut_short_goes_on(hub):
     assert_tensors(read_checkpoint("owner/model"))
 
 
-def test_a_cache_that_cannot_be_written_costs_a_download_each_time(hub):
+def test_a_cache_that_cannot_be_written_costs_a_download_each_time(hub, monkeypatch):
     write_model(hub.folder)
     hub.cache.write_text("a file, where a folder should be")
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(hub.cache / "token"))
     with pytest.warns(UserWarning, match="HF_HOME"):
         assert_tensors(read_checkpoint("owner/model"))
     with pytest.raises(LabError, match="HF_HOME"):

@@ -3,6 +3,7 @@
 import dataclasses
 import tracemalloc
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,8 +95,21 @@ def test_a_split_batch_gets_no_time(model, card, monkeypatch):
         _workloads.time_decode(model, 16, 40, 2)
 
 
-def test_the_parts_of_a_huge_batch_have_grids_that_cuda_allows(card):
+def test_a_part_is_bounded_however_much_memory_there_is(card):
     assert [_batches.rows_that_fit(card, tokens, 1) for tokens in (1, 1024, 10**6)] == [4096, 256, 1]
+
+
+def test_a_user_with_no_home_can_run_kernels(tiny_on, monkeypatch):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(Path, "home", no_home)
+    for name in ("GPT2LAB_CACHE", "GPT2LAB_DATA", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert tiny_on("emulator").plan.prefill  # it looks for saved winners
+    assert gpt2lab.benchmark(gpt2lab.variant("gelu", "naive")).microseconds > 0
+    with pytest.warns(UserWarning, match="GPT2LAB_CACHE"):
+        gpt2lab.emulate('extern "C" __global__ void homeless() {}', "homeless", 1, 1, [])
 
 
 CALLS = {
@@ -141,6 +155,8 @@ def test_a_dropped_stream_leaves_no_memory_in_use(model, card):
         (lambda model: model.logits(IDS), r"logits.*1 MB are needed.*smaller batch"),
         (lambda model: model.generate([[1], [1] * 97]), "Prompt 1 of the batch.*97 tokens.*96"),
         (lambda model: model.generate([1], temperature=10**400), "temperature"),
+        (lambda model: model.generate(Path("prompt.txt")), "Read or decode"),
+        (lambda model: model.perplexity(["one", "two"]), "one text"),
         (lambda model: gpt2lab.random_model(gpt2lab.Config(layers=10**9), device="cpu"), "smaller Config"),
     ],
 )
