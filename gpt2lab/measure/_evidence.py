@@ -236,6 +236,22 @@ def _attention_exhibits() -> list[Exhibit]:
             counters=("load sectors",),
         ),
         Exhibit(
+            "Attention on Hopper, with each idea undone",
+            tuple(
+                _trial("attention/flash_hopper", **undone)
+                for undone in ({}, {"OVERLAP": 0}, {"SLACK": 0}, {"BLOCKS": 2}, {"BLOCKS": 1})
+            ),
+            speed=("TFLOP/s",),
+        ),
+        Exhibit(
+            "Attention on Hopper, for one short or ragged prompt",
+            tuple(
+                _trial(f"attention/{name}", (1, T, 12, 64))
+                for T in (1, 17, 128, 1000)
+                for name in ("flash", "flash_hopper")
+            ),
+        ),
+        Exhibit(
             "What the sinks cost",
             tuple(_trial("attention/flash", {**window, "B": 4, "T": 1024, "sinks": sinks}) for sinks in (0, 4)),
         ),

@@ -11,6 +11,8 @@ from gpt2lab.ops._op import Op
 from gpt2lab.ops._softmax import SOFTMAX
 from gpt2lab.ops._variant import Shape, Variant, one_of
 
+_CACHED_BYTES = 25 << 20  # half of a Hopper GPU's L2
+
 
 def split_heads(qkv: np.ndarray, B: int, T: int, H: int, D: int) -> np.ndarray:
     """Queries, keys and values, each (B, H, T, D), from rows that hold all three side by side."""
@@ -84,17 +86,18 @@ def one_block_per_query_tile(call: Call) -> None:
 
 
 def resident_blocks_take_jobs(call: Call) -> None:
+    """Every key is read many times, so a large batch goes in bands of sequences whose keys and values stay in L2."""
     B, T, H, D = call.B, call.T, call.H, call.D
-    queries = 64 * call.CONSUMERS
+    bands = min(B, blocks_for(2 * B * T * H * D * 2, _CACHED_BYTES))
+    jobs = blocks_for(B, bands) * blocks_for(T, 64)  # of one head in one band
     y = call._tensor_map(call.y.reshape(B, T, H * D), (1, 16, D))
     qkv = call._tensor_map(call.qkv.reshape(B, T, 3 * H * D), (1, 64, D))
-    tile_bytes, barrier_bytes = 2 * (queries + call.STAGES * call.KEYS) * D * 2, (2 + call.STAGES) * 16
     call.launch(
         "attention",
-        min(B * H * blocks_for(T, queries), call.multiprocessors),
-        128 * (call.CONSUMERS + 1),
-        *(y, qkv, B, T, H, *window_and_sinks(call, T)),
-        shared_bytes=tile_bytes + barrier_bytes,
+        (H, min(jobs, max(1, call.BLOCKS * call.multiprocessors // H)), bands),
+        128 + 32,
+        *(y, qkv, B, T, *window_and_sinks(call, T)),
+        shared_bytes=(3 + 2 * call.STAGES) * 64 * D * 2 + (2 + call.STAGES) * 16,
     )
 
 
@@ -151,13 +154,7 @@ ATTENTION = Op(
             name="flash_hopper",
             idea="Feed wgmma from a ring that the copy engine fills, and take the softmax while the products run.",
             parent="flash",
-            parameters={
-                "CONSUMERS": (3, 2, 1),
-                "KEYS": (128, 64),
-                "STAGES": (4, 3),
-                "OVERLAP": (1, 0),
-                "SLACK": (8, 0),
-            },
+            parameters={"BLOCKS": (3, 2, 1), "STAGES": (3, 2), "OVERLAP": (1, 0), "SLACK": (8, 0)},
             precisions=("float16",),
             min_arch=90,
             max_arch=90,
@@ -166,5 +163,5 @@ ATTENTION = Op(
             launch=resident_blocks_take_jobs,
         ),
     ],
-    fastest=("flash", "flash_simt", "naive"),
+    fastest=("flash_hopper", "flash", "flash_simt", "naive"),
 )

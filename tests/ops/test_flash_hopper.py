@@ -15,6 +15,7 @@ SHAPES = [
     {"B": 2, "T": 333, "H": 3, "window": 5, "sinks": 70},
     {"B": 1, "T": 700, "H": 2, "window": 200, "data": "negative"},
     {"B": 25, "T": 257, "H": 12, "window": 130, "sinks": 4},  # many jobs a block, so that both rings go round
+    {"B": 71, "T": 65, "H": 25},  # two bands, one of them a sequence short
 ]
 
 
@@ -33,4 +34,9 @@ def test_it_is_right_at_ragged_lengths_and_with_every_mask(settings):
 def test_its_sums_stay_in_registers():
     """With them in local memory, ptxas waits after every wgmma. The kernel is still right, so no check tells."""
     (launch,) = resources(HOPPER, architecture="sm_90a").launches
-    assert (launch.local_bytes, launch.resident_blocks, launch.grid) == (0, 1, (132, 1, 1))
+    assert (launch.local_bytes, launch.resident_blocks, launch.grid) == (0, 3, (12, 33, 1))
+
+
+def test_a_batch_that_overflows_l2_goes_in_bands():
+    (launch,) = resources(HOPPER, architecture="sm_90a", shape=(32, 1024, 12, 64)).launches
+    assert launch.grid == (12, 33, 4)

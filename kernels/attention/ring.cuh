@@ -1,0 +1,51 @@
+// A ring of slots in shared memory: one producer thread has them filled in turn, and a warpgroup uses each.
+#pragma once
+#include "common/mbarrier.cuh"
+
+// Where one side has got to. Each lap of the ring is one phase of a slot's barriers.
+template <int SLOTS>
+struct Turn {
+  int slot = 0;
+  int parity = 0;
+
+  __device__ void advance() {
+    if (++slot == SLOTS) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+template <int SLOTS>
+struct Ring {
+  MBarrier full[SLOTS];   // the slot's tiles have landed
+  MBarrier empty[SLOTS];  // all four warps have left it
+
+  __device__ void init() {
+    for (int slot = 0; slot < SLOTS; ++slot) {
+      full[slot].init(1);
+      empty[slot].init(4);
+    }
+  }
+
+  // The producer waits until the lap before has left the slot, and gets the barrier that its copies report to.
+  __device__ MBarrier& claim(Turn<SLOTS> turn, int bytes) {
+    empty[turn.slot].wait(turn.parity ^ 1);
+    full[turn.slot].arrive_and_expect(bytes);
+    return full[turn.slot];
+  }
+
+  // A consumer waits for the slot to be full, and gets its number.
+  __device__ int wait(Turn<SLOTS> turn) {
+    full[turn.slot].wait(turn.parity);
+    return turn.slot;
+  }
+
+  // A consumer has left the slot, and moves on to the next.
+  __device__ void release(Turn<SLOTS>& turn) {
+    if (threadIdx.x % 32 == 0) {
+      empty[turn.slot].arrive();
+    }
+    turn.advance();
+  }
+};
