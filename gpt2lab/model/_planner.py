@@ -8,12 +8,16 @@ from gpt2lab.model._settings import MODEL_OPS, Settings
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._matmul_fusions import has_fusions
+from gpt2lab.ops._matvec import can_normalize
 from gpt2lab.ops._variant import PRECISIONS, Shape, Variant
 from gpt2lab.ops._winners import tuned
 from gpt2lab.runtime._device import Device
 
 _MATVEC_ROWS = 64  # up to here, reading the weights is the cost, and a matvec beats a matmul
+_WGMMA_ROWS = 40  # but a prompt of more rows is faster on wgmma, which has small tiles and fewer launches
 _WARP_ROWS = 2  # up to here, tensor cores have nothing to add
+# These are tuned for overlapping launches, and for room in shared memory for several kernels, as an H100 has.
+_OVERLAPPING, _ROOMY_BYTES = ("normed", "staged"), 200_000
 _STEP_OPS = ("matvec", "decode_attention", "sample")  # these serve only a decode step, and the megakernel has its own
 
 
@@ -41,7 +45,7 @@ class Planner:
         if op == "sample":  # the only op whose choice depends on the call
             candidates = [variant for variant in candidates if not why_not_at(variant, shape)] or candidates
         if op == "matvec" and shape["M"] <= _WARP_ROWS:
-            candidates = [variant for variant in candidates if variant.name == "warp"] or candidates
+            candidates = [variant for variant in candidates if variant.name in ("normed", "warp")] or candidates
         return candidates[0] if candidates else None
 
     def linear_op(self, rows: int, decoding: bool) -> str:
@@ -49,7 +53,8 @@ class Planner:
         if decoding and "matvec" in self.chosen:
             return "matvec"
         has_matvec = self._candidates["matvec"] or not (self._device.runs_kernels or self._baseline)
-        if not has_matvec or rows > _MATVEC_ROWS or (not decoding and "matmul" in self.chosen):
+        most = _WGMMA_ROWS if not decoding and self._name("matmul", rows) == "wgmma" else _MATVEC_ROWS
+        if not has_matvec or rows > most or (not decoding and "matmul" in self.chosen):
             return "matmul"
         return "matvec"
 
@@ -62,6 +67,13 @@ class Planner:
             return None
         variant = self.kernel("matmul", {"M": rows})
         return variant if variant and has_fusions(variant) else None
+
+    def folds_norm(self, rows: int, decoding: bool) -> bool:
+        """Whether a LayerNorm of so many rows is left to the matvec that follows it."""
+        if not (decoding and self.fuse) or "layernorm" in self.chosen or self.linear_op(rows, decoding) != "matvec":
+            return False
+        variant = self.kernel("matvec", {"M": rows})
+        return variant is not None and rows <= _WARP_ROWS and can_normalize(variant, self._config.width)
 
     def plan(self) -> Plan:
         prefill = self._phase("attention", self._config.context + _MATVEC_ROWS, decoding=False)
@@ -110,7 +122,8 @@ class Planner:
             return []
         if self._baseline and name != "sample":
             return [op.variants[0]]
-        preferred = [tuned(op.variant(each), self._device.description, self.precision) for each in op.fastest]
+        names = [each for each in op.fastest if each not in _OVERLAPPING or self._device.shared_bytes > _ROOMY_BYTES]
+        preferred = [tuned(op.variant(each), self._device.description, self.precision) for each in names]
         return [each for each in preferred if self.precision in each.precisions and not self._why_not(each)]
 
     def _why_not(self, variant: Variant) -> str | None:

@@ -1,0 +1,83 @@
+"""`fastest` on cards that are not at hand: what it chooses under their limits, and whether their code is right."""
+
+import dataclasses
+from functools import cache
+
+import numpy as np
+import pytest
+
+import gpt2lab
+from gpt2lab.model._model import Model
+from gpt2lab.model._planner import Planner
+from gpt2lab.model._settings import Settings
+from gpt2lab.model._weights import Weights
+from gpt2lab.runtime._devices import gpu
+from gpt2lab.runtime._target import Target
+
+SMALL = gpt2lab.Config(layers=2, heads=2, width=128, context=96, vocabulary=203)
+IDS = np.random.default_rng(0).integers(203, size=(2, 90))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "matmul", "attention"),
+    [
+        ("sm_75", "mma", "flash"),  # a T4 still gets its tensor cores
+        ("sm_80", "rasterized", "flash"),
+        ("sm_86", "rasterized", "flash"),
+        ("sm_89", "rasterized", "flash"),
+        ("sm_90a", "wgmma", "flash_hopper"),
+        ("sm_120", "rasterized", "flash"),
+    ],
+)
+def test_fastest_takes_the_best_rungs_that_a_card_has(architecture, matmul, attention):
+    plan = Planner(Settings("float16"), gpt2lab.Config(), Target(architecture)).plan()
+    assert (plan.prefill["matmul"], plan.prefill["attention"]) == (matmul, attention)
+    assert plan.batch_decode["matvec"] == "batched"
+
+
+@pytest.mark.parametrize(("architecture", "message"), [("sm_89", "sm_90 or later"), ("sm_120", "no GPU after sm_90")])
+def test_choosing_wgmma_for_another_card_says_why_not(architecture, message):
+    with pytest.raises(gpt2lab.LabError, match=message):
+        Planner(Settings("float16").changed(None, {"matmul": "wgmma"}), gpt2lab.Config(), Target(architecture))
+
+
+def posing_as(target):
+    """This GPU with the target's limits. Kernels are compiled for the target, and the driver translates their PTX."""
+    from gpt2lab.runtime._cuda import Cuda
+
+    @cache
+    def as_ptx(kernel):
+        assert f".target {target.architecture}" in kernel.ptx
+        return dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
+
+    class Posing(Cuda):
+        def load(self, kernel):
+            return super().load(as_ptx(kernel))
+
+    device = Posing()
+    device.description, device.capability = target.description, target.capability
+    device.architecture, device.shared_bytes = target.architecture, min(target.shared_bytes, device.shared_bytes)
+    device.multiprocessors = min(target.multiprocessors, device.multiprocessors)
+    return device
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "sm_89"])
+def test_another_cards_whole_plan_is_right_on_this_one(architecture):
+    target = Target(architecture)
+    if gpu().capability < target.capability:
+        pytest.skip(f"this GPU cannot run the PTX of {target.description}")
+    expected = gpt2lab.random_model(SMALL, device="cpu")
+    model = Model(Weights(expected._weights.checkpoint, posing_as(target)), Settings("float16"))
+    np.testing.assert_allclose(model.logits(IDS), expected.logits(IDS), atol=3e-2, rtol=0)
+    assert model.perplexity(IDS[0]) == pytest.approx(expected.perplexity(IDS[0]), rel=1e-3)
+    for prompts in [IDS[0]], [[1, 2], [3], [4, 5, 6]]:
+        got, wanted = ([row.tokens for row in each.generate(prompts, 4, temperature=0)] for each in (model, expected))
+        assert got == wanted
+
+
+@pytest.mark.parametrize(("architecture", "longest"), [("sm_80", 64), ("sm_90a", 40)])
+def test_only_a_short_prompt_goes_through_matvec(architecture, longest):
+    planner = Planner(Settings("float16"), gpt2lab.Config(), Target(architecture))
+    assert [planner.linear_op(rows, decoding=False) for rows in (longest, longest + 1)] == ["matvec", "matmul"]
+    assert planner.linear_op(64, decoding=True) == "matvec"
