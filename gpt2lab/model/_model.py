@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from gpt2lab._errors import LabError
+from gpt2lab._host_memory import check_room
 from gpt2lab.model import _generation, _inputs, _scoring
+from gpt2lab.model._batches import frees_memory, in_parts, row_bytes, rows_that_fit
 from gpt2lab.model._generation import Stream
 from gpt2lab.model._inputs import Ids, Prompt
 from gpt2lab.model._plan import Plan
 from gpt2lab.model._planner import Planner
-from gpt2lab.model._scoring import DeviceLogits, Prefill
+from gpt2lab.model._prefill import DeviceLogits, Prefill
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
 
@@ -45,24 +47,37 @@ class Model:
         """
         return Model(self._weights, self._settings.changed(preset, settings))
 
+    @frees_memory
     def logits(self, ids: Ids | Sequence[Ids]) -> np.ndarray:
-        """float32 logits: (T, V) for a list of ids, and (B, T, V) for rows of them."""
-        return self.forward(ids).numpy()
-
-    def forward(self, ids: Ids | Sequence[Ids]) -> DeviceLogits:
-        """The work of `logits`, with the result left on the device."""
-        tokens = _inputs.token_array(ids, self.config.vocabulary)
-        if tokens.ndim > 2 or tokens.size == 0:
-            raise LabError(f"Expected ids of shape (T,) or (B, T), with at least one token, not {tokens.shape}.")
-        _inputs.check_fits(tokens.shape[-1], self.config.context)
+        """float32 logits: (T, V) for a list of ids, and (B, T, V) for rows of them, in parts if the device is small."""
+        tokens, V = _inputs.token_rows(ids, self.config), self.config.vocabulary
         rows = np.atleast_2d(tokens)
-        if self._prefill is None or self._prefill.shape != rows.shape:
-            self._prefill = None  # frees the old activations before the new are allocated
-            self._prefill = Prefill(self._weights, self._planner, rows.shape)
-        head, logits = self._prefill.start(rows)
-        head.program.run()
-        return DeviceLogits(self._weights.device, logits, (*tokens.shape, self.config.vocabulary))
+        check_room("These logits", 4 * tokens.size * V, "Use a smaller batch, or perplexity if it is scores you need.")
+        result, T = np.empty((*rows.shape, V), np.float32), rows.shape[1]
 
+        def fill(part: slice) -> None:
+            self.forward(rows[part])._copy_to(result[part])
+
+        in_parts(len(rows), rows_that_fit(self._weights.device, T, self._row_bytes(T)), fill)
+        return result.reshape(*tokens.shape, V)
+
+    @frees_memory
+    def forward(self, ids: Ids | Sequence[Ids]) -> DeviceLogits:
+        """The work of `logits`, with the result left on the device, which must have room for all of it."""
+        tokens, device = _inputs.token_rows(ids, self.config), self._weights.device
+        rows = np.atleast_2d(tokens)
+        # The activations are kept for the next call of this shape, but only by a call that succeeds.
+        prefill, self._prefill = self._prefill, None
+        if prefill is None or prefill.shape != rows.shape:
+            prefill = None  # frees the old activations before the new are allocated
+            needed, fix = len(rows) * self._row_bytes(rows.shape[1]), "Use a smaller batch, or logits, which splits it."
+            check_room("This forward pass", needed, fix, device.memory_bytes, device.description)
+            prefill = Prefill(self._weights, self._planner, rows.shape)
+        logits = prefill.logits(tokens)
+        self._prefill = prefill
+        return logits
+
+    @frees_memory
     def perplexity(self, text: Prompt, stride: int | None = None) -> float:
         """Of a str or its ids, in windows of the full context that start `stride` tokens apart.
 
@@ -71,6 +86,7 @@ class Model:
         ids = _inputs.sequence(text, self._weights.checkpoint)
         return _scoring.perplexity(self._weights, self._planner, ids, stride)
 
+    @frees_memory
     def generate(
         self,
         prompt: Any,
@@ -108,3 +124,6 @@ class Model:
             raise LabError("stream takes one prompt. For a batch, use generate, or make a stream for each prompt.")
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
         return Stream(self._weights, self._planner, _inputs.request(self._weights.checkpoint, [prompt], *options))
+
+    def _row_bytes(self, tokens: int) -> int:
+        return row_bytes(self.config, self.precision, tokens=tokens, logits=tokens)
