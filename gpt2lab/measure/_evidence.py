@@ -15,6 +15,8 @@ TIMELINES = (
     ("baseline", "prefill", 1, 256),
     ("fastest", "prefill", 1, 256),
     ("fastest", "prefill", 4, 1024),
+    ("unfused", "prefill", 4, 1024),
+    ("mma.sync", "prefill", 4, 1024),
     ("fastest", "decode", 1, 256),
     ("graph", "decode", 1, 256),
 )

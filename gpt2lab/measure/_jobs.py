@@ -51,6 +51,8 @@ class Job:
     def why_not_on(self, device: Device) -> str | None:
         if self.kind == "decode_study":
             return why_no_study(device)
+        if self.key.startswith("mma.sync "):  # a timeline to set beside Hopper's. On other cards it is `fastest`
+            return why_not_on(variant("matmul", "wgmma"), device)
         return why_not_on(self.trials[0].variant, device) if self.trials else None
 
 

@@ -28,6 +28,10 @@ class _Inventory(Pass):
         shape = OPS[name].shape(sizes)
         self.uses.append((self._planner.kernel(name, shape), shape))
 
+    def _absorbing(self, op: str | None, rows: int) -> Variant | None:
+        """No benchmark stands for the epilogues that absorb a whole op, so that op counts as a kernel of its own."""
+        return None
+
 
 def modelled_times(
     model: Model, recording: Recording, batch: int, tokens: int, position: int

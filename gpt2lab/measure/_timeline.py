@@ -16,6 +16,11 @@ from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._program import Program
 
 _DEFAULTS = {"prefill": (4, 1024), "decode": (1, 256)}  # batch and tokens
+_UNDONE: dict[str, dict[str, Any]] = {
+    "graph": {"decoder": "graph"},  # whose step is launches, where the megakernel's is stages
+    "unfused": {"fuse": False},
+    "mma.sync": {"matmul": "rasterized", "attention": "flash"},  # what an A100 takes
+}
 _REPEATS = 5
 _MEGAKERNEL = ": decoder/megakernel"
 
@@ -97,8 +102,8 @@ def timeline(model: Model, phase: str = "prefill", *, batch: int | None = None, 
 
 
 def model_named(model: Model, name: str) -> Model:
-    """A preset, or "graph": `fastest` with that decoder, whose step is launches where the megakernel's is stages."""
-    return model.using("fastest", decoder="graph") if name == "graph" else model.using(name)
+    """A preset, or `fastest` with something undone."""
+    return model.using("fastest", **_UNDONE[name]) if name in _UNDONE else model.using(name)
 
 
 def spans_from(labels: Sequence[str], runs: Sequence[Sequence[float]]) -> tuple[Span, ...]:
