@@ -1,5 +1,6 @@
 """GPT-2's forward pass, written once over ops: for prefill and decode, on every device."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,13 @@ class StoredLogits(NamedTuple):
     width: int = 0
 
 
+class _PendingNorm(NamedTuple):
+    """A LayerNorm of x that the product after it will do."""
+
+    name: str
+    x: Array
+
+
 class Pass:
     """Adds ops to its `program`; nothing runs until that does. When `decoding`, tokens follow those in a cache."""
 
@@ -31,6 +39,9 @@ class Pass:
         self._weights = weights.in_precision(planner.precision)
         self._config = weights.checkpoint.config
         self._planner, self._decoding = planner, decoding
+        # In a decode step, a matvec may prefetch the weights of the next.
+        products = [f"{layer}.{role}" for layer in range(self._config.layers) for role in ("qkv", "proj", "up", "down")]
+        self._upcoming = dict(pairwise([*products, "head"])) if decoding and weights.device.runs_kernels else {}
 
     def layers(self, tokens: Array, starts: Array, T: int, cache: KVCache | None = None) -> Array:
         """The residual stream, (B T, C), of the T tokens from each row's start. Both stay on the device."""
@@ -39,7 +50,7 @@ class Pass:
         arrays = {"x": x, "tokens": tokens, "starts": starts, "wte": self._weights["wte"], "wpe": self._weights["wpe"]}
         self.op("embed", "embed", arrays, B=B, T=T, S=S, C=config.width, V=config.vocabulary)
 
-        normed = self.norm("0.norm1", x)
+        normed = self._norm_for_product("0.norm1", x)
         for layer in range(config.layers):
             cached = cache.layers[layer] if cache else {}
             qkv = self._qkv(f"{layer}.qkv", normed, cached, B, T, S)
@@ -105,7 +116,7 @@ class Pass:
         label = label.rpartition(".")[2]  # without the layer's number
         add_op(self.program, op, planner.kernel(name, shape), planner.precision, arrays, shape, label, helpers)
 
-    def _qkv(self, name: str, normed: Array, cached: dict[str, Array], B: int, T: int, S: int) -> Array:
+    def _qkv(self, name: str, normed: Array | _PendingNorm, cached: dict[str, Array], B: int, T: int, S: int) -> Array:
         """A prompt's keys and values also go to the cache. A decode step's attention stores its own."""
         if self._decoding or not cached:
             return self._linear(name, normed)
@@ -129,19 +140,22 @@ class Pass:
         self.op("attention", "attention", {"y": y, "qkv": qkv}, **sizes, **mask)
         return y
 
-    def _add_and_norm(self, name: str, branch: Array, x: Array, norm: str) -> Array:
+    def _add_and_norm(self, name: str, branch: Array, x: Array, norm: str) -> Array | _PendingNorm:
         """Add a linear layer of `branch` to the residual stream x, and return the LayerNorm of the sum."""
         matmul = self._absorbing("layernorm", len(x))
         if not (matmul and fusions.can_normalize(matmul, len(x), x.shape[1], self.program.device.multiprocessors)):
-            return self.norm(norm, self._linear(name, branch, residual=x))
+            return self._norm_for_product(norm, self._linear(name, branch, residual=x))
         arrays = {"normed": self._buffer("normed", *x.shape), "y": x, "x": branch}
         arrays |= {"gain": self._weights[f"{norm}.gain"], "shift": self._weights[f"{norm}.bias"]}
         self._fusion(name, matmul, fusions.residual_and_norm, arrays, epsilon=self._config.epsilon)
         return arrays["normed"]
 
-    def _linear(self, name: str, x: Array, gelu: bool = False, residual: Array | None = None) -> Array:
+    def _norm_for_product(self, name: str, x: Array) -> Array | _PendingNorm:
+        return _PendingNorm(name, x) if self._planner.folds_norm(len(x), self._decoding) else self.norm(name, x)
+
+    def _linear(self, name: str, x: Array | _PendingNorm, gelu: bool = False, residual: Array | None = None) -> Array:
         """x W^T + bias, then GELU or an add to `residual`: in the product's epilogue if it can, else as a kernel."""
-        M, N = len(x), len(self._weights[f"{name}.bias"])
+        M, N = len(x.x if isinstance(x, _PendingNorm) else x), len(self._weights[f"{name}.bias"])
         planner, role = self._planner, name.rpartition(".")[2]
         if planner.fuses(planner.kernel(planner.linear_op(M, self._decoding), {"M": M})):
             y = self._buffer(role, M, N) if residual is None else residual
@@ -159,9 +173,14 @@ class Pass:
             return residual
         return y
 
-    def _product(self, name: str, y: Array, x: Array, **options: Any) -> None:
-        (M, K), N = x.shape, y.shape[1]
+    def _product(self, name: str, y: Array, x: Array | _PendingNorm, **options: Any) -> None:
         arrays = {"y": y, "x": x, "w": self._weights[f"{name}.weight"], "bias": self._weights[f"{name}.bias"]}
+        if isinstance(x, _PendingNorm):
+            gain, shift = self._weights[f"{x.name}.gain"], self._weights[f"{x.name}.bias"]
+            arrays |= {"x": x.x, "gain": gain, "shift": shift, "epsilon": self._config.epsilon}
+        if name in self._upcoming:
+            arrays["upcoming"] = self._weights[f"{self._upcoming[name]}.weight"]
+        (M, K), N = arrays["x"].shape, y.shape[1]
         self.op(name, self._planner.linear_op(M, self._decoding), arrays, M=M, N=N, K=K, **options)
 
     def _absorbing(self, op: str | None, rows: int) -> Variant | None:

@@ -79,6 +79,22 @@ def one_block_per_run_of_keys(call: Call) -> None:
     )
 
 
+def one_ring_per_warp(call: Call) -> None:
+    blocks, ring_bytes = call.B * call.H, call.STAGES * call.KEYS * call.D * 4
+    # A block that has a multiprocessor to itself may take more of it.
+    alone = blocks <= call.multiprocessors and 2 * call.WARPS * ring_bytes < call._program.device.shared_bytes - 8192
+    warps = 2 * call.WARPS if alone else call.WARPS
+    call.launch(
+        "decode_attention",
+        blocks,
+        (32, warps),
+        *(call.y, call.keys, call.values, call.qkv, call.starts),
+        *(call.S, call.H, *window_and_sinks(call, call.S)),
+        shared_bytes=warps * ring_bytes,
+        defines={"HEAD_SIZE": call.D, "WARPS": warps},
+    )
+
+
 DECODE_ATTENTION = Op(
     name="decode_attention",
     summary="Append T new tokens a row to a KV cache with room for S, and let them attend to it.",
@@ -99,6 +115,7 @@ DECODE_ATTENTION = Op(
         {"B": 3, "T": 3, "S": 33, "H": 2, "D": 16, "ragged": True, "data": "negative"},
         {"B": 2, "T": 1, "S": 600, "H": 1, "D": 64, "ragged": True, "data": "outliers"},
         {"B": 2, "T": 2, "S": 100, "H": 1, "D": 16, "ragged": True, "window": 40, "sinks": 4},
+        {"B": 3, "T": 1, "S": 100, "H": 2, "D": 16, "ragged": True, "window": 40, "sinks": 4, "data": "negative"},
     ],
     real_shapes={
         "batch 1": {"B": 1, "T": 1, "S": 256, "H": 12, "D": 64},
@@ -122,6 +139,17 @@ DECODE_ATTENTION = Op(
             alignment=16,
             launch=one_block_per_run_of_keys,
         ),
+        Variant(
+            name="staged",
+            idea="Copy the old keys to shared memory before the query exists, and score them on tensor cores.",
+            parent="split",
+            parameters={"WARPS": (4, 2, 8), "KEYS": (32, 16), "STAGES": (2, 3, 4)},
+            precisions=("float16",),
+            min_arch=80,
+            constraints=(one_of("D", 16, 32, 64), one_of("T", 1)),
+            alignment=16,
+            launch=one_ring_per_warp,
+        ),
     ],
-    fastest=("split", "naive"),
+    fastest=("staged", "split", "naive"),
 )

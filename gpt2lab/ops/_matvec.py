@@ -2,8 +2,13 @@
 
 from gpt2lab.ops._call import Call, blocks_for
 from gpt2lab.ops._linear import LINEAR, real_shapes
+from gpt2lab.ops._matvec_tiling import tiling
 from gpt2lab.ops._op import Op
-from gpt2lab.ops._variant import Variant, multiple_of
+from gpt2lab.ops._variant import Constraint, Variant, multiple_of
+from gpt2lab.runtime._device import Array
+
+_WIDEST_NORM = 1024  # a wider row's weights, with the gain in them, would not fit in a warp's registers
+_PREFETCH_BYTES = 8 << 20
 
 
 def one_warp_per_output(call: Call) -> None:
@@ -25,6 +30,44 @@ def warps_split_the_sum(call: Call) -> None:
     )
 
 
+def warps_normalize_too(call: Call) -> None:
+    """A model may add a LayerNorm of x to the call, as its `gain`, `shift` and `epsilon`. x is then float32."""
+    normalizes = hasattr(call, "gain")
+    norm = (call.gain, call.shift) if normalizes else (call.bias, call.bias)
+    columns = call.NORM_OUTPUTS if normalizes else 1  # which share the work of the LayerNorm
+    call.launch(
+        "matvec",
+        (blocks_for(call.N, call.WARPS * columns), call.M),
+        (32, call.WARPS),
+        *(call.y, call.x, call.w, call.bias, *norm, *_upcoming(call), call.N, getattr(call, "epsilon", 0.0)),
+        defines={"DEPTH": call.K, "OUTPUTS": columns, "NORMALIZES": int(normalizes)},
+    )
+
+
+def can_normalize(variant: Variant, width: int) -> bool:
+    """`normed` can, and so can an edited copy that still has that part."""
+    return variant.launch is warps_normalize_too and "NORMALIZES" in (variant.source or "") and width <= _WIDEST_NORM
+
+
+def one_block_per_multiprocessor(call: Call) -> None:
+    tiles = tiling(call.M, call.N, call.K, call.WARPS, call._program.device)
+    call.launch(
+        "matvec",
+        tiles.grid(call.M, call.N),
+        (32, tiles.warps),
+        *(call.y, call.x, call.w, call.bias, *_upcoming(call), call.M, call.N),
+        shared_bytes=tiles.shared_bytes,
+        defines=tiles.defines,
+    )
+
+
+def _upcoming(call: Call) -> tuple[Array, int]:
+    """A model adds the weights of a later product to the call, for the kernel to prefetch. With how many bytes."""
+    if not hasattr(call, "upcoming"):
+        return call.w, 0
+    return call.upcoming, min(call.upcoming.nbytes, _PREFETCH_BYTES) // 16 * 16
+
+
 MATVEC = Op(
     name="matvec",
     summary="The same product as matmul, for the few rows of a decode step.",
@@ -34,6 +77,7 @@ MATVEC = Op(
         {"M": 1, "N": 65, "K": 8},
         {"M": 33, "N": 65, "K": 104, "epilogue": "gelu", "data": "outliers"},
         {"M": 3, "N": 7, "K": 768, "epilogue": "residual"},
+        {"M": 18, "N": 21, "K": 2064, "epilogue": "residual"},
         {"M": 17, "N": 2201, "K": 40, "logits": True},
     ],
     real_shapes=real_shapes(1) | real_shapes(32, ", batch 32"),
@@ -59,6 +103,27 @@ MATVEC = Op(
             fuses=True,
             launch=warps_split_the_sum,
         ),
+        Variant(
+            name="normed",
+            idea="In a model, each warp does the LayerNorm before it for itself, and prefetches the next weights.",
+            parent="warp",
+            parameters={"WARPS": (6, 4, 8), "NORM_OUTPUTS": (4, 2, 3, 6)},
+            constraints=(multiple_of("K", 8),),
+            alignment=16,
+            fuses=True,
+            launch=warps_normalize_too,
+        ),
+        Variant(
+            name="staged",
+            idea="One block a multiprocessor has its weights on the chip before the kernel that makes x has ended.",
+            parent="batched",
+            parameters={"WARPS": (12, 8)},
+            precisions=("float16",),
+            constraints=(multiple_of("K", 8), Constraint("K to be at most 8192", lambda shape: shape["K"] <= 8192)),
+            alignment=16,
+            fuses=True,
+            launch=one_block_per_multiprocessor,
+        ),
     ],
-    fastest=("batched", "warp"),
+    fastest=("staged", "batched", "normed", "warp"),
 )

@@ -80,16 +80,36 @@ def greedy(call: Call) -> None:
 
 
 def draw(call: Call) -> None:
-    # A temperature of 0 keeps the best token alone. Others are held to where float32 has their inverse.
-    top_k = 1 if call.temperature == 0 else min(call.top_k or call.V, call.V)
-    inverse_temperature = 1 / min(max(call.temperature, 1e-30), 1e30)
+    top_k = 1 if call.temperature == 0 else min(call.top_k or call.V, call.V)  # 0 keeps the best token alone
     call.launch(
         "sample",
         call.B,
         _THREADS,
-        *(*_operands(call), inverse_temperature, top_k, call.top_p, call.seed % 2**64),
+        *(*_operands(call), _inverse_temperature(call), top_k, call.top_p, call.seed % 2**64),
         defines={"PER_THREAD": blocks_for(call.V, _THREADS)},
     )
+
+
+def race_in_heats(call: Call) -> None:
+    blocks = blocks_for(call.V, call.THREADS * call.PER_THREAD)
+    heats = call.scratch("heats", (call.B, blocks, 3), np.float32)
+    arrivals = call.scratch("arrivals", (call.B,), np.uint32, zeroed=True)
+    call.launch(
+        "sample",
+        (call.B, blocks),
+        call.THREADS,
+        *(call.tokens, call.positions, heats, arrivals, call.logits, call.S, call.V, call.P),
+        *(call.temperature == 0, _inverse_temperature(call), call.seed % 2**64),
+    )
+
+
+def _inverse_temperature(call: Call) -> float:
+    """The temperature is held to where float32 has its inverse."""
+    return 1 / min(max(call.temperature, 1e-30), 1e30)
+
+
+def _has_no_cut(shape: Shape) -> bool:
+    return shape["temperature"] == 0 or ((shape["top_k"] or shape["V"]) >= shape["V"] and shape["top_p"] == 1)
 
 
 def _number(value: object) -> float:
@@ -141,6 +161,20 @@ SAMPLE = Op(
             parent="argmax",
             launch=draw,
         ),
+        Variant(
+            name="rejection",
+            idea="Bound top-k by the threads' maxima; for top-p, race first, and race again if the winner is cut.",
+            parent="threshold",
+            launch=draw,
+        ),
+        Variant(
+            name="spread",
+            idea="With no cut, run the race in heats, on many blocks a row.",
+            parent="threshold",
+            parameters={"THREADS": (256, 128, 512), "PER_THREAD": (8, 4, 16)},
+            constraints=(Constraint("a temperature of 0, or neither top-k nor top-p", _has_no_cut),),
+            launch=race_in_heats,
+        ),
     ],
-    fastest=("argmax", "threshold"),
+    fastest=("argmax", "spread", "rejection"),
 )

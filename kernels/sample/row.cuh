@@ -11,9 +11,10 @@ __device__ inline int token_of(int slot) {
 
 // The padding after the V real logits holds zeros, which would beat a row of negative ones.
 __device__ inline void load_row(Row& row, const float* logits, int V, int P) {
+  const float* own = logits + size_t(blockIdx.x) * P + threadIdx.x;
 #pragma unroll
   for (int slot = 0; slot < PER_THREAD; ++slot) {
-    row[slot] = token_of(slot) < V ? logits[size_t(blockIdx.x) * P + token_of(slot)] : MINUS_INFINITY;
+    row[slot] = token_of(slot) < V ? own[slot * THREADS] : MINUS_INFINITY;
   }
 }
 
