@@ -19,7 +19,7 @@ from gpt2lab.runtime._devices import gpu, why_no_gpu
 Changes = dict[str, Any]  # keywords of Model.using
 
 _TOKENS = 256  # the baseline takes seconds for 4 x 1024, and there are dozens like it to time
-_LEAST_ROOM, _MOST_STEPS = 16, 32  # for decode steps after the prompt; the most are one launch of the megakernel
+_LEAST_ROOM, _MOST_STEPS = 16, 32  # for decode steps after the prompt
 _SLOW_MICROSECONDS = 20_000  # what takes longer is long enough to time once
 
 OPS_TIMED = tuple(name for name in MODEL_OPS if name != "classifier")  # which serves only perplexity

@@ -140,12 +140,11 @@ def changes_to_try(sizing: Sizing) -> dict[str, dict[str, int]]:
         "a ring of 4 slots": {"MOST_SLOTS": 4},
         "no early weights in registers": {"EARLY_CHUNKS": 0},
         "one slot in flight": {"IN_FLIGHT": 1},
+        "no limit on copies in flight": {"IN_FLIGHT": 256},
         "tiles of 64 keys": {"KEYS": 64},
         "half the SMs": {"MOST_BLOCKS": sizing.blocks // 2},
         "the stopwatch on": {"STOPWATCH": 1},
     }
-    if sizing.variant.settings["IN_FLIGHT"] < sizing.slots:
-        changes["no limit on copies in flight"] = {"IN_FLIGHT": sizing.slots}
     if sizing.device.capability in (90, 100):  # any other card runs the portable form, which never pauses
         pauses = [name for name in sizing.variant.settings if name.startswith("PAUSE")]
         changes |= {"no pause before reading mail": dict.fromkeys(pauses, 0), "the portable form": {"PORTABLE": 1}}

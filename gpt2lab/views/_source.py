@@ -97,7 +97,12 @@ def _definition(name: str, lines: list[tuple[str, str]]) -> range:
     """Its lines, with the comment above it, if it starts and ends in the first column. Empty if there is none."""
     texts = [text for _, text in lines]
     opening = re.compile(rf"struct (alignas\(\d+\) )?{re.escape(name)}\b|\w[^=(]*\b{re.escape(name)}\(")
-    start = next((index for index, text in enumerate(texts) if opening.match(text)), len(texts))
+    # A kernel's name may follow its launch bounds, and on the next line.
+    heads = [
+        re.sub(r"__launch_bounds__\(.*?\)", "", text + following) if text.startswith('extern "C"') else text
+        for text, following in zip(texts, [*texts[1:], ""], strict=True)
+    ]
+    start = next((index for index, head in enumerate(heads) if opening.match(head)), len(texts))
     end = next((index for index in range(start, len(texts)) if texts[index].startswith("}")), -1)
     while start > 0 and texts[start - 1].startswith(("//", "template")):
         start -= 1

@@ -1,4 +1,5 @@
 import json
+import types
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from gpt2lab.measure._plain import to_plain
 from gpt2lab.measure._stopwatch import from_notes
 from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
 from gpt2lab.runtime._target import Target
-from tests.measure.fake_gpu import NAME, made_up_notes
+from tests.measure.fake_gpu import CEILINGS, NAME, made_up_notes, outline
 
 H100 = Sizing(gpt2lab.Config(), Target("sm_90a"))
 STAGES = ["embed", "qkv", "attention", "sample"]
@@ -49,6 +50,27 @@ def test_each_form_is_another_kernel_that_fits():
 
 def test_the_floor_counts_the_matrices_and_the_cache():
     assert least_bytes(gpt2lab.Config(), 256) == 2 * (12 * 12 * 768**2 + 50257 * 768) + 256 * 36_864
+
+
+def test_each_form_has_its_own_time_and_a_wrong_one_has_none(monkeypatch):
+    def time_decode(model, *_, top_k=0, **__):
+        return 100 + model._planner.megakernel.slots + top_k if model.plan.decoder == "megakernel" else 500
+
+    replacements = {
+        "time_decode": time_decode,
+        "_logits": lambda model: np.arange(9.0) * (2 if model._settings.megakernel.settings["KEYS"] == 64 else 1),
+        "decode_program": lambda *_: types.SimpleNamespace(steps=[None] * 88),
+        "live_ceilings": lambda: CEILINGS,
+        "gpu": lambda: H100.device,
+    }
+    for name in "compile_models_ahead", "time_handoffs", "read_stopwatch", *replacements:
+        monkeypatch.setattr(_decode_study, name, replacements.get(name, lambda *_, **__: None))
+    result = _decode_study.study(outline(gpt2lab.Config()), progress=False)
+    forms = {form.name: form for form in result.forms}
+    assert forms["a ring of 2 slots"].microseconds == 102 and result.decoders["graph"] == 500
+    assert forms["tiles of 64 keys"].microseconds is None and "logits differ" in forms["tiles of 64 keys"].failure
+    assert result.sampling["with top-k 50"] - 50 == result.sampling["greedy"] == result.decoders["megakernel"]
+    assert result.floor_microseconds == pytest.approx(85.5, abs=0.1)
 
 
 def test_with_no_gpu_it_is_the_recorded_one(path, monkeypatch):

@@ -150,7 +150,8 @@ def test_bad_input_is_refused(tiny, call, message):
 def test_the_larger_sizes_take_the_tuned_kernels(size):
     config = dataclasses.replace(gpt2lab.Config.named(size), layers=2, vocabulary=203)
     model, expected = (gpt2lab.random_model(config, device=device) for device in ("cuda", "cpu"))
-    assert (model.plan.prefill["attention"], model.plan.batch_decode["matvec"]) == ("flash", "batched")
+    assert model.plan.prefill["attention"] in ("flash", "flash_hopper")
+    assert model.plan.batch_decode["matvec"] == "batched"
     assert_close(model.logits(IDS), expected.logits(IDS), model)
     for prompts in [[1, 2]], [[1, 2], [3], [4, 5, 6]]:
         got, wanted = ([row.tokens for row in each.generate(prompts, 3, seed=0)] for each in (model, expected))

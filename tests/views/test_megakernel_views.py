@@ -70,6 +70,7 @@ def test_bad_arguments_are_named(study):
 
 def test_a_kernel_file_is_shown_whole_or_in_part():
     assert "#pragma once" in views.source("megakernel/ring.cuh").text
+    assert "__launch_bounds__" in views.source("megakernel/decode.cu", only="decode").text.splitlines()[1]
     part = views.source("megakernel/decode.cu", only="Patience").text
     assert "From megakernel/patience.cuh" in part and "#pragma once" not in part
 
