@@ -240,7 +240,7 @@ def _attention_exhibits() -> list[Exhibit]:
         Exhibit(
             "Attention on Hopper, with each idea undone",
             tuple(
-                _trial("attention/flash_hopper", **undone)
+                _trial("attention/flash_hopper").with_settings(undone)
                 for undone in ({}, {"OVERLAP": 0}, {"SLACK": 0}, {"BLOCKS": 2}, {"BLOCKS": 1})
             ),
             speed=("TFLOP/s",),
