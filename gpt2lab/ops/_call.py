@@ -1,5 +1,6 @@
 """One use of an op: what a variant's `launch` function is given."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ class Call:
         self._values = {**arrays, **shape, **variant.settings}
         self._program, self._variant, self._label, self._helpers = program, variant, label, helpers
         self._defines = {"Real": C_TYPES[precision], **op.defines(shape), **variant.settings}
+        self._cooperative = False
         self.precision = precision
         self.multiprocessors = program.device.multiprocessors
 
@@ -60,11 +62,16 @@ class Call:
         all_defines = {**self._defines, **(defines or {})}
         compiled = compile_kernel(variant.source or "", kernel, device.architecture, file, all_defines)
         launch = checked_launch(device, compiled, grid, block, arguments, shared_bytes, constants, variant.alignment)
+        launch = dataclasses.replace(launch, cooperative=self._cooperative)
         self._program.add_launch(f"{self._label}: {variant.op}/{variant.name}", launch)
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
         """Memory between the kernels of one call. `zeroed` clears it once: the kernels must leave it zero."""
         return self._program.buffer(f"{self._variant.op} {name}", shape, dtype, zeroed=zeroed)
+
+    def _cooperate(self) -> None:
+        """The blocks of the launches that follow wait for each other, so the driver must start them all at once."""
+        self._cooperative = True
 
     def _tensor_map(self, array: Array, box: tuple[int, ...]) -> TensorMap:
         """An argument that lets the copy engine move tiles shaped like `box` to or from an array or a view of one."""

@@ -18,6 +18,8 @@ from gpt2lab.runtime._program import Program
 Fusion = Callable[[Call], None]
 
 _JOIN_THREADS = 64
+_NORM_PARCELS = 1  # most of what residual_and_norm writes leaves from the ring, so a longer ring serves it better
+_NORM_COLUMNS = 192  # a wider strip leaves too few registers for its gains and shifts
 _PANEL = 32  # the floats in a row of 128 bytes
 
 
@@ -68,20 +70,21 @@ def losses(call: Call) -> None:
 
 def can_normalize(variant: Variant, M: int, N: int, multiprocessors: int) -> bool:
     """Whether `residual_and_norm` can serve: every block has one whole tile, which its ring can hold in float32."""
-    tiles = wgmma.tiling(variant.settings, M, N, 2, multiprocessors)
+    tiles = wgmma.tiling(variant.settings, M, N, 2, multiprocessors, _NORM_PARCELS)
     down = blocks_for(M, tiles.rows * tiles.cluster) * tiles.cluster
     at_once = down * N == tiles.blocks * tiles.columns and tiles.blocks <= multiprocessors
     panels = tiles.stages * ((tiles.rows + tiles.columns) // tiles.rows)
-    fits = tiles.rows == 64 * tiles.consumers and tiles.columns <= min(_PANEL * panels, 192)
+    fits = tiles.rows == 64 * tiles.consumers and tiles.columns <= min(_PANEL * panels, _NORM_COLUMNS)
     return at_once and fits and N % tiles.columns == 0
 
 
 def residual_and_norm(call: Call) -> None:
     """The product is added to y, and `normed` gets y's LayerNorm, with its `gain`, `shift` and `epsilon`."""
-    tiles = wgmma.tiling_of(call, call.N, 2)
+    tiles = wgmma.tiling_of(call, call.N, 2, _NORM_PARCELS)
     across = call.N // tiles.columns
     boxes = call.scratch("mailboxes", (across, tiles.blocks * tiles.rows), np.uint64, zeroed=True)
     outputs = wgmma.parcels_of(call, call.normed), wgmma.parcels_of(call, call.y), boxes
     inputs = call._tensor_map(call.y, (tiles.rows, _PANEL)), call.gain, call.shift, *wgmma.inputs(call, tiles)
     sizes = call.M, call.N, call.K, call.epsilon
+    call._cooperate()
     wgmma.start(call, "residual_and_norm", tiles, *outputs, *inputs, *sizes, FUSION=5, ACROSS=across)

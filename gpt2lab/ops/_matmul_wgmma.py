@@ -58,8 +58,10 @@ class Tiling:
         return self.stages * self.stage_bytes + self.parcels * self.parcel_bytes + _BARRIER_BYTES
 
 
-def tiling(settings: Mapping[str, int], M: int, N: int, out_bytes: int, multiprocessors: int) -> Tiling:
-    """`out_bytes` is the size of an element of y."""
+def tiling(
+    settings: Mapping[str, int], M: int, N: int, out_bytes: int, multiprocessors: int, parcels: int = 2
+) -> Tiling:
+    """`out_bytes` is the size of an element of y. The ring leaves room for at least `parcels` parcels a warp."""
     _check(settings)
     fitting = [(rows, columns) for rows, columns in _TILES if columns * out_bytes % _ROW_BYTES == 0]
     tiles = [(settings["BLOCK_M"] or rows, settings["BLOCK_N"] or columns) for rows, columns in fitting]
@@ -83,13 +85,14 @@ def tiling(settings: Mapping[str, int], M: int, N: int, out_bytes: int, multipro
             f"A consumer of matmul/wgmma has registers for {_MOST_SUMS * _WARPGROUP:,} sums, so {consumers} cannot "
             f"hold a tile of {rows} x {columns}. Choose a smaller BLOCK_M or BLOCK_N."
         )
-    room = _SHARED_BYTES - _BARRIER_BYTES - 2 * 4 * consumers * _PARCEL_ROWS * _ROW_BYTES  # two parcels a warp
+    room = _SHARED_BYTES - _BARRIER_BYTES - parcels * 4 * consumers * _PARCEL_ROWS * _ROW_BYTES
     stages = settings["STAGES"] or min(room // ((rows + columns) * _ROW_BYTES), _MOST_STAGES)
     return Tiling(rows, columns, stages, consumers, pingpong, cluster, blocks)
 
 
-def tiling_of(call: Call, N: int, out_bytes: int) -> Tiling:
-    return tiling({name: getattr(call, name) for name in PARAMETERS}, call.M, N, out_bytes, call.multiprocessors)
+def tiling_of(call: Call, N: int, out_bytes: int, parcels: int = 2) -> Tiling:
+    settings = {name: getattr(call, name) for name in PARAMETERS}
+    return tiling(settings, call.M, N, out_bytes, call.multiprocessors, parcels)
 
 
 def persistent_tiles(call: Call) -> None:

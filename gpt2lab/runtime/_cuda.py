@@ -36,6 +36,13 @@ class Cuda(Device):
         self.l2_bytes: int = self.properties["l2CacheSize"]
         self._loaded: dict[Kernel, tuple[Any, Any]] = {}
         self._enter()
+        memory_clock, clock = self.attribute("MEMORY_CLOCK_RATE"), self.attribute("CLOCK_RATE")
+        self.peak_bytes_a_cycle = 2 * memory_clock * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 / clock
+
+    def attribute(self, name: str) -> int:
+        """The driver's CU_DEVICE_ATTRIBUTE_`name`. CUDA 13's table of properties has no clock rates."""
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_result(driver.cuDeviceGetAttribute(key, _result(driver.cuDeviceGet(self._index)))))
 
     @property
     def memory_bytes(self) -> int:
@@ -172,15 +179,17 @@ def _configuration(launch: Launch) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
     config.sharedMemBytes = launch.shared_bytes
-    if launch.cooperative or launch.overlaps:
-        attribute = driver.CUlaunchAttribute()
-        if launch.cooperative:
-            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-            attribute.value.cooperative = 1
-        else:
-            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+    attributes = []
+    if launch.cooperative:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attributes[-1].value.cooperative = 1
+    if launch.overlaps:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes[-1].value.programmaticStreamSerializationAllowed = 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

@@ -151,6 +151,7 @@ __device__ inline void multiply(const TensorMap& x, const TensorMap& w, const fl
   }
 }
 
+// What every kernel here is declared with. A tensor map stays among the launch's arguments, where the TMA reads it.
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 #define MAP const __grid_constant__ TensorMap
 

@@ -31,8 +31,8 @@ KERNEL qkv_and_cache(MAP y, half* keys, half* values, MAP x, MAP w, const float*
 
 #elif FUSION == 2
 // Logits in half the bytes. GPT-2's lie near -90, where halves are 1/16 apart: too coarse. So each row of a tile is
-// stored less its maximum, which goes to `offsets`, (tiles, M). The likely tokens are then near 0, where halves are
-// fine.
+// stored less its maximum, which goes to `offsets`, (tiles, M). The likely tokens then lie near 0, and keep their
+// digits.
 KERNEL centred_logits(MAP y, float* offsets, MAP x, MAP w, const float* bias, int M, int N, int K) {
   multiply(x, w, bias, M, N, K, [&](Outbox& outbox, Strip& strip, int m, int n) {
 #pragma unroll

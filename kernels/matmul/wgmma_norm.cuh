@@ -1,7 +1,8 @@
 // The end of wgmma.cu for a product that is added to the residual stream: it also makes the LayerNorm that comes next.
 //
 // A row's mean and variance need all ACROSS tiles of that row, and other blocks hold the rest. So this kernel serves
-// only where every block has one tile and all run at once. They then post their statistics to each other.
+// only where every block has one tile, and a cooperative launch runs them all at once. They post their statistics to
+// each other.
 #pragma once
 #include "matmul/wgmma_rows.cuh"
 
@@ -31,7 +32,8 @@ __device__ inline void start_loading_panels(const TensorMap& panels, int2 corner
   }
 }
 
-__device__ inline void add_panels(Strip& strip, int steps) {
+// Adds the old stream to the strip whose corner is [m][n]. The new stream leaves from where the old one lay.
+__device__ inline void add_panels(Strip& strip, const TensorMap& stream, int m, int n, int steps) {
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
     unsigned used = steps + panel / PANELS_A_STAGE;
@@ -45,6 +47,11 @@ __device__ inline void add_panels(Strip& strip, int steps) {
         pair.x = strip[4 * panel + j][2 * part] += pair.x;
         pair.y = strip[4 * panel + j][2 * part + 1] += pair.y;
       }
+    }
+    publish_shared_writes();
+    __syncwarp();  // the parcel is whole before it is sent
+    if (lane_in_warp() == 0) {
+      start_tile_store(stream, &parcel, m, n + 32 * panel);
     }
   }
 }
@@ -137,25 +144,17 @@ KERNEL residual_and_norm(MAP normed, MAP stream, Letter* boxes, MAP panels, cons
   auto refill = [&](unsigned used) { start_loading_panels(panels, Tiles(M, N).corner(0), steps, used); };
   auto finish = [&](Outbox& outbox, Strip& strip, int m, int n) {
     float2 gains[BLOCK_N / 8], shifts[BLOCK_N / 8];
-    Mail mail = {boxes, int(gridDim.x / ACROSS * BLOCK_M), n / BLOCK_N, m};
-    add_panels(strip, steps);
-    Moments moments[2] = {moments_in_tile(strip, 0), moments_in_tile(strip, 1)};
-    mail.post(moments[0], 0);
-    mail.post(moments[1], 1);
-
-    // While the letters travel, the new stream leaves from where the old one lay.
-    publish_shared_writes();
-    __syncwarp();  // the parcels are whole before they are sent
-    if (lane_in_warp() == 0) {
-      for (int panel = 0; panel < PANELS; ++panel) {
-        start_tile_store(stream, panel_in_ring(panel, steps) + m % BLOCK_M / 16, m, n + 32 * panel);
-      }
-    }
 #pragma unroll
     for (int j = 0; j < BLOCK_N / 8; ++j) {
       gains[j] = __ldg(reinterpret_cast<const float2*>(gain + n + 8 * j) + lane_in_warp() % 4);
       shifts[j] = __ldg(reinterpret_cast<const float2*>(shift + n + 8 * j) + lane_in_warp() % 4);
     }
+    add_panels(strip, stream, m, n, steps);
+
+    Mail mail = {boxes, int(gridDim.x / ACROSS * BLOCK_M), n / BLOCK_N, m};
+    Moments moments[2] = {moments_in_tile(strip, 0), moments_in_tile(strip, 1)};
+    mail.post(moments[0], 0);
+    mail.post(moments[1], 1);
     mail.collect(moments);
 
 #pragma unroll

@@ -47,7 +47,9 @@ def kernels_of(model):
     normed = work.norm("final_norm", x)
     work.stored_logits(normed)
     work.losses(normed, ids[0])
-    return [step.launch.kernel for step in work.program.steps]
+    launches = [step.launch for step in work.program.steps]
+    assert all(launch.cooperative == (launch.kernel.name == "residual_and_norm") for launch in launches)
+    return [launch.kernel for launch in launches]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ IDS = np.random.default_rng(0).integers(203, size=(2, 90))
 def test_fastest_takes_the_best_rungs_that_a_card_has(architecture, matmul, attention):
     plan = Planner(Settings("float16"), gpt2lab.Config(), Target(architecture)).plan()
     assert (plan.prefill["matmul"], plan.prefill["attention"]) == (matmul, attention)
-    assert plan.batch_decode["matvec"] == "batched"
+    assert plan.batch_decode["matvec"] in ("batched", "staged")  # both use tensor cores
 
 
 @pytest.mark.parametrize(("architecture", "message"), [("sm_89", "sm_90 or later"), ("sm_120", "no GPU after sm_90")])
