@@ -1,6 +1,5 @@
 """GPT-2's forward pass, written once over ops: for prefill and decode, on every device."""
 
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,9 +38,6 @@ class Pass:
         self._weights = weights.in_precision(planner.precision)
         self._config = weights.checkpoint.config
         self._planner, self._decoding = planner, decoding
-        # In a decode step, a matvec may prefetch the weights of the next.
-        products = [f"{layer}.{role}" for layer in range(self._config.layers) for role in ("qkv", "proj", "up", "down")]
-        self._upcoming = dict(pairwise([*products, "head"])) if decoding and weights.device.runs_kernels else {}
 
     def layers(self, tokens: Array, starts: Array, T: int, cache: KVCache | None = None) -> Array:
         """The residual stream, (B T, C), of the T tokens from each row's start. Both stay on the device."""
@@ -178,8 +174,6 @@ class Pass:
         if isinstance(x, _PendingNorm):
             gain, shift = self._weights[f"{x.name}.gain"], self._weights[f"{x.name}.bias"]
             arrays |= {"x": x.x, "gain": gain, "shift": shift, "epsilon": self._config.epsilon}
-        if name in self._upcoming:
-            arrays["upcoming"] = self._weights[f"{self._upcoming[name]}.weight"]
         (M, K), N = arrays["x"].shape, y.shape[1]
         self.op(name, self._planner.linear_op(M, self._decoding), arrays, M=M, N=N, K=K, **options)
 

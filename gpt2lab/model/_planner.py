@@ -16,8 +16,8 @@ from gpt2lab.runtime._device import Device
 _MATVEC_ROWS = 64  # up to here, reading the weights is the cost, and a matvec beats a matmul
 _WGMMA_ROWS = 40  # but a prompt of more rows is faster on wgmma, which has small tiles and fewer launches
 _WARP_ROWS = 2  # up to here, tensor cores have nothing to add
-# These are tuned for overlapping launches, and for room in shared memory for several kernels, as an H100 has.
-_OVERLAPPING, _ROOMY_BYTES = ("normed", "staged"), 200_000
+_ROOMY_BYTES = 200_000  # of shared memory: room for several kernels at once, as an H100 has
+_ONE_WAVE_WIDTH = 768  # up to here, a layer's matrix fits on such a chip beside the one before it
 _STEP_OPS = ("matvec", "decode_attention", "sample")  # these serve only a decode step, and the megakernel has its own
 
 
@@ -25,6 +25,7 @@ class Planner:
     def __init__(self, settings: Settings, config: Config, device: Device) -> None:
         self._settings, self._config, self._device = settings, config, device
         self._baseline = settings.preset == "baseline"
+        self._roomy = device.shared_bytes > _ROOMY_BYTES
         self.chosen = dict(settings.chosen)
         self.window, self.sinks, self.alignment = settings.window, settings.sinks or 0, settings.alignment
         for variant in self.chosen.values():
@@ -45,7 +46,11 @@ class Planner:
         if op == "sample":  # the only op whose choice depends on the call
             candidates = [variant for variant in candidates if not why_not_at(variant, shape)] or candidates
         if op == "matvec" and shape["M"] <= _WARP_ROWS:
-            candidates = [variant for variant in candidates if variant.name in ("normed", "warp")] or candidates
+            suited = ("normed", "warp") if shape["M"] == 1 else ("staged", "warp")
+            candidates = [variant for variant in candidates if variant.name in suited] or candidates
+        if op == "layernorm" and self._roomy and shape["M"] <= _MATVEC_ROWS and op not in self.chosen:
+            # So few rows get a multiprocessor each.
+            candidates = [each.replace(WARPS=1) if each.name == "warp" else each for each in candidates]
         return candidates[0] if candidates else None
 
     def linear_op(self, rows: int, decoding: bool) -> str:
@@ -73,7 +78,7 @@ class Planner:
         if not (decoding and self.fuse) or "layernorm" in self.chosen or self.linear_op(rows, decoding) != "matvec":
             return False
         variant = self.kernel("matvec", {"M": rows})
-        return variant is not None and rows <= _WARP_ROWS and can_normalize(variant, self._config.width)
+        return variant is not None and rows == 1 and can_normalize(variant, self._config.width)
 
     def plan(self) -> Plan:
         prefill = self._phase("attention", self._config.context + _MATVEC_ROWS, decoding=False)
@@ -122,9 +127,15 @@ class Planner:
             return []
         if self._baseline and name != "sample":
             return [op.variants[0]]
-        names = [each for each in op.fastest if each not in _OVERLAPPING or self._device.shared_bytes > _ROOMY_BYTES]
+        names = [each for each in op.fastest if self._suits(name, each)]
         preferred = [tuned(op.variant(each), self._device.description, self.precision) for each in names]
         return [each for each in preferred if self.precision in each.precisions and not self._why_not(each)]
+
+    def _suits(self, op: str, name: str) -> bool:
+        """Some variants win only where one kernel can load its operands while the one before it still runs."""
+        if name not in ("normed", "staged"):
+            return True
+        return self._roomy and (op != "matvec" or self._config.width <= _ONE_WAVE_WIDTH)
 
     def _why_not(self, variant: Variant) -> str | None:
         """Why the variant cannot serve this model on this device, or None if it can."""

@@ -11,6 +11,8 @@ from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, window_and_
 from gpt2lab.ops._op import Op, choice
 from gpt2lab.ops._variant import Shape, Variant, one_of
 
+_PARTS_BYTES = 8192  # of shared memory, for the warps' softmaxes
+
 
 def reference(
     y: np.ndarray,
@@ -80,18 +82,20 @@ def one_block_per_run_of_keys(call: Call) -> None:
 
 
 def one_ring_per_warp(call: Call) -> None:
-    blocks, ring_bytes = call.B * call.H, call.STAGES * call.KEYS * call.D * 4
-    # A block that has a multiprocessor to itself may take more of it.
-    alone = blocks <= call.multiprocessors and 2 * call.WARPS * ring_bytes < call._program.device.shared_bytes - 8192
-    warps = 2 * call.WARPS if alone else call.WARPS
+    blocks, tile_bytes = call.B * call.H, 4 * call.KEYS * call.D
+    warps, stages = call.WARPS, call.STAGES
+    # A block that has a multiprocessor to itself takes more warps, each with fewer tiles, if there is room for them.
+    more, fewer = min(4 * warps, 16), blocks_for(stages, 2)
+    if blocks <= call.multiprocessors and more * fewer * tile_bytes < call._program.device.shared_bytes - _PARTS_BYTES:
+        warps, stages = more, fewer
     call.launch(
         "decode_attention",
         blocks,
         (32, warps),
         *(call.y, call.keys, call.values, call.qkv, call.starts),
         *(call.S, call.H, *window_and_sinks(call, call.S)),
-        shared_bytes=warps * ring_bytes,
-        defines={"HEAD_SIZE": call.D, "WARPS": warps},
+        shared_bytes=warps * stages * tile_bytes,
+        defines={"HEAD_SIZE": call.D, "WARPS": warps, "STAGES": stages},
     )
 
 
@@ -143,7 +147,7 @@ DECODE_ATTENTION = Op(
             name="staged",
             idea="Copy the old keys to shared memory before the query exists, and score them on tensor cores.",
             parent="split",
-            parameters={"WARPS": (4, 2, 8), "KEYS": (32, 16), "STAGES": (2, 3, 4)},
+            parameters={"WARPS": (4, 2, 8), "KEYS": (16, 32), "STAGES": (4, 2, 3)},
             precisions=("float16",),
             min_arch=80,
             constraints=(one_of("D", 16, 32, 64), one_of("T", 1)),

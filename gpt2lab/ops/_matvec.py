@@ -5,10 +5,8 @@ from gpt2lab.ops._linear import LINEAR, real_shapes
 from gpt2lab.ops._matvec_tiling import tiling
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._variant import Constraint, Variant, multiple_of
-from gpt2lab.runtime._device import Array
 
 _WIDEST_NORM = 1024  # a wider row's weights, with the gain in them, would not fit in a warp's registers
-_PREFETCH_BYTES = 8 << 20
 
 
 def one_warp_per_output(call: Call) -> None:
@@ -39,7 +37,7 @@ def warps_normalize_too(call: Call) -> None:
         "matvec",
         (blocks_for(call.N, call.WARPS * columns), call.M),
         (32, call.WARPS),
-        *(call.y, call.x, call.w, call.bias, *norm, *_upcoming(call), call.N, getattr(call, "epsilon", 0.0)),
+        *(call.y, call.x, call.w, call.bias, *norm, call.N, getattr(call, "epsilon", 0.0)),
         defines={"DEPTH": call.K, "OUTPUTS": columns, "NORMALIZES": int(normalizes)},
     )
 
@@ -55,17 +53,10 @@ def one_block_per_multiprocessor(call: Call) -> None:
         "matvec",
         tiles.grid(call.M, call.N),
         (32, tiles.warps),
-        *(call.y, call.x, call.w, call.bias, *_upcoming(call), call.M, call.N),
+        *(call.y, call.x, call.w, call.bias, call.M, call.N),
         shared_bytes=tiles.shared_bytes,
         defines=tiles.defines,
     )
-
-
-def _upcoming(call: Call) -> tuple[Array, int]:
-    """A model adds the weights of a later product to the call, for the kernel to prefetch. With how many bytes."""
-    if not hasattr(call, "upcoming"):
-        return call.w, 0
-    return call.upcoming, min(call.upcoming.nbytes, _PREFETCH_BYTES) // 16 * 16
 
 
 MATVEC = Op(
@@ -105,9 +96,9 @@ MATVEC = Op(
         ),
         Variant(
             name="normed",
-            idea="In a model, each warp does the LayerNorm before it for itself, and prefetches the next weights.",
+            idea="In a model, each warp does the LayerNorm before it for itself, with the gain folded into its weights.",
             parent="warp",
-            parameters={"WARPS": (6, 4, 8), "NORM_OUTPUTS": (4, 2, 3, 6)},
+            parameters={"WARPS": (8, 4, 6), "NORM_OUTPUTS": (3, 2, 4)},
             constraints=(multiple_of("K", 8),),
             alignment=16,
             fuses=True,

@@ -1,5 +1,5 @@
-// Bytes that a decode step reads once: the weights, and the KV cache. On Hopper they can be fetched ahead of their use,
-// and marked so that L2 drops them first. Earlier cards do a plain copy.
+// Bytes that a decode step reads once: the weights, and the KV cache. On Hopper they are marked, so that L2 drops them
+// first. Earlier cards do a plain copy.
 #pragma once
 #include "common/copy.cuh"
 
@@ -19,18 +19,5 @@ __device__ inline void start_last_copy(half* target, const half* source, bool ex
                : "memory");
 #else
   start_copy(target, source, exists);
-#endif
-}
-
-// One thread of each block calls this. Together they ask L2 to fetch an array, and nobody waits for it.
-__device__ inline void prefetch_share(const void* array, unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-  unsigned blocks = gridDim.x * gridDim.y * gridDim.z;
-  unsigned share = (bytes / blocks / 128 + 1) * 128;
-  unsigned first = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * share;
-  if (first < bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(array) + first),
-                 "r"(min(share, bytes - first)));
-  }
 #endif
 }

@@ -7,7 +7,6 @@
 #include "common/overlap.cuh"
 #include "common/pack.cuh"
 #include "common/reduce.cuh"
-#include "common/streaming.cuh"
 
 #if NORMALIZES
 using In = float;
@@ -52,8 +51,8 @@ __device__ inline float row_sum(Term term) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-    matvec(Out* y, const In* x, const Real* w, const float* bias, const float* gain, const float* shift,
-           const Real* upcoming, unsigned upcoming_bytes, int N, float epsilon) {
+    matvec(Out* y, const In* x, const Real* w, const float* bias, const float* gain, const float* shift, int N,
+           float epsilon) {
   let_next_kernel_start();
   int lane = threadIdx.x % 32;
   size_t m = blockIdx.y;
@@ -82,8 +81,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
       }
     }
   }
-  if (lane == 0 && threadIdx.y == 0) {
-    prefetch_share(upcoming, upcoming_bytes);
+  if (first >= N) {  // standing here, it also keeps the compiler from moving the wait above the work so far
+    return;
   }
 
   wait_for_previous_kernel();  // which writes x

@@ -6,6 +6,7 @@
 // IN_REGISTERS, and a long one's stay in shared memory.
 #include "common/epilogue.cuh"
 #include "common/overlap.cuh"
+#include "common/pack.cuh"
 #include "matvec/staging.cuh"
 
 constexpr int COLUMNS = 8 * COLUMN_TILES;
@@ -24,27 +25,39 @@ __device__ inline uint4 load_eight(const half* row, int round) {
 // A pair of elements that this thread finishes. Pairs are counted in the order in which they lie in shared memory.
 struct Pair {
   int index;
-  size_t offset;  // in y
+  int offset;  // in y, from the patch's first row
   bool exists[2];
   float biases[2];
   Out olds[2];
 
   __device__ void place(int turn, int m, int n, const float* bias, int M, int N) {
     index = (turn * WARPS + threadIdx.y) * 32 + threadIdx.x;
-    int row = m + index / 32 / COLUMN_TILES * 8 + threadIdx.x / 4;
+    int row = index / 32 / COLUMN_TILES * 8 + threadIdx.x / 4;
     int column = n + index / 32 % COLUMN_TILES * 8 + threadIdx.x % 4 * 2;
-    offset = size_t(row) * N + column;
+    offset = row * N + column;
     for (int i = 0; i < 2; ++i) {
-      exists[i] = index < PAIRS && blockIdx.z == 0 && row < M && column + i < N;
+      exists[i] = index < PAIRS && blockIdx.z == 0 && m + row < M && column + i < N;
       biases[i] = exists[i] ? bias[column + i] : 0.0f;
+    }
+  }
+
+  __device__ void store(Out* y, float2 sum, int N) const {
+    Pack<2, Out> results = {finish(sum.x, biases[0], olds[0]), finish(sum.y, biases[1], olds[1])};
+    if (N % 2 == 0 && exists[0]) {
+      store_pack(y + offset, results);
+      return;
+    }
+    for (int i = 0; i < 2; ++i) {
+      if (exists[i]) {
+        y[offset + i] = results.at[i];
+      }
     }
   }
 };
 
 // The launch function rations the registers, so that the next kernel finds room.
 extern "C" __global__ void CLUSTER __maxnreg__(REGISTERS)
-    matvec(Out* y, const half* x, const half* w, const float* bias, const half* upcoming, unsigned upcoming_bytes,
-           int M, int N) {
+    matvec(Out* y, const half* x, const half* w, const float* bias, int M, int N) {
   extern __shared__ __align__(128) half weights[];
   __shared__ Handover<PAIRS> handover;
   let_next_kernel_start();
@@ -52,6 +65,7 @@ extern "C" __global__ void CLUSTER __maxnreg__(REGISTERS)
   int row_blocks = (M + 16 * ROW_TILES - 1) / (16 * ROW_TILES);
   int m = blockIdx.x % row_blocks * 16 * ROW_TILES;
   int n = blockIdx.x / row_blocks * COLUMNS;
+  y += size_t(m) * N;
   x += blockIdx.z * LENGTH;
   w += blockIdx.z * LENGTH;
 
@@ -62,9 +76,6 @@ extern "C" __global__ void CLUSTER __maxnreg__(REGISTERS)
   }
   // Rows and columns past the end repeat the last, and are never stored.
   stage_rows<COLUMNS, LENGTH, STRIDE>(weights, [&](int j) { return w + size_t(min(n + j, N - 1)) * DEPTH; });
-  if (lane == 0 && threadIdx.y == 0) {
-    prefetch_share(upcoming, upcoming_bytes);
-  }
   handover.open();
 
   auto staged = [&](int round, int j) { return load_eight(weights + (8 * j + lane / 4) * STRIDE, round); };
@@ -124,12 +135,7 @@ extern "C" __global__ void CLUSTER __maxnreg__(REGISTERS)
         sum.x += of_warp[warp][pair.index].x;
         sum.y += of_warp[warp][pair.index].y;
       }
-      sum = handover.join(pair.index, sum);
-      for (int i = 0; i < 2; ++i) {
-        if (pair.exists[i]) {
-          y[pair.offset + i] = finish(i == 0 ? sum.x : sum.y, pair.biases[i], pair.olds[i]);
-        }
-      }
+      pair.store(y, handover.join(pair.index, sum), N);
     }
   }
 }
