@@ -20,7 +20,8 @@ def test_every_switch_reaches_the_plan_and_the_time(gpt2):
     baseline = board.times["baseline"]
     assert board.times["yours"] == baseline and baseline.origin == "modelled"
     for name, switch in board._switches.items():
-        switch.index = len(switch.options) - (2 if name == "decoder" else 1)  # the megakernel would bring float16
+        # The last of these two would bring float16, and so change the prefill.
+        switch.value = {"decoder": "graph", "decode_attention": "split"}.get(name, switch.options[-1][1])
         if name == "alignment":
             assert board.figure is None and "needs a GPU" in board._status.value
         else:
