@@ -65,4 +65,5 @@ def _requirement(extras: str) -> str:
     if "vcs_info" not in origin:
         return f"gpt2lab{extras} @ {origin['url']}"
     scheme, commit = origin["vcs_info"]["vcs"], origin["vcs_info"].get("commit_id")
-    return f"gpt2lab{extras} @ {scheme}+{origin['url']}" + (f"@{commit}" if commit else "")
+    url = origin["url"].replace("file:///", "file://localhost/", 1)  # an older pip refuses git+file with no host
+    return f"gpt2lab{extras} @ {scheme}+{url}" + (f"@{commit}" if commit else "")

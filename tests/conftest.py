@@ -14,7 +14,8 @@ def pytest_runtest_makereport(item):
     """With no NVRTC, as on a Mac, a test that fails for want of it is skipped."""
     report = yield
     reason = report.failed and why_no_compiler()
-    if reason and reason[:20] in report.longreprtext + report.capstdout + report.capstderr:
+    said = report.longreprtext + report.capstdout + report.capstderr if reason else ""
+    if reason and (reason[:20] in said or "ships no PTX" in said):
         report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], f"needs NVRTC: {reason}")
     return report
 

@@ -6,6 +6,7 @@ import pytest
 from gpt2lab import _install
 from gpt2lab.cli import _doctor, _lab
 from gpt2lab.runtime._devices import why_no_gpu
+from gpt2lab.runtime._toolkit import why_no_compiler
 
 
 @pytest.fixture
@@ -61,7 +62,8 @@ def test_lab_without_jupyter_says_how_to_install_it(cli, monkeypatch):
 
 def test_doctor_finds_what_works(cli):
     ok = {finding["name"]: finding["ok"] for finding in cli("doctor", "--json").json}
-    assert ok["compiler"] and ok["emulator"]
+    assert ok["emulator"]
+    assert ok["compiler"] == (why_no_compiler() is None)
     assert ok["gpu"] == (why_no_gpu() is None)
 
 
@@ -79,8 +81,11 @@ def test_doctor_names_the_mend_and_goes_on_past_a_fault(cli, monkeypatch):
     ("origin", "target"),
     [
         ({"url": "file:///src/lab"}, "'gpt2lab[cu12] @ file:///src/lab'"),
-        ({"url": "file:///src/lab", "vcs_info": {"vcs": "git"}}, "'gpt2lab[cu12] @ git+file:///src/lab'"),
-        ({"url": "file:///lab", "vcs_info": {"vcs": "git", "commit_id": "a1"}}, "'gpt2lab[cu12] @ git+file:///lab@a1'"),
+        ({"url": "file:///src/lab", "vcs_info": {"vcs": "git"}}, "'gpt2lab[cu12] @ git+file://localhost/src/lab'"),
+        (
+            {"url": "ssh://host/lab", "vcs_info": {"vcs": "git", "commit_id": "a1"}},
+            "'gpt2lab[cu12] @ git+ssh://host/lab@a1'",
+        ),
         ({}, "'PATH/TO/gpt2lab[cu12]'"),
     ],
 )

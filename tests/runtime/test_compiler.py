@@ -8,6 +8,7 @@ from gpt2lab import KernelError
 from gpt2lab._paths import KERNELS
 from gpt2lab.runtime import _compiler
 from gpt2lab.runtime._compiler import compile_kernel
+from gpt2lab.runtime._toolkit import why_no_compiler
 
 SOURCE = '#include "value.cuh"\nextern "C" __global__ void fill(int* out) { *out = VALUE + EXTRA; }'
 
@@ -63,6 +64,7 @@ def test_a_cache_that_cannot_be_written_warns_and_goes_on(build, tmp_path):
         assert "1001" in build().ptx
 
 
+@pytest.mark.skipif(why_no_compiler() is not None, reason="needs NVRTC")
 def test_processes_can_compile_the_same_kernel_at_once(tmp_path):
     code = "import gpt2lab; assert gpt2lab.check(gpt2lab.variant('gelu', 'naive'), 'emulator')"
     environment = os.environ | {"GPT2LAB_CACHE": str(tmp_path)}

@@ -1,11 +1,14 @@
 """What is said of each kind of machine that cannot use its GPU, or cannot compile."""
 
 import sys
+import tomllib
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 from gpt2lab import LabError, _install
+from gpt2lab._paths import KERNELS
 from gpt2lab.cli import _arguments
 from gpt2lab.runtime import _devices, _toolkit
 from gpt2lab.runtime._target import Target
@@ -68,6 +71,14 @@ def test_a_missing_header_is_named_with_the_extra_that_suits_cupy(monkeypatch):
     monkeypatch.setattr(_install, "version_of", {"cupy-cuda13x": "14"}.get)
     with pytest.raises(LabError, match=r"absent\.h is missing.*\[cu13\]"):
         _toolkit.include_folders.__wrapped__()
+
+
+@pytest.mark.parametrize("extra", ["nvrtc", "cu12", "cu13"])
+def test_nvidias_packages_are_asked_for_everywhere_but_on_macos(extra):
+    project = tomllib.loads((KERNELS.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    for requirement in map(Requirement, project["optional-dependencies"][extra]):
+        wanted = [requirement.marker.evaluate({"sys_platform": each}) for each in ("linux", "win32", "darwin")]
+        assert wanted == [True, True, False]
 
 
 def test_an_environment_made_by_uv_is_mended_by_uv(monkeypatch):
