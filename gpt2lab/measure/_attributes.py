@@ -1,22 +1,12 @@
-"""What the driver says of this GPU. CUDA 13's table of properties has no clock rates, so it is asked one at a time."""
+"""What the driver says of this GPU."""
 
-from gpt2lab._errors import LabError
 from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._target import Card
 
 
 def attribute(name: str) -> int:
     """CU_DEVICE_ATTRIBUTE_`name`."""
-    gpu()
-    import cupy
-    from cuda.bindings import driver
-
-    _, device = driver.cuDeviceGet(cupy.cuda.runtime.getDevice())
-    key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    status, value = driver.cuDeviceGetAttribute(key, device)
-    if status != 0:
-        raise LabError(f"The CUDA driver does not tell this GPU's {name} ({status.name}). Update the driver.")
-    return value
+    return gpu().attribute(name)
 
 
 def this_card() -> Card:

@@ -148,6 +148,7 @@ def changes_to_try(sizing: Sizing) -> dict[str, dict[str, int]]:
     if sizing.device.capability in (90, 100):  # any other card runs the portable form, which never pauses
         pauses = [name for name in sizing.variant.settings if name.startswith("PAUSE")]
         changes |= {"no pause before reading mail": dict.fromkeys(pauses, 0), "the portable form": {"PORTABLE": 1}}
+        changes["no pace for the loader"] = {"PACE": 0}
     return {name: each for name, each in changes.items() if not each.items() <= sizing.variant.settings.items()}
 
 

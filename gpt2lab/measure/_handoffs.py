@@ -21,7 +21,7 @@ HANDOFFS = Variant(
     name="handoffs",
     idea="Hand a vector round and round, and do nothing else.",
     source=(KERNELS / "megakernel" / "handoffs.cu").read_text(encoding="utf-8"),
-    parameters={"LENGTH": (768,)},
+    parameters={"LENGTH": (768,), "PAUSE": (300,)},
     launch=lambda call: None,  # it is no op's variant: `relay` below starts it
 )
 _ROUNDS, _CLUSTER = 500, 8
@@ -55,7 +55,8 @@ def time_handoffs() -> dict[str, float]:
 def relay(device: Device, name: str, blocks: int, rounds: int, overlap: bool = False) -> tuple[Program, Array]:
     """A program of that many hand-offs, and the vector in which it leaves their count."""
     words = HANDOFFS.settings["LENGTH"]
-    defines = {"Real": "half", "LENGTH": words, "BLOCKS": blocks, "MOST_LAPS": MEGAKERNEL.settings["MOST_LAPS"]}
+    sizes = {"BLOCKS": blocks, "BULK": int(device.capability >= 90), "MOST_LAPS": MEGAKERNEL.settings["MOST_LAPS"]}
+    defines: dict[str, Any] = {"Real": "half", **HANDOFFS.settings, **sizes}
     kernel = compile_kernel(HANDOFFS.source or "", name, device.architecture, "megakernel/handoffs.cu", defines)
     program = Program(device, overlap=overlap)
     memory = device.empty((4, words), np.float32)

@@ -110,8 +110,6 @@ class Graph(Cached):
 class Megakernel(Recompute):
     """After the prompt, one launch makes a whole run of tokens. The rows of a batch take turns."""
 
-    run_length = 32
-
     def step_program(self) -> Program:
         return self._program_for(1)
 
@@ -120,7 +118,8 @@ class Megakernel(Recompute):
             self._start()
             self._steps_done, steps = 1, steps - 1
         if steps:
-            self._program_for(steps).run()
+            ends = self._lengths.min() + self._steps_done + steps >= self.tokens.shape[1]  # the kernel stops there
+            self._program_for(max(steps, self.run_length) if ends else steps).run()
             self._steps_done += steps
             if self._device.download(self._alarm)[0]:
                 raise KernelError(
@@ -130,6 +129,7 @@ class Megakernel(Recompute):
 
     def _start(self) -> None:
         device, sizing = self._device, self._planner.megakernel
+        self.run_length = 64 if device.has_graphs else 1
         self._cache = KVCache(self._weights, "float16", *self.tokens.shape)
         self._whole_pass(self._cache).run()
         self._kernel = sizing.compile(self._weights.in_precision("float16")["layers"].shape[1])
@@ -137,7 +137,7 @@ class Megakernel(Recompute):
         self._alarm = device.upload(np.zeros(1, np.uint32))
         self.nanoseconds = device.empty((sizing.blocks, len(sizing.stages), MOMENTS), np.uint64)
         self._programs: dict[int, Program] = {}
-        self._program_for(1)  # loads the kernel, within the time to the first token
+        self._program_for(self.run_length)  # loads the kernel, within the time to the first token
 
     def _program_for(self, steps: int) -> Program:
         if steps not in self._programs:

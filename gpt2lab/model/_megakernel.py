@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
 from gpt2lab._paths import KERNELS
 from gpt2lab.model._config import Config
 from gpt2lab.ops._call import blocks_for
@@ -14,7 +12,7 @@ from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._launch import Launch, checked_launch
 
 # These follow the kernel's own constants. It asserts the sizes that are worked out from them.
-_WARPS, _BAND = 8, 64
+_WORKERS = 8
 _LEAST_SLOTS = 2
 MOMENTS = 3
 
@@ -24,11 +22,13 @@ MEGAKERNEL = Variant(
     idea="Make a run of tokens in one launch: stream the weights through a ring, and pass activations by mail.",
     source=(KERNELS / "megakernel" / "decode.cu").read_text(encoding="utf-8"),
     parameters={
-        "KEYS": (128, 64, 96),  # positions in a tile of the cache
-        "IN_FLIGHT": (3, 1, 2, 4, 32),
-        "EARLY_CHUNKS": (12, 0),  # how many 16-byte packs of weights a thread takes before its inputs come
-        "HEAD_KEPT": (0, 1, 2, 3),
-        "CACHE_STAYS": (1, 0),
+        "KEYS": (96, 64, 128),  # positions in a tile of the cache
+        "IN_FLIGHT": (80, 1, 40, 256),  # kilobytes that a loader has asked for, and not yet got
+        "PACE": (100, 0, 90, 110),  # the loaders' top speed in percent of DRAM's peak, or 0 for none
+        "EARLY_CHUNKS": (9, 0),  # 16-byte packs of weights that a thread takes before its inputs come
+        "HEAD_KEPT": (2, 0, 1, 3),  # eighths of the head that should stay in L2
+        "PAUSE": (850, 0),  # cycles before the first look for mail
+        "PAUSE_IDLE": (2900, 0),  # the same, for a block that has no part in the attention
         "MOST_SLOTS": (32, 2, 4, 8),
         "MOST_BLOCKS": (1024,),
         "PORTABLE": (0, 1),
@@ -55,10 +55,15 @@ class Sizing:
             return 'The device "cpu" runs NumPy, not the megakernel. Use device="emulator" to run it with no GPU.'
         if device.capability < self.variant.min_arch:
             return f"The megakernel needs a GPU of sm_80 or later; {device.description} is sm_{device.capability}."
-        if config.head_size not in (16, 32, 64) or config.width % 32 or config.mlp_width % 32:
+        if (
+            config.head_size not in (16, 32, 64)
+            or config.width % 32
+            or config.mlp_width / config.width not in (1, 2, 4)
+        ):
             return (
-                "The megakernel needs heads of 16, 32 or 64, and widths that are multiples of 32. This model has "
-                f'{config.head_size}, {config.width} and {config.mlp_width}. Choose decoder="graph".'
+                "The megakernel needs heads of 16, 32 or 64, a width that is a multiple of 32, and an MLP 1, 2 or 4 "
+                f"times as wide. This model has {config.head_size}, {config.width} and {config.mlp_width}. "
+                'Choose decoder="graph".'
             )
         if self.slots < _LEAST_SLOTS:
             return (
@@ -71,13 +76,13 @@ class Sizing:
     def blocks(self) -> int:
         """One an SM: a block takes all of its shared memory. The cooperative launch checks that they all fit."""
         config = self.config
-        return min(self.device.multiprocessors, config.width, config.mlp_width, self.variant.settings["MOST_BLOCKS"])
+        return min(self.device.multiprocessors, config.width, self.variant.settings["MOST_BLOCKS"])
 
     @property
     def slots(self) -> int:
         """As many as fit, but never a whole token's worth."""
         fitting = (self.device.shared_bytes - self._other_bytes) // self._slot_bytes
-        of_a_token = 4 * self.config.layers + blocks_for(self.config.vocabulary, 8 * self.blocks)
+        of_a_token = 3 * self.config.layers + blocks_for(self.config.vocabulary, 8 * self.blocks)
         return min(fitting, of_a_token, self.variant.settings["MOST_SLOTS"])
 
     @property
@@ -88,7 +93,8 @@ class Sizing:
     def mail_words(self) -> int:
         config = self.config
         parts = blocks_for(config.context, self.variant.settings["KEYS"]) * (config.width + 4 * config.heads)
-        return 2 * (4 * config.width + config.mlp_width + 2 * _WARPS * self.blocks + parts)
+        boxes = config.width, 3 * config.width, config.mlp_width, parts, 2 * self.blocks, 2 * self.blocks * _WORKERS
+        return sum(2 * 32 * blocks_for(words, 32) for words in boxes)
 
     @property
     def stages(self) -> list[str]:
@@ -97,8 +103,8 @@ class Sizing:
 
     def compile(self, layer_bytes: int) -> Kernel:
         config, settings = self.config, self.variant.settings
-        defines = {
-            **settings,
+        defines: dict[str, Any] = {
+            **{name: value for name, value in settings.items() if name != "PACE"},  # which is an argument
             "Real": "half",
             "LAYERS": config.layers,
             "HEADS": config.heads,
@@ -118,18 +124,20 @@ class Sizing:
         return compile_kernel(source, "decode", self.device.architecture, "megakernel/decode.cu", defines)
 
     def launch(self, kernel: Kernel, *arguments: Any) -> Launch:
-        launch = checked_launch(self.device, kernel, self.blocks, 32 * (_WARPS + 1), arguments, self.shared_bytes)
+        speed = self.device.peak_bytes_a_cycle / self.blocks * self.variant.settings["PACE"] / 100
+        arguments = *arguments, round(1024 / speed) if speed else 0
+        launch = checked_launch(self.device, kernel, self.blocks, 32 * (_WORKERS + 2), arguments, self.shared_bytes)
         return dataclasses.replace(launch, cooperative=True)
 
     @property
     def _slot_bytes(self) -> int:
         """With its two barriers."""
-        return 2 * max(8 * (self.config.width + 32), self.variant.settings["KEYS"] * self.config.head_size) + 16
+        return 2 * max(8 * self.config.width + 64, self.variant.settings["KEYS"] * self.config.head_size) + 16
 
     @property
     def _other_bytes(self) -> int:
-        config, float_bytes = self.config, np.dtype(np.float32).itemsize
-        inputs = 2 * blocks_for(config.mlp_width, config.width) * config.width
-        boards = 2 * _WARPS * (_BAND + 2) * float_bytes
-        rows = blocks_for(config.width, self.blocks) + blocks_for(config.vocabulary, self.blocks)
-        return inputs + boards + rows * float_bytes + 256  # and room to align them
+        config = self.config
+        inputs = 2 * (config.mlp_width // config.width) * (config.width + 32)
+        boards = 2 * _WORKERS * (4 * max(32, config.head_size + 4) + 16)
+        rows = 4 * (blocks_for(config.width, self.blocks) + blocks_for(config.vocabulary, self.blocks))
+        return inputs + boards + rows + 256  # and room to align them

@@ -29,6 +29,7 @@ class Device:
     architecture = ""  # what NVRTC compiles for
     shared_bytes = 0  # the most that a block may have
     multiprocessors = 0
+    peak_bytes_a_cycle = 0.0  # from DRAM, in a cycle of an SM; 0 where nothing is timed
 
     @property
     def memory_bytes(self) -> int:

@@ -1,17 +1,20 @@
 // Attention, split as in decode_attention/split.cu: a block owns a tile of one head's keys, a team of D / 8 lanes a key
 // at a time, and a lane 8 of its dimensions. The old keys and values are in registers before the query arrives.
-// The tiles are merged by whoever receives them, on the way into the next product.
+// The sender sees to the new key. The tiles are merged by whoever receives them, on the way into the next product.
 #pragma once
 #include "common/reduce.cuh"
 #include "megakernel/cache.cuh"
 #include "megakernel/linear.cuh"
 
 constexpr int TEAM = D / 8;
-constexpr int TEAMS = WORKERS / TEAM;
-constexpr int OLD = parts_of(KEYS, TEAMS);  // a team has so many keys from the cache, and then perhaps the new one
-constexpr float LOWEST = -1e30f;            // the maximum of no scores. It is finite, so that differences are never NaN
+constexpr int TEAMS = 32 * WORKERS / TEAM;
+constexpr int ROUNDS = parts_of(KEYS, TEAMS);
+constexpr float LOWEST = -1e30f;  // the maximum of no scores. It is finite, so that differences are never NaN
 
-using Rows8 = float[OLD + 1][8];
+// Scores are in powers of 2, for fast_exp2.
+__device__ inline float score_scale() {
+  return 1.4426950409f * rsqrtf(D);
+}
 
 __device__ inline int own_dimension() {
   return threadIdx.x % TEAM * 8;
@@ -22,25 +25,17 @@ __device__ inline int own_key(int round) {
 }
 
 // This lane's part of the tile's keys, or of its values. Past the `count` that exist it is zero.
-__device__ inline void take_old(Rows8& rows, int count, Worker& worker) {
-  const half* slot = worker.ring.take(worker.patience) + own_dimension();
+__device__ inline void read_old(float (&rows)[ROUNDS][8], const half* slot, int count) {
 #pragma unroll
-  for (int round = 0; round < OLD; ++round) {
-    auto pairs = own_key(round) < count ? load_pack<4>(reinterpret_cast<const unsigned*>(slot + own_key(round) * D))
-                                        : Pack<4, unsigned>{};
-    for (int i = 0; i < 8; ++i) {
-      rows[round][i] = float(__ushort_as_half(pairs.at[i / 2] >> i % 2 * 16));
+  for (int round = 0; round < ROUNDS; ++round) {
+    auto* source = reinterpret_cast<const unsigned*>(slot + own_key(round) * D + own_dimension());
+    auto pairs = own_key(round) < count ? load_pack<4>(source) : Pack<4, unsigned>{};
+    for (int i = 0; i < 4; ++i) {
+      float2 pair = __half22float2(reinterpret_cast<const half2&>(pairs.at[i]));
+      rows[round][2 * i] = pair.x;
+      rows[round][2 * i + 1] = pair.y;
     }
   }
-  worker.ring.give_back();
-}
-
-__device__ inline void append(half* row, const float (&eight)[8]) {
-  Pack<4, unsigned> pairs;
-  for (int i = 0; i < 4; ++i) {
-    pairs.at[i] = pack_halves(eight[2 * i], eight[2 * i + 1]);
-  }
-  store_pack(reinterpret_cast<unsigned*>(row + own_dimension()), pairs);
 }
 
 // Combines the lanes that own the same dimensions: one in each team of the warp.
@@ -53,8 +48,8 @@ __device__ inline float over_teams(float value, Combine combine) {
   return value;
 }
 
-// A warp's part is its weighted values, its highest score, and the sum of its weights exp(score - highest).
-__device__ inline void weigh(float (&part)[D + 2], const float (&scores)[OLD + 1], const Rows8& values) {
+// A worker's part is its weighted values, its highest score, and the sum of its weights exp2(score - highest).
+__device__ inline void weigh(float (&part)[D + 4], const float (&scores)[ROUNDS], const float (&values)[ROUNDS][8]) {
   auto add = [](float a, float b) { return a + b; };
   float highest = LOWEST;
   for (float score : scores) {
@@ -63,132 +58,155 @@ __device__ inline void weigh(float (&part)[D + 2], const float (&scores)[OLD + 1
   highest = over_teams(highest, [](float a, float b) { return fmaxf(a, b); });
 
   float sum = 0.0f;
-  float mixed[8] = {};
+  Pack<8, float> mixed = {};
 #pragma unroll
-  for (int round = 0; round <= OLD; ++round) {
+  for (int round = 0; round < ROUNDS; ++round) {
     float weight = fast_exp2(scores[round] - highest);
     sum += weight;
     for (int i = 0; i < 8; ++i) {
-      mixed[i] += weight * values[round][i];
+      mixed.at[i] += weight * values[round][i];
     }
   }
   sum = over_teams(sum, add);
-  for (float& value : mixed) {
+  for (float& value : mixed.at) {
     value = over_teams(value, add);
   }
   if (lane() < TEAM) {
-    for (int i = 0; i < 8; ++i) {
-      part[own_dimension() + i] = mixed[i];
-    }
+    store_pack(&part[own_dimension()], mixed);
   }
   if (lane() == 0) {
-    part[D] = highest;
-    part[D + 1] = sum;
+    store_pack<2, float>(&part[D], {highest, sum});
   }
 }
 
-// Merges the warps' parts, and sends the tile's: its mean value, and the logarithm of its weight.
-__device__ inline void send_part(const PartMail& parts, const CacheTile& tile, const float (&of_warp)[WARPS][D + 2]) {
-  float highest = LOWEST;
+// The workers' side.
+__device__ inline void attend_to_old(const QkvMail& qkv, const Cache& cache, const CacheTile& tile, int position,
+                                     Crew& crew) {
+  float keys[ROUNDS][8];
+  float values[ROUNDS][8];
+  crew.ring.take<2>([&](int i, const half* slot) { read_old(i == 0 ? keys : values, slot, tile.count); },
+                    crew.patience);
+  float scores[ROUNDS];  // they start as the mask
 #pragma unroll
-  for (int other = 0; other < WARPS; ++other) {
-    highest = fmaxf(highest, of_warp[other][D]);
+  for (int round = 0; round < ROUNDS; ++round) {
+    bool visible = is_visible(tile.number * KEYS + own_key(round), position, cache.window, cache.sinks);
+    scores[round] = own_key(round) < tile.count && visible ? 0.0f : MINUS_INFINITY;
   }
-  float mixed = 0.0f;
-  float sum = 0.0f;
+  crew.stopwatch.note(WEIGHTS_HERE);
+
+  int q = tile.head * D + own_dimension();
+  Pack<4, float> query[2];
+  crew.wait_for_mail_time();
+  qkv.receive(query, {q, q + 4}, crew.patience);
+  crew.stopwatch.note(INPUTS_HERE);
+
 #pragma unroll
-  for (int other = 0; other < WARPS; ++other) {
-    float shrink = fast_exp2(of_warp[other][D] - highest);
-    mixed += shrink * of_warp[other][threadIdx.x];
-    sum += shrink * of_warp[other][D + 1];
+  for (int round = 0; round < ROUNDS; ++round) {
+    float sum = 0.0f;
+    for (int i = 0; i < 8; ++i) {
+      sum += query[i / 4].at[i % 4] * keys[round][i];
+    }
+    scores[round] += warp_sum<TEAM>(sum) * score_scale();
   }
-  parts.send(tile.number * PART_WORDS + tile.head * D + threadIdx.x, __fdividef(mixed, sum));
-  if (threadIdx.x < 4) {
-    parts.send(tile.number * PART_WORDS + C + 4 * tile.head + threadIdx.x, highest + __log2f(sum));
+  weigh(crew.next_board().parts[warp()], scores, values);
+  sync_crew();  // every worker's part is there before the sender merges them
+}
+
+// The sender's side. A lane owns two dimensions. The new key, which only the last tile has, is one more part.
+__device__ inline void send_part(const PartMail& parts, const QkvMail& qkv, const CacheTile& tile, Crew& crew) {
+  int d = 2 * lane() % D;
+  bool owns = 2 * lane() < D;
+  bool has_new = tile.count < KEYS;
+  auto index = [&](int which) { return has_new && owns ? which * C + tile.head * D + d : NOWHERE; };
+  Pack<2, float> fresh[3];
+  crew.wait_for_mail_time();
+  qkv.receive(fresh, {index(0), index(1), index(2)}, crew.patience);
+  auto& [query, key, value] = fresh;
+  float score = warp_sum(query.at[0] * key.at[0] + query.at[1] * key.at[1]) * score_scale();
+  score = has_new ? score : LOWEST;
+
+  auto& of_worker = crew.next_board().parts;
+  sync_crew();  // every worker's part is there before they are merged
+  float highest = score;
+#pragma unroll
+  for (int worker = 0; worker < WORKERS; ++worker) {
+    highest = fmaxf(highest, of_worker[worker][D]);
+  }
+  float sum = fast_exp2(score - highest);
+  float mixed[2] = {sum * value.at[0], sum * value.at[1]};
+#pragma unroll
+  for (int worker = 0; worker < WORKERS; ++worker) {
+    float shrink = fast_exp2(of_worker[worker][D] - highest);
+    mixed[0] += shrink * of_worker[worker][d];
+    mixed[1] += shrink * of_worker[worker][d + 1];
+    sum += shrink * of_worker[worker][D + 1];
+  }
+  int first = tile.number * PART_WORDS;
+  if (owns) {
+    parts.send(first + tile.head * D + d, mixed[0]);
+    parts.send(first + tile.head * D + d + 1, mixed[1]);
+  }
+  if (lane() < 2) {
+    parts.send(first + C + 4 * tile.head + lane(), lane() == 0 ? highest : sum);
+  }
+
+  // The loader reads these for the next token. The ring is shorter than a token's work, so it cannot do so early.
+  if (has_new && owns) {
+    *reinterpret_cast<unsigned*>(tile.keys + tile.count * D + d) = pack_halves(key.at[0], key.at[1]);
+    *reinterpret_cast<unsigned*>(tile.values + tile.count * D + d) = pack_halves(value.at[0], value.at[1]);
+#if BULK
+    asm volatile("fence.proxy.async.global;" ::: "memory");  // the copy engine sees ordinary stores only after this
+#endif
   }
 }
 
 __device__ inline void attend(PartMail& parts, const QkvMail& qkv, const Cache& cache, int layer, int position,
-                              Worker& worker) {
+                              Crew& crew) {
   parts.next_turn();
+  crew.pause = PAUSE * 3 / 4;  // few blocks look for the query, so it comes sooner
+  int pause = PAUSE_IDLE;      // a block with no tile has to sit the whole stage out
   cache.for_own_tiles(layer, position, [&](const CacheTile& tile) {
-    int first = tile.number * KEYS;
-    int count = min(position - first, KEYS);
-    bool has_new = count < KEYS && threadIdx.x < TEAM;  // the first team, in the last tile
-    Rows8 keys;
-    Rows8 values;
-    take_old(keys, count, worker);
-    take_old(values, count, worker);
-    float scores[OLD + 1];  // in powers of 2. They start as the mask
-#pragma unroll
-    for (int round = 0; round < OLD; ++round) {
-      bool counts = own_key(round) < count && is_visible(first + own_key(round), position, cache.window, cache.sinks);
-      scores[round] = counts ? 0.0f : MINUS_INFINITY;
+    if (crew.is_sender) {
+      send_part(parts, qkv, tile, crew);
+    } else {
+      attend_to_old(qkv, cache, tile, position, crew);
     }
-    scores[OLD] = has_new ? 0.0f : MINUS_INFINITY;
-    worker.stopwatch.note(WEIGHTS_HERE);
-
-    int q = tile.head * D + own_dimension();
-    auto if_new = [&](int index) { return has_new ? index : NOWHERE; };
-    Pack<4, float> fresh[6];  // the query, the new key and the new value
-    qkv.receive(fresh, {q, q + 4, if_new(C + q), if_new(C + q + 4), if_new(2 * C + q), if_new(2 * C + q + 4)},
-                worker.patience);
-    memcpy(keys[OLD], &fresh[2], sizeof(keys[OLD]));
-    memcpy(values[OLD], &fresh[4], sizeof(values[OLD]));
-    worker.stopwatch.note(INPUTS_HERE);
-
-#pragma unroll
-    for (int round = 0; round <= OLD; ++round) {
-      float sum = 0.0f;
-      for (int i = 0; i < 8; ++i) {
-        sum += fresh[i / 4].at[i % 4] * keys[round][i];
-      }
-      scores[round] += warp_sum<TEAM>(sum) * (1.4426950409f * rsqrtf(D));
-    }
-    auto& of_warp = worker.next_board().parts;
-    weigh(of_warp[warp()], scores, values);
-    sync_workers();  // every warp's part is there before they are merged
-    if (threadIdx.x < D) {
-      send_part(parts, tile, of_warp);
-    }
-
-    // The loader reads these for the next token. The ring is shorter than a token's work, so it cannot do so early.
-    if (has_new) {
-      append(tile.keys + count * D, keys[OLD]);
-      append(tile.values + count * D, values[OLD]);
-#if BULK
-      asm volatile("fence.proxy.async.global;" ::: "memory");  // the copy engine sees ordinary stores only after this
-#endif
-    }
+    pause = PAUSE;
   });
-  worker.stopwatch.note(OUTPUTS_SENT);
+  crew.expect_mail_in(pause);
+  crew.stopwatch.note(OUTPUTS_SENT);
 }
 
-// A source of inputs: the mean of the tiles' mean values, by their weights. It waits for AT_ONCE tiles at a time.
-__device__ inline auto merged(const PartMail& parts, VisibleKeys tiles, Worker& worker) {
-  return [&parts, tiles, &worker](Inputs<C>& inputs) {
+// A source of inputs: the tiles' parts, merged as the online softmax merges. It waits for AT_ONCE tiles at a time.
+__device__ inline auto merged(const PartMail& parts, VisibleKeys tiles, Crew& crew) {
+  return [&parts, tiles, &crew](Inputs<C>& inputs) {
     constexpr int AT_ONCE = 4;
 #pragma unroll
-    for (int p = 0; p < PANEL_PACKS; ++p) {
+    for (int p = 0; p < LINE_PACKS; ++p) {
       int column = inputs.columns[p];
       float highest = LOWEST;
       float sum = 0.0f;
       Pack<4, float> mixed = {};
       for (int first = 0; first < tiles.count; first += AT_ONCE) {
-        int indices[2 * AT_ONCE];
+        int of_values[AT_ONCE];
+        int of_weights[AT_ONCE];
         for (int t = 0; t < AT_ONCE; ++t) {
           bool exists = column != NOWHERE && first + t < tiles.count;
-          indices[t] = exists ? tiles[first + t] * PART_WORDS + column : NOWHERE;
-          indices[AT_ONCE + t] = exists ? tiles[first + t] * PART_WORDS + C + column / D * 4 : NOWHERE;
+          of_values[t] = exists ? tiles[first + t] * PART_WORDS + column : NOWHERE;
+          of_weights[t] = exists ? tiles[first + t] * PART_WORDS + C + column / D * 4 : NOWHERE;
         }
-        Pack<4, float> got[2 * AT_ONCE];
-        parts.receive(got, indices, worker.patience);
+        Letters<AT_ONCE, 4> values(parts, of_values);
+        Letters<AT_ONCE, 2> weights(parts, of_weights);
+        crew.wait_for_mail_time();
+        crew.patience.wait_until([&] {
+          values.look();
+          weights.look();
+          return values.have_come() & weights.have_come();
+        });
 
-        float logarithms[AT_ONCE];
         float before = highest;
         for (int t = 0; t < AT_ONCE; ++t) {
-          logarithms[t] = first + t < tiles.count ? got[AT_ONCE + t].at[0] : MINUS_INFINITY;
-          highest = fmaxf(highest, logarithms[t]);
+          highest = fmaxf(highest, first + t < tiles.count ? weights.value(t, 0) : LOWEST);
         }
         float shrink = fast_exp2(before - highest);
         sum *= shrink;
@@ -196,10 +214,10 @@ __device__ inline auto merged(const PartMail& parts, VisibleKeys tiles, Worker& 
           value *= shrink;
         }
         for (int t = 0; t < AT_ONCE; ++t) {
-          float weight = fast_exp2(logarithms[t] - highest);
-          sum += weight;
+          shrink = fast_exp2(fminf(weights.value(t, 0) - highest, 0.0f));  // a tile that does not exist is all zeros
+          sum += shrink * weights.value(t, 1);
           for (int i = 0; i < 4; ++i) {
-            mixed.at[i] += weight * got[t].at[i];
+            mixed.at[i] += shrink * values.value(t, i);
           }
         }
       }

@@ -9,6 +9,7 @@ struct CacheTile {
   half* values;
   int head;
   int number;  // among its head's tiles
+  int count;   // of its keys from earlier tokens
 };
 
 struct Cache {
@@ -32,7 +33,7 @@ struct Cache {
       int head = index % H;
       if (number < seen.sink_count || number >= seen.window_start) {
         size_t offset = layer * layer_stride + (size_t(head) * S + number * KEYS) * D;
-        work(CacheTile{keys + offset, values + offset, head, number});
+        work(CacheTile{keys + offset, values + offset, head, number, min(position - number * KEYS, KEYS)});
       }
     }
   }

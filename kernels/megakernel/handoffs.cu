@@ -62,6 +62,7 @@ extern "C" __global__ void by_mail(float* y, Mailbox<LENGTH>::Storage* words, in
   __shared__ __align__(16) float gathered[2][LENGTH];
   Relay relay{gathered};
   Mailbox<LENGTH> mailbox{*words};
+  Timer timer;
   Patience patience;
   float value = 0.0f;
   for (int round = 0; round < rounds; ++round) {
@@ -69,6 +70,8 @@ extern "C" __global__ void by_mail(float* y, Mailbox<LENGTH>::Storage* words, in
     if (relay.sends) {
       mailbox.send(relay.own, value);
     }
+    timer.restart();
+    timer.wait(PAUSE);
     Pack<4, float> received[1];
     mailbox.receive(received, {int(4 * threadIdx.x)}, patience);
     value = relay.next_value(round, received[0]);

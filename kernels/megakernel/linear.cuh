@@ -1,42 +1,36 @@
-// y = W x + bias, for this block's rows of W. The warps split the sum over K, so each waits only for its own inputs.
+// y = W x + bias, for this block's rows of W. The workers split the sum over K, so each waits only for its own inputs.
 // While those are on their way, the weights move from the ring into registers. When they arrive, all that is left to
-// do is a few mma instructions, one barrier, and a sum over the warps.
+// do is a few mma instructions, one barrier, and the sender's sum over the workers.
 #pragma once
-#include "megakernel/worker.cuh"
+#include "megakernel/crew.cuh"
 
-// Of each panel a warp owns CHUNKS adjacent chunks of 32 columns. Its lanes fetch those inputs in packs of four.
-constexpr int CHUNKS = parts_of(C, 32 * WARPS);
-constexpr int PANEL_PACKS = parts_of(8 * CHUNKS, 32);
+// Of every line, a worker owns CHUNKS adjacent chunks of 32 columns. Its lanes fetch those inputs in packs of four.
+constexpr int CHUNKS = parts_of(C, 32 * WORKERS);
+constexpr int LINE_PACKS = parts_of(8 * CHUNKS, 32);
 
-template <int K>
-__device__ inline bool has_column(int panel, int column) {
-  constexpr bool always = K % C == 0 && 32 * CHUNKS * WARPS == C;
-  return always || (column < C && panel * C + column < K);
-}
-
-// The inputs that one lane fetches.
+// The inputs that one lane fetches. The sender's lanes have none.
 template <int K>
 struct Inputs {
-  static constexpr int PACKS = panels_of(K) * PANEL_PACKS;
+  static constexpr int PACKS = K / C * LINE_PACKS;
   Pack<4, float> values[PACKS];
   int columns[PACKS];  // of each pack's first value, or NOWHERE
 
   __device__ Inputs() {
 #pragma unroll
     for (int p = 0; p < PACKS; ++p) {
-      int panel = p / PANEL_PACKS;
-      int pack = p % PANEL_PACKS * 32 + lane();
+      int pack = p % LINE_PACKS * 32 + lane();
       int column = 32 * CHUNKS * warp() + 4 * pack;
-      columns[p] = pack < 8 * CHUNKS && has_column<K>(panel, column) ? panel * C + column : NOWHERE;
+      columns[p] = pack < 8 * CHUNKS && column < C ? p / LINE_PACKS * C + column : NOWHERE;
     }
   }
 
-  // Of 8 adjacent inputs, the pairs go to shared memory in the order 0, 2, 1, 3, as Panel::times wants them.
-  __device__ void share_with_warp(half* shared) const {
+  // Of 8 adjacent inputs, the pairs go to shared memory in the order 0, 2, 1, 3, as `Operands` wants them.
+  __device__ void share_with_warp(half (&shared)[MOST_LINES][INPUT_LINE]) const {
 #pragma unroll
     for (int p = 0; p < PACKS; ++p) {
       if (columns[p] != NOWHERE) {
-        unsigned* pairs = reinterpret_cast<unsigned*>(shared + columns[p]) - lane() % 2;
+        int line = p / LINE_PACKS;
+        unsigned* pairs = reinterpret_cast<unsigned*>(&shared[line][columns[p] - line * C]) - lane() % 2;
         pairs[0] = pack_halves(values[p].at[0], values[p].at[1]);
         pairs[2] = pack_halves(values[p].at[2], values[p].at[3]);
       }
@@ -47,112 +41,144 @@ struct Inputs {
 
 // The simplest source of inputs. The others are in layernorm.cuh and attention.cuh.
 template <int K>
-__device__ inline auto received(const Mailbox<K>& mailbox, Worker& worker) {
-  return [&](Inputs<K>& inputs) { mailbox.receive(inputs.values, inputs.columns, worker.patience); };
+__device__ inline auto received(const Mailbox<K>& mailbox, Crew& crew) {
+  return [&](Inputs<K>& inputs) {
+    crew.wait_for_mail_time();
+    mailbox.receive(inputs.values, inputs.columns, crew.patience);
+  };
 }
 
-// One panel of a tile, in registers. Of each of the warp's chunks, a lane holds 8 adjacent halves of row lane / 4.
-template <int K>
-struct Panel {
+// Of each of its worker's chunks, a lane loads a part from `line`, or zeros past the line's end.
+template <class Part>
+__device__ inline void load_chunks(Part (&chunks)[CHUNKS], const half* line) {
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    int column = 32 * (CHUNKS * warp() + chunk) + lane() % 4 * 8;
+    bool exists = 32 * CHUNKS * WORKERS == C || column < C;
+    chunks[chunk] = exists ? *reinterpret_cast<const Part*>(line + column) : Part{};
+  }
+}
+
+// A worker's part of a tile, in registers. Four adjacent lanes share a line. Neighbouring fours take theirs from
+// different halves of the slot, which lie in different banks.
+struct Tile {
   uint4 chunks[CHUNKS];
 
-  __device__ static int column(int chunk) {
-    return 32 * (CHUNKS * warp() + chunk) + lane() % 4 * 8;
+  __device__ static int line() {
+    return lane() / 4 % 2 * 4 + lane() / 8;
   }
 
-  __device__ void take(int panel, Worker& worker) {
-    const half* row = worker.ring.take(worker.patience) + lane() / 4 * SLOT_ROW;
-#pragma unroll
-    for (int c = 0; c < CHUNKS; ++c) {
-      chunks[c] = has_column<K>(panel, column(c)) ? *reinterpret_cast<const uint4*>(row + column(c)) : uint4{};
-    }
-    worker.ring.give_back();
-  }
-
-  // mma wants 16 rows of 16 weights, and a chunk is 8 rows of 32. So a lane's pairs 1 and 3 pose as a row 8 further
-  // down, and their inputs as the next column. The row's sum is then on the diagonal of the lane's four results.
-  __device__ float times(const half* inputs, int panel) const {
-    float sum = 0.0f;
-#pragma unroll
-    for (int c = 0; c < CHUNKS; ++c) {
-      const half* own = inputs + panel * C + column(c) + lane() / 4 % 2 * 4;
-      uint2 x = has_column<K>(panel, column(c)) ? *reinterpret_cast<const uint2*>(own) : uint2{};
-      float results[4] = {};
-      mma(results, {chunks[c].x, chunks[c].y, chunks[c].z, chunks[c].w}, x.x, x.y);
-      sum += results[0] + results[3];
-    }
-    return sum;
+  __device__ void read(const half* slot) {
+    load_chunks(chunks, slot + line() / 4 * SLOT_HALF + line() % 4 * C);
   }
 };
 
+// The inputs, as mma's second operand. mma multiplies 16 rows of 16 weights by 8 columns of inputs.
+// A chunk is 8 lines of 32 weights, so a lane's pairs 1 and 3 pose as a row 8 further down, with a column of their own.
+// That leaves room for four lines of inputs at once, which is just what the MLP's second matrix needs.
+template <int LINES>
+struct Operands {
+  uint2 chunks[CHUNKS];
+
+  __device__ Operands(const half (&shared)[MOST_LINES][INPUT_LINE]) {
+    load_chunks(chunks, &shared[lane() / 8 % LINES][lane() / 4 % 2 * 4]);
+  }
+
+  // Lane 4 i + j gets its line of weights times line j of the inputs, and keeps the sum if those belong together.
+  __device__ void multiply(float* sums, const Tile& tile) const {
+    float sum = -0.0f;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      uint4 weights = tile.chunks[chunk];
+      float results[4] = {};
+      mma(results, {weights.x, weights.y, weights.z, weights.w}, chunks[chunk].x, chunks[chunk].y);
+      sum += results[0] + results[3];
+    }
+    if (lane() % 4 == Tile::line() % LINES) {
+      sums[Tile::line()] = sum;
+    }
+  }
+};
+
+// The workers' side, once the inputs are there. The first EARLY tiles are in registers, and the rest still to come.
+template <int LINES, int TILES, int EARLY>
+__device__ inline void multiply_tiles(const Tile* early, Crew& crew) {
+  Operands<LINES> inputs(crew.shared.inputs);
+  float* sums = crew.next_board().sums[warp()];
+#pragma unroll
+  for (int tile = 0; tile < EARLY; ++tile) {
+    inputs.multiply(sums + 8 * tile, early[tile]);
+  }
+#pragma unroll 1
+  for (int tile = EARLY; tile < TILES; ++tile) {
+    if (tile > 0 && tile % BAND_TILES == 0) {
+      sync_crew();  // the band's sums are all there before the sender adds them up
+      sums = crew.next_board().sums[warp()];
+    }
+    Tile late;
+    crew.ring.take<1>([&](int, const half* slot) { late.read(slot); }, crew.patience);
+    inputs.multiply(sums + 8 * (tile % BAND_TILES), late);
+  }
+  sync_crew();  // and so are the last band's
+}
+
+// The sender's side. A lane finishes one row of each band.
+template <int LINES, int TILES, class Bias, class Finish>
+__device__ inline void finish_rows(int count, float first_bias, Bias bias_of, Finish finish, Crew& crew) {
+  constexpr int BAND_ROWS = 8 * BAND_TILES / LINES;
+#pragma unroll 1
+  for (int band = 0; band < parts_of(TILES, BAND_TILES); ++band) {
+    int row = band * BAND_ROWS + lane();
+    float sum = band == 0 ? first_bias : bias_of(row);
+    auto& sums = crew.next_board().sums;
+    sync_crew();  // every worker's sums are there before they are added up
+    if (lane() < BAND_ROWS && row < count) {
+#pragma unroll
+      for (int worker = 0; worker < WORKERS; ++worker) {
+        float of_worker = -0.0f;
+        for (float part : load_pack<LINES>(&sums[worker][LINES * lane()]).at) {
+          of_worker += part;
+        }
+        sum += of_worker;
+      }
+      finish(row, sum);
+    }
+  }
+}
+
 // `fetch` fills a lane's Inputs. `finish` is given each row's number, its number within the block, and its result.
 template <int N, int K, class Fetch, class Finish>
-__device__ inline void product(const float* bias, Fetch fetch, Finish finish, Worker& worker) {
-  constexpr int PANELS = panels_of(K);
-  constexpr int TILES = Share<N>::TILES;
-  constexpr int EARLY = smaller(smaller(TILES, BAND / 8), EARLY_CHUNKS / (PANELS * CHUNKS));
+__device__ inline void product(const float* bias, Fetch fetch, Finish finish, Crew& crew) {
+  constexpr int TILES = tiles_of<N, K>;
+  constexpr int EARLY = smaller(smaller(TILES, BAND_TILES), smaller(EARLY_CHUNKS / CHUNKS, SLOTS));
   Share<N> share;
   auto bias_of = [&](int row) { return bias && row < share.count ? bias[share.first + row] : 0.0f; };
 
-  float own_bias = bias_of(threadIdx.x);
-  Panel<K> early[larger(EARLY, 1)][PANELS];
-#pragma unroll
-  for (int i = 0; i < EARLY * PANELS; ++i) {
-    early[i / PANELS][i % PANELS].take(i % PANELS, worker);
+  Tile early[larger(EARLY, 1)];
+  float first_bias = 0.0f;
+  if (crew.is_sender) {
+    first_bias = bias_of(lane());
+  } else if constexpr (EARLY > 0) {
+    crew.ring.take<EARLY>([&](int tile, const half* slot) { early[tile].read(slot); }, crew.patience);
   }
-  worker.stopwatch.note(WEIGHTS_HERE);
+  crew.stopwatch.note(WEIGHTS_HERE);
 
   Inputs<K> inputs;
   fetch(inputs);
-  inputs.share_with_warp(worker.shared.inputs);
-  worker.stopwatch.note(INPUTS_HERE);
+  crew.stopwatch.note(INPUTS_HERE);
 
-  float early_sums[larger(EARLY, 1)] = {};
-#pragma unroll
-  for (int i = 0; i < EARLY * PANELS; ++i) {
-    early_sums[i / PANELS] += early[i / PANELS][i % PANELS].times(worker.shared.inputs, i % PANELS);
+  if (crew.is_sender) {
+    auto finish_row = [&](int row, float y) { finish(share.first + row, row, y); };
+    finish_rows<K / C, TILES>(share.count, first_bias, bias_of, finish_row, crew);
+  } else {
+    inputs.share_with_warp(crew.shared.inputs);
+    multiply_tiles<K / C, TILES, EARLY>(early, crew);
   }
-
-  for (int first = 0; first < 8 * TILES; first += BAND) {
-    auto& sums = worker.next_board().sums;
-    auto post = [&](int tile, float sum) {
-      if (lane() % 4 == 0) {
-        sums[warp()][8 * tile + lane() / 4] = sum;
-      }
-    };
-    if (first == 0) {
-#pragma unroll
-      for (int tile = 0; tile < EARLY; ++tile) {
-        post(tile, early_sums[tile]);
-      }
-    }
-#pragma unroll 1
-    for (int tile = first == 0 ? EARLY : 0; tile < min(BAND / 8, TILES - first / 8); ++tile) {
-      float sum = 0.0f;
-#pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel) {
-        Panel<K> late;
-        late.take(panel, worker);
-        sum += late.times(worker.shared.inputs, panel);
-      }
-      post(tile, sum);
-    }
-    sync_workers();  // every warp's sums are there before they are added up
-
-    int row = first + threadIdx.x;
-    if (threadIdx.x < BAND && row < share.count) {
-      float sum = first == 0 ? own_bias : bias_of(row);
-#pragma unroll
-      for (int other = 0; other < WARPS; ++other) {
-        sum += sums[other][threadIdx.x];
-      }
-      finish(share.first + row, row, sum);
-    }
-  }
-  worker.stopwatch.note(OUTPUTS_SENT);
+  crew.expect_mail_in(PAUSE);
+  crew.stopwatch.note(OUTPUTS_SENT);
 }
 
 template <int N, int K, class Fetch, class Finish>
-__device__ inline void linear(const Linear<N, K>& weights, Fetch fetch, Finish finish, Worker& worker) {
-  product<N, K>(weights.bias, fetch, finish, worker);
+__device__ inline void linear(const Linear<N, K>& weights, Fetch fetch, Finish finish, Crew& crew) {
+  product<N, K>(weights.bias, fetch, finish, crew);
 }

@@ -3,24 +3,26 @@
 #include "megakernel/cache.cuh"
 #include "megakernel/ring.cuh"
 
-// `kept` of every 8 tiles are asked to stay in L2 until the next token.
 template <int N, int K>
-__device__ inline void load_matrix(RingWriter& ring, const half* matrix, int kept = 0) {
+__device__ inline void load_linear(RingWriter& ring, const Linear<N, K>& linear) {
   Share<N> share;
 #pragma unroll 1
-  for (int tile = 0; tile < Share<N>::TILES; ++tile) {
-    int rows = max(0, min(8, share.count - 8 * tile));
-#pragma unroll 1
-    for (int column = 0; column < K; column += C) {
-      const half* first = matrix + size_t(share.first + 8 * tile) * K + column;
-      ring.fill({first, rows, min(C, K - column), K, tile * kept % 8 < kept && kept > 0});
-    }
+  for (int tile = 0; tile < tiles_of<N, K>; ++tile) {
+    ring.fill(linear.weight[share.first] + tile * 8 * C, share.count * K - tile * 8 * C, 4 * C, 4 * C, false);
   }
 }
 
-template <int N, int K>
-__device__ inline void load_linear(RingWriter& ring, const Linear<N, K>& linear) {
-  load_matrix<N, K>(ring, &linear.weight[0][0]);
+// HEAD_KEPT of every 8 tiles are asked to stay in L2 until the next token. No mail is under way once the workers have
+// begun on the head, so from then on the loader goes as fast as it can.
+__device__ inline void load_head(RingWriter& ring, const half* head) {
+  Share<VOCABULARY> share;
+#pragma unroll 1
+  for (int tile = 0; tile < tiles_of<VOCABULARY, C>; ++tile) {
+    ring.paced = tile < SLOTS;
+    bool stays = tile * HEAD_KEPT % 8 < HEAD_KEPT;
+    ring.fill(head + size_t(share.first + 8 * tile) * C, (share.count - 8 * tile) * C, 4 * C, 4 * C, stays);
+  }
+  ring.paced = true;
 }
 
 __device__ inline void load_for_token(RingWriter& ring, const Layer* layers, const half* head, const Cache& cache,
@@ -28,15 +30,14 @@ __device__ inline void load_for_token(RingWriter& ring, const Layer* layers, con
   for (int layer = 0; layer < LAYERS; ++layer) {
     load_linear(ring, layers[layer].qkv);
     cache.for_own_tiles(layer, position, [&](const CacheTile& tile) {
-      int old = min(KEYS, position - tile.number * KEYS);
-      ring.fill({tile.keys, old > 0, old * D, 0, CACHE_STAYS});
-      ring.fill({tile.values, old > 0, old * D, 0, CACHE_STAYS});
+      ring.fill(tile.keys, tile.count * D, KEYS * D, 0, false);
+      ring.fill(tile.values, tile.count * D, KEYS * D, 0, false);
     });
     load_linear(ring, layers[layer].proj);
     load_linear(ring, layers[layer].up);
     load_linear(ring, layers[layer].down);
   }
-  load_matrix<VOCABULARY, C>(ring, head, HEAD_KEPT);
+  load_head(ring, head);
 }
 
-static_assert(SLOTS <= 4 * LAYERS + Share<VOCABULARY>::TILES, "the loader could read keys that are not written yet");
+static_assert(SLOTS <= 3 * LAYERS + tiles_of<VOCABULARY, C>, "the loader could read keys that are not written yet");

@@ -29,3 +29,22 @@ struct Patience {
     }
   }
 };
+
+// A pause, in cycles of the SM's clock. Pauses change nothing but the speed. They were tuned on an H100, so the
+// portable form leaves them out.
+struct Timer {
+  unsigned started = 0;
+
+  __device__ void restart() {
+#if BULK
+    started = clock();
+#endif
+  }
+
+  __device__ void wait(unsigned cycles) const {
+#if BULK
+    while (unsigned(clock()) - started < cycles) {
+    }
+#endif
+  }
+};

@@ -7,19 +7,19 @@
 #include "megakernel/patience.cuh"
 #include "megakernel/shape.cuh"
 
-// A slot holds one panel of a tile of weights, or the keys or the values of one head at KEYS positions.
-constexpr int SLOT_ROW = C + 32;  // the padding puts neighbouring rows in other banks
-constexpr int SLOT_HALVES = larger(8 * SLOT_ROW, KEYS* D);
+// A slot holds a tile of weights, or the keys or the values of one head at KEYS positions.
+constexpr int SLOT_HALF = 4 * C + 32;  // a tile's last four lines start here, which puts them in other banks
+constexpr int SLOT_LENGTH = larger(2 * SLOT_HALF, D* KEYS);
 
 struct Slots {
-  alignas(128) half data[SLOTS][SLOT_HALVES];
+  alignas(128) half data[SLOTS][SLOT_LENGTH];
   MBarrier full[SLOTS];
   MBarrier empty[SLOTS];
 
   __device__ void init() {
     for (int slot = 0; slot < SLOTS; ++slot) {
       full[slot].init(BULK ? 1 : 32);
-      empty[slot].init(WARPS);
+      empty[slot].init(WORKERS);
     }
   }
 };
@@ -41,78 +41,105 @@ struct RingReader {
   Slots& slots;
   Cursor next;
 
-  __device__ const half* take(Patience& patience) {
-    patience.wait_until([&] { return slots.full[next.slot].has_ended(next.parity); });
-    return slots.data[next.slot];
-  }
-
-  __device__ void give_back() {
-    __syncwarp();  // every lane has read the slot before one lane says so
-    if (lane() == 0) {
-      slots.empty[next.slot].arrive();
+  // Waits for the next COUNT slots, and calls `read` with the number and the data of each. Then they are free again.
+  template <int COUNT, class Read>
+  __device__ void take(Read read, Patience& patience) {
+    Cursor taken[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      taken[i] = next;
+      next.advance();
     }
-    next.advance();
+    patience.wait_until([&] {
+      bool full = true;
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        full &= slots.full[taken[i].slot].has_ended(taken[i].parity);
+      }
+      return full;
+    });
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      read(i, slots.data[taken[i].slot]);
+    }
+    __syncwarp();  // every lane has read the slots before one lane says so
+    if (lane() == 0) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        slots.empty[taken[i].slot].arrive();
+      }
+    }
   }
-};
-
-// Rows in global memory. `stays` is whether they should stay in L2, or make way for others as soon as they are read.
-struct Rows {
-  const half* first;
-  int count;
-  int length;
-  int stride;
-  bool stays;
 };
 
 #if BULK
-// Hopper's copy engine moves a whole row for one instruction, and counts the bytes at the barrier.
-__device__ inline void start_copies(half* slot, const Rows& rows, MBarrier& full) {
+// Hopper's copy engine moves kilobytes for one instruction, and counts the bytes at the barrier. `stays` is whether
+// they should stay in L2, or make way for others as soon as they are read.
+__device__ inline void start_copies(half* target, const half* source, int count, MBarrier& full, bool stays) {
   unsigned long long passing;
   unsigned long long staying;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(passing));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(staying));
-  if (lane() == 0) {
-    full.arrive_and_expect(2 * rows.count * rows.length);
-    for (int row = 0; row < rows.count; ++row) {
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-          "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(slot + row * SLOT_ROW)),
-          "l"(rows.first + row * rows.stride), "r"(2 * rows.length), "r"(shared_address(&full)),
-          "l"(rows.stays ? staying : passing)
-          : "memory");
-    }
+  if (lane() == 0 && count > 0) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
+        "l"(source), "r"(2 * count), "r"(shared_address(&full)), "l"(stays ? staying : passing)
+        : "memory");
   }
-  __syncwarp();
+}
+
+__device__ inline void arrive_with(MBarrier& full, int count) {
+  if (lane() == 0) {
+    full.arrive_and_expect(2 * count);
+  }
 }
 #else
 // The portable form: the loader's lanes copy 16 bytes at a time.
-__device__ inline void start_copies(half* slot, const Rows& rows, MBarrier& full) {
-  for (int row = 0; row < rows.count; ++row) {
-    for (int column = 8 * lane(); column < rows.length; column += 8 * 32) {
-      start_copy(slot + row * SLOT_ROW + column, rows.first + row * rows.stride + column);
-    }
+__device__ inline void start_copies(half* target, const half* source, int count, MBarrier&, bool) {
+  for (int i = 8 * lane(); i < count; i += 8 * 32) {
+    start_copy(target + i, source + i);
   }
+}
+
+__device__ inline void arrive_with(MBarrier& full, int) {
   full.arrive_after_copies();
 }
 #endif
 
-// A burst of copies would queue up in front of the workers' mail, so at most IN_FLIGHT slots are on their way at once.
+// A flood of copies would queue up in front of the mail, and the mail is what every block waits for. So only about
+// IN_FLIGHT kilobytes are on their way at once, and a loader asks no faster than its share of what DRAM can give.
+constexpr int SLOTS_IN_FLIGHT = smaller(larger(1024 * IN_FLIGHT / (2 * SLOT_LENGTH), 1), SLOTS);
+
 struct RingWriter {
   Slots& slots;
+  int cycles_a_kilobyte;
   Patience patience;
+  bool paced = true;
+  Timer timer;
+  int due = 0;  // how many cycles the last slot should take
   Cursor next;
   Cursor oldest;
   int in_flight = 0;
 
-  __device__ void fill(const Rows& rows) {
-    if (in_flight == smaller(IN_FLIGHT, SLOTS)) {
+  // Of the `count` halves at `source`, up to `front` go to the start of the next slot, and up to `back` to its middle.
+  __device__ void fill(const half* source, int count, int front, int back, bool stays) {
+    front = max(min(front, count), 0);
+    back = max(min(back, count - front), 0);
+    if (in_flight == SLOTS_IN_FLIGHT) {
       patience.wait_until([&] { return slots.full[oldest.slot].has_ended(oldest.parity); });
       oldest.advance();
       --in_flight;
     }
     patience.wait_until([&] { return slots.empty[next.slot].has_ended(next.parity ^ 1); });
+    timer.wait(paced ? due : 0);
+    timer.restart();
+    due = 2 * (front + back) * cycles_a_kilobyte / 1024;
     if (!patience.has_run_out()) {
-      start_copies(slots.data[next.slot], rows, slots.full[next.slot]);
+      MBarrier& full = slots.full[next.slot];
+      start_copies(slots.data[next.slot], source, front, full, stays);
+      start_copies(slots.data[next.slot] + SLOT_HALF, source + front, back, full, stays);
+      arrive_with(full, front + back);
     }
     next.advance();
     ++in_flight;

@@ -4,7 +4,7 @@
 #pragma once
 #include "common/random.cuh"
 #include "common/reduce.cuh"
-#include "megakernel/worker.cuh"
+#include "megakernel/crew.cuh"
 
 struct Sampling {
   int V;                      // the tokens that may be chosen
@@ -16,10 +16,23 @@ struct Sampling {
 
 using Vote = Pack<2, unsigned>;  // 30 bits in each word
 
+struct Best {
+  float value;
+  unsigned token;
+};
+
+// The tokens whose logits reach `logit`: how many they are, and their weight.
+struct Cut {
+  float logit;
+  int count;
+  float weight;
+};
+
+// For the workers alone.
 class Sampler {
  public:
-  __device__ Sampler(VoteMail& votes, const Sampling& options, Worker& worker)
-      : votes(votes), options(options), worker(worker) {
+  __device__ Sampler(Mail& mail, const Sampling& options, Crew& crew)
+      : best_mail{mail.bests}, cut_mail{mail.cuts}, options(options), crew(crew) {
   }
 
   __device__ int choose(int position) {
@@ -36,90 +49,115 @@ class Sampler {
   }
 
  private:
-  // Of equal values, the lowest token wins.
-  struct Best {
-    float value = MINUS_INFINITY;
-    unsigned token = 0;
-
-    __device__ void consider(float other_value, unsigned other_token) {
-      if (other_value > value) {
-        value = other_value;
-        token = other_token;
-      }
-    }
-
-    __device__ void join_warp() {
-      float highest = warp_max(value);
-      token = __reduce_min_sync(ALL_LANES, value == highest ? token : ~0u);
-      value = highest;
-    }
-  };
-
   __device__ float weight(float logit) const {
     return __expf((logit - maximum) * options.inverse_temperature);
   }
 
-  // Every warp goes through all of the block's logits.
-  template <class Work>
-  __device__ void for_own_tokens(Work work) const {
+  template <class Ballot>
+  __device__ Ballot* next_ballots() {
+    turn ^= 1;
+    return reinterpret_cast<Ballot*>(crew.shared.ballots[turn]);
+  }
+
+  // Goes through the block's logits, from row `first` in steps of STEP.
+  template <int STEP, class Work>
+  __device__ void for_own_tokens(int first, Work work) const {
     Share<VOCABULARY> share;
 #pragma unroll 4
-    for (int row = lane(); row < min(share.count, options.V - share.first); row += 32) {
-      work(worker.shared.logits[row], share.first + row);
+    for (int row = first; row < min(share.count, options.V - share.first); row += STEP) {
+      work(crew.shared.logits[row], share.first + row);
     }
   }
 
-  // A warp votes with the warps of the same number in the other blocks. Each lane tallies every 32nd block's vote.
-  template <class Tally>
-  __device__ void vote(Vote own, Tally tally) {
-    constexpr int PACKS = parts_of(BLOCKS, 32);
-    votes.next_turn();
+  // Sends this block's vote on a question. The caller is a whole warp.
+  template <class Votes>
+  __device__ static void cast(const Votes& votes, int question, Vote vote) {
     if (lane() < 2) {
-      votes.send_bits(2 * (warp() * BLOCKS + blockIdx.x) + lane(), lane() == 0 ? own.at[0] : own.at[1]);
+      votes.send_bits(2 * (question * BLOCKS + blockIdx.x) + lane(), lane() == 0 ? vote.at[0] : vote.at[1]);
     }
+  }
+
+  // Goes through the blocks' votes on a question, from block `first` in steps of STEP.
+  template <int STEP, class Votes, class Work>
+  __device__ void for_votes(const Votes& votes, int question, int first, Work work) {
+    constexpr int PACKS = parts_of(BLOCKS, STEP);
+    crew.expect_mail_in(PAUSE);
     int indices[PACKS];
     for (int p = 0; p < PACKS; ++p) {
-      indices[p] = 32 * p + lane() < BLOCKS ? 2 * (warp() * BLOCKS + 32 * p + lane()) : NOWHERE;
+      indices[p] = first + p * STEP < BLOCKS ? 2 * (question * BLOCKS + first + p * STEP) : NOWHERE;
     }
     Vote all[PACKS];
-    votes.receive(all, indices, worker.patience);
+    crew.wait_for_mail_time();
+    votes.receive(all, indices, crew.patience);
     for (int p = 0; p < PACKS; ++p) {
       if (indices[p] != NOWHERE) {
-        tally(all[p]);
+        work(all[p]);
       }
     }
+  }
+
+  // Of equal values, the lowest token wins.
+  __device__ static Best best_of_warp(Best own) {
+    float highest = warp_max(own.value);
+    return {highest, __reduce_min_sync(ALL_LANES, own.value == highest ? own.token : ~0u)};
+  }
+
+  __device__ Best best_of_block(Best own) {
+    Best* bests = next_ballots<Best>();
+    own = best_of_warp(own);
+    if (lane() == 0) {
+      bests[warp()] = own;
+    }
+    sync_workers();  // every warp's best is there before they are compared
+    Best all = bests[0];
+#pragma unroll
+    for (int other = 1; other < WORKERS; ++other) {
+      Best each = bests[other];
+      all = each.value > all.value || (each.value == all.value && each.token < all.token) ? each : all;
+    }
+    return all;
   }
 
   // The value travels whole: the two bits that the epoch takes from it ride with the token.
   template <class Value>
   __device__ Best best(Value value_of) {
-    Best own;
-    for_own_tokens([&](float logit, int token) { own.consider(value_of(logit, token), token); });
-    own.join_warp();
-    unsigned bits = __float_as_uint(own.value);
-    Best all;
-    vote({bits, own.token << 4 | bits % 4 << 2},
-         [&](Vote other) { all.consider(__uint_as_float(other.at[0] | other.at[1] / 4 % 4), other.at[1] >> 4); });
-    all.join_warp();
-    all.token = min(all.token, VOCABULARY - 1);  // after an alarm it could be anything
-    return all;
+    Best seen = {MINUS_INFINITY, 0};
+    auto consider = [&](float value, unsigned token) { seen = value > seen.value ? Best{value, token} : seen; };
+    for_own_tokens<32 * WORKERS>(threadIdx.x, [&](float logit, int token) { consider(value_of(logit, token), token); });
+    Best own = best_of_block(seen);
+    best_mail.next_turn();
+    if (warp() == 0) {
+      unsigned bits = __float_as_uint(own.value);
+      cast(best_mail, 0, {bits, own.token << 4 | bits % 4 << 2});
+    }
+
+    seen = {MINUS_INFINITY, 0};
+    for_votes<32 * WORKERS>(best_mail, 0, threadIdx.x, [&](Vote vote) {
+      consider(__uint_as_float(vote.at[0] | vote.at[1] / 4 % 4), vote.at[1] >> 4);
+    });
+    Best all = best_of_block(seen);
+    return {all.value, min(all.token, VOCABULARY - 1)};  // once patience has run out, a token could be anything
   }
 
   // Each warp names a logit, and everyone learns all eight cuts.
   __device__ const Cut* measure(float threshold) {
     int count = 0;
     float sum = 0.0f;
-    for_own_tokens([&](float logit, int) {
+    for_own_tokens<32>(lane(), [&](float logit, int) {
       count += logit >= threshold;
       sum += logit >= threshold ? weight(logit) : 0.0f;
     });
-    Cut cut = {threshold, 0, 0.0f};
-    vote({__reduce_add_sync(ALL_LANES, unsigned(count)) << 2, __float_as_uint(warp_sum(sum))}, [&](Vote other) {
-      cut.count += other.at[0] >> 2;
-      cut.weight += __uint_as_float(other.at[1]);
+    cut_mail.next_turn();
+    cast(cut_mail, warp(), {unsigned(__reduce_add_sync(ALL_LANES, count)) << 2, __float_as_uint(warp_sum(sum))});
+
+    count = 0;
+    sum = 0.0f;
+    for_votes<32>(cut_mail, warp(), lane(), [&](Vote vote) {
+      count += vote.at[0] >> 2;
+      sum += __uint_as_float(vote.at[1]);
     });
-    cut = {threshold, __reduce_add_sync(ALL_LANES, cut.count), warp_sum(cut.weight)};
-    auto& cuts = worker.next_board().cuts;
+    Cut cut = {threshold, __reduce_add_sync(ALL_LANES, count), warp_sum(sum)};
+    Cut* cuts = next_ballots<Cut>();
     if (lane() == 0) {
       cuts[warp()] = cut;
     }
@@ -132,8 +170,8 @@ class Sampler {
   __device__ Cut narrow(Cut low, Cut high, bool by_count, float goal) {
     for (int round = 0; round < 64 && low.count - high.count > 1; ++round) {
       float gap = high.logit - low.logit;
-      const Cut* cuts = measure(low.logit + gap * ((warp() + 1.0f) / (WARPS + 1)));
-      for (int i = 0; i < WARPS; ++i) {
+      const Cut* cuts = measure(low.logit + gap * ((warp() + 1.0f) / (WORKERS + 1)));
+      for (int i = 0; i < WORKERS; ++i) {
         if ((by_count ? cuts[i].count : cuts[i].weight) < goal) {
           high = cuts[i];
           break;
@@ -162,8 +200,10 @@ class Sampler {
     return kept.logit;
   }
 
-  VoteMail& votes;
-  const Sampling& options;
-  Worker& worker;
+  BestMail best_mail;
+  CutMail cut_mail;
+  Sampling options;
+  Crew& crew;
+  int turn = 0;
   float maximum;
 };

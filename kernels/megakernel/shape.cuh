@@ -6,9 +6,10 @@ constexpr int C = WIDTH;
 constexpr int H = HEADS;
 constexpr int D = C / H;
 
-// A block has eight warps of workers, and one more warp: the loader.
-constexpr int WARPS = 8;
-constexpr int WORKERS = 32 * WARPS;
+// A block's warps: eight workers, which multiply; a sender, which adds up their results; and a loader.
+constexpr int WORKERS = 8;
+constexpr int SENDER = WORKERS;
+constexpr int LOADER = WORKERS + 1;
 
 __device__ constexpr int parts_of(int count, int size) {
   return (count + size - 1) / size;
@@ -52,17 +53,19 @@ struct alignas(16) Layer {
 };
 static_assert(sizeof(Layer) == LAYER_BYTES, "the host's layers are laid out otherwise");
 
-// This block's rows of a matrix that has N. They come in tiles of 8 rows, and a tile in panels of C columns.
-// Every block goes through as many tiles as the block with the most rows.
+// This block's rows of a matrix that has N.
 template <int N>
 struct Share {
   static constexpr int MOST = parts_of(N, BLOCKS);
-  static constexpr int TILES = parts_of(MOST, 8);
   int first = blockIdx.x * N / BLOCKS;
   int count = (blockIdx.x + 1) * N / BLOCKS - first;
 };
-static_assert(BLOCKS <= C && BLOCKS <= HIDDEN, "a block with no rows could fall behind unnoticed");
+static_assert(BLOCKS <= C, "a block with no rows could fall behind unnoticed");
 
-__device__ constexpr int panels_of(int K) {
-  return parts_of(K, C);
-}
+// A "line" is C adjacent weights: a row of most matrices, and a quarter of a row of the MLP's second. A tile is 8
+// lines. Every block goes through as many tiles as the block with the most rows.
+constexpr int MOST_LINES = HIDDEN / C;
+static_assert(HIDDEN % C == 0 && 4 % MOST_LINES == 0, "a row must be one, two or four lines");
+
+template <int N, int K>
+constexpr int tiles_of = parts_of(Share<N>::MOST * (K / C), 8);

@@ -10,8 +10,8 @@ from gpt2lab.model._model import Model
 from gpt2lab.ops._sample import reference as sample
 from gpt2lab.runtime._target import Target
 
-# Rows that do not divide among the blocks, a last panel that is short, and three tiles of keys.
-ODD = gpt2lab.Config(layers=2, heads=2, width=64, hidden=96, context=80, vocabulary=403)
+# Rows that do not divide among the blocks, idle workers, and three tiles of keys.
+ODD = gpt2lab.Config(layers=2, heads=2, width=64, context=80, vocabulary=403)
 FORMS = [
     pytest.param(("emulator", {"MOST_BLOCKS": 3}), id="emulator"),
     pytest.param(("cuda", {}), id="cuda", marks=pytest.mark.gpu),
@@ -122,3 +122,19 @@ def test_every_size_fits_every_card_from_sm_80_on(size):
     config = gpt2lab.Config.named(size)
     assert [Sizing(config, Target(card)).why_not() for card in ("sm_80", "sm_86", "sm_90a", "sm_120")] == [None] * 4
     assert "sm_80" in Sizing(config, Target("sm_75")).why_not()
+
+
+def test_its_barriers_leave_no_race_in_shared_memory():
+    model = with_megakernel("emulator", {"MOST_BLOCKS": 3})
+    decoder = decoder_of(model, [PROMPT], 3, temperature=1.0, top_k=300)
+    decoder.advance(1)
+    model._weights.device._races = True  # the prompt's kernels have tests of their own
+    assert len(decoder.advance(2)[0]) == 2
+
+
+@pytest.mark.gpu
+def test_fastest_takes_it_for_one_row_unless_a_choice_would_be_passed_over():
+    model = gpt2lab.random_model(ODD, device="cuda")
+    assert (model.plan.decoder, model.plan.batch_decoder) == ("megakernel", "graph")
+    for choice in ({"matvec": "warp"}, {"layernorm": "block"}, {"fuse": False}, {"precision": "float32"}):
+        assert model.using(**choice).plan.decoder == "graph"
