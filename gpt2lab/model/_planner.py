@@ -25,7 +25,6 @@ class Planner:
     def __init__(self, settings: Settings, config: Config, device: Device) -> None:
         self._settings, self._config, self._device = settings, config, device
         self._baseline = settings.preset == "baseline"
-        self._roomy = device.shared_bytes > _ROOMY_BYTES
         self.chosen = dict(settings.chosen)
         self.window, self.sinks, self.alignment = settings.window, settings.sinks or 0, settings.alignment
         for variant in self.chosen.values():
@@ -48,9 +47,6 @@ class Planner:
         if op == "matvec" and shape["M"] <= _WARP_ROWS:
             suited = ("normed", "warp") if shape["M"] == 1 else ("staged", "warp")
             candidates = [variant for variant in candidates if variant.name in suited] or candidates
-        if op == "layernorm" and self._roomy and shape["M"] <= _MATVEC_ROWS and op not in self.chosen:
-            # So few rows get a multiprocessor each.
-            candidates = [each.replace(WARPS=1) if each.name == "warp" else each for each in candidates]
         return candidates[0] if candidates else None
 
     def linear_op(self, rows: int, decoding: bool) -> str:
@@ -135,7 +131,7 @@ class Planner:
         """Some variants win only where one kernel can load its operands while the one before it still runs."""
         if name not in ("normed", "staged"):
             return True
-        return self._roomy and (op != "matvec" or self._config.width <= _ONE_WAVE_WIDTH)
+        return self._device.shared_bytes > _ROOMY_BYTES and (op != "matvec" or self._config.width <= _ONE_WAVE_WIDTH)
 
     def _why_not(self, variant: Variant) -> str | None:
         """Why the variant cannot serve this model on this device, or None if it can."""

@@ -96,7 +96,7 @@ MATVEC = Op(
         ),
         Variant(
             name="normed",
-            idea="In a model, each warp does the LayerNorm before it for itself, with the gain folded into its weights.",
+            idea="In a model, each warp also does the LayerNorm before it, with the gain folded into its weights.",
             parent="warp",
             parameters={"WARPS": (8, 4, 6), "NORM_OUTPUTS": (3, 2, 4)},
             constraints=(multiple_of("K", 8),),

@@ -71,9 +71,11 @@ def tiling(M: int, N: int, K: int, warps: int, device: Device) -> Tiling:
     most_rows = min(blocks_for(M, 16), 2)
     for row_tiles in range(1, most_rows + 1):
         across = max(device.multiprocessors // (blocks_for(M, 16 * row_tiles) * split), 1)
-        fitted = Tiling(row_tiles, blocks_for(N, 8 * across), split, K, warps)
-        if fitted.shared_bytes <= room:
-            return fitted
+        least = blocks_for(N, 8 * across)
+        whole = [each for each in (least, least + 1) if N % (8 * each) == 0]  # these leave no block half empty
+        for column_tiles in [*whole, least]:
+            if (fitted := Tiling(row_tiles, column_tiles, split, K, warps)).shared_bytes <= room:
+                return fitted
     small = [Tiling(most_rows, column_tiles, split, K, min(warps, _STREAMING_WARPS)) for column_tiles in (4, 3, 2, 1)]
     return next(
         (each for each in small if each.weight_bytes <= _STREAMING_BYTES and each.shared_bytes <= room), small[-1]

@@ -146,6 +146,7 @@ SAMPLE = Op(
     ],
     real_shapes={
         "greedy": {"B": 1, "S": 8192, "V": 50257, "P": 50304},
+        "temperature": {"B": 1, "S": 8192, "V": 50257, "P": 50304, "temperature": 0.8},
         "top-k and top-p": {"B": 32, "S": 8192, "V": 50257, "P": 50304, "temperature": 0.8, "top_k": 50, "top_p": 0.9},
     },
     variants=[

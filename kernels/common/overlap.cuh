@@ -10,7 +10,7 @@ __device__ inline void let_next_kernel_start() {
 }
 
 // Waits until the kernel before has ended, and its writes can be seen. Until then a thread must write no global
-// memory, and read only what no earlier kernel writes: the weights.
+// memory, and read only what no kernel of this pass writes: the weights, and what earlier passes left.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
