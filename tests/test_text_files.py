@@ -29,7 +29,7 @@ def test_plain_utf8_is_unchanged(tmp_path, text):
     [
         ("Café au lait".encode("cp1252"), "Windows-1252"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
-        (gzip.compress(TEXT.encode()), "compressed"),
+        (gzip.compress(TEXT.encode(), mtime=0), "compressed"),
         ("猫と犬".encode("shift_jis"), "legacy encoding"),
         (b"\xff\xfe\0\1\0\0", "binary"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -41,18 +41,12 @@ class Continuation:
     def extend(self, tokens: list[int], seconds_each: float) -> None:
         if self._first_seconds is None:
             self._first_seconds = seconds_each
+        if not self._request.stop:  # the GPU waits meanwhile, so a run is taken whole where it can be
+            self._take(tokens, seconds_each)
+            return
         for token in tokens:
-            if self.finish_reason:
-                return
-            if token == self._request.end_of_text:
-                self.finish_reason = "eos"
-            else:
-                self._tokens.append(token)
-                self._seconds.append(seconds_each)
-                if len(self._tokens) == self._limit:
-                    self.finish_reason = self._reason_at_limit
-            if self._request.stop:
-                self._decode()
+            self._take([token], seconds_each)
+            self._decode()
 
     def certain_text(self) -> str:
         """The text so far, less any ending that may yet turn out to begin a stop string."""
@@ -73,6 +67,15 @@ class Continuation:
             token_seconds=self._seconds.copy(),
             tokens_per_second=len(later) / sum(later) if later else 0.0,
         )
+
+    def _take(self, tokens: list[int], seconds_each: float) -> None:
+        tokens, end = tokens[: self.remaining], self._request.end_of_text
+        if end is not None and end in tokens:
+            tokens, self.finish_reason = tokens[: tokens.index(end)], "eos"
+        self._tokens += tokens
+        self._seconds += [seconds_each] * len(tokens)
+        if not self.finish_reason and len(self._tokens) == self._limit:
+            self.finish_reason = self._reason_at_limit
 
     def _decode(self) -> None:
         """Bring the text up to date, and cut it at the first stop string."""

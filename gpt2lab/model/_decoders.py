@@ -100,10 +100,10 @@ class Cached(Recompute):
 
 
 class Graph(Cached):
-    """Replays the step as one CUDA graph: one launch from Python in place of about ninety."""
+    """Replays the step as one CUDA graph: one launch from Python in place of dozens."""
 
     def _prepare(self, program: Program) -> Action:
-        self.run_length = 16 if self._device.has_graphs else 1
+        self.run_length = 32 if self._device.has_graphs else 1
         return self._device.capture(program.run)
 
 

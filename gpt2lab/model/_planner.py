@@ -42,7 +42,7 @@ class Planner:
     def kernel(self, op: str, shape: Shape) -> Variant | None:
         """None on `cpu`, which runs the op's reference."""
         candidates = self._candidates[op]
-        if op == "sample":  # the only op whose choice depends on the call
+        if op in ("sample", "decode_attention") and "S" in shape:  # a plan asks with no whole shape
             candidates = [variant for variant in candidates if not why_not_at(variant, shape)] or candidates
         if op == "matvec" and shape["M"] <= _WARP_ROWS:
             suited = ("normed", "warp") if shape["M"] == 1 else ("staged", "warp")

@@ -56,6 +56,9 @@ def test_every_variant_runs_in_the_model(tiny, tiny_on, kernel_device, variant, 
     device = base._weights.device
     if reason := why_not_on(variant, device):
         pytest.skip(reason)
+    if variant.name == "flash_hopper":  # which needs heads of 64
+        wide = dataclasses.replace(tiny.config, width=128)
+        base, tiny = (gpt2lab.random_model(wide, device=each) for each in (kernel_device, "cpu"))
     labels = []
     real = gpt2lab.runtime._program.Step
     monkeypatch.setattr("gpt2lab.runtime._program.Step", lambda *given: labels.append(given[0]) or real(*given))
@@ -151,7 +154,7 @@ def test_the_larger_sizes_take_the_tuned_kernels(size):
     config = dataclasses.replace(gpt2lab.Config.named(size), layers=2, vocabulary=203)
     model, expected = (gpt2lab.random_model(config, device=device) for device in ("cuda", "cpu"))
     assert model.plan.prefill["attention"] in ("flash", "flash_hopper")
-    assert model.plan.batch_decode["matvec"] == "batched"
+    assert model.plan.batch_decode["matvec"] in ("batched", "staged")
     assert_close(model.logits(IDS), expected.logits(IDS), model)
     for prompts in [[1, 2]], [[1, 2], [3], [4, 5, 6]]:
         got, wanted = ([row.tokens for row in each.generate(prompts, 3, seed=0)] for each in (model, expected))

@@ -2,7 +2,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab.model._planner import Planner
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.runtime._target import Target
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +73,7 @@ def test_a_graph_with_no_gpu_says_what_it_does(tiny):
 
 
 def test_a_t4_still_gets_tensor_cores_and_is_told_what_it_cannot_run(model):
-    t4 = Emulator()
-    t4.capability = 75
+    t4 = Target("sm_75")
     plan = Planner(model._settings, model.config, t4).plan()
     assert (plan.prefill["matmul"], plan.prefill["attention"]) == ("mma", "flash")
     with pytest.raises(gpt2lab.LabError, match="sm_80 or later"):

@@ -10,6 +10,7 @@ from gpt2lab._paths import KERNELS
 
 # With no pool, each array is an allocation of its own, so memcheck knows where it ends.
 RUN_EVERY_VARIANT = """
+import sys
 import cupy
 import gpt2lab
 from gpt2lab.measure._problem import problem_for
@@ -39,6 +40,12 @@ if not why_not_on(wgmma, gpu()):
     model.logits([list(range(70))] * 3)
     model.perplexity(list(range(70)))
     model.using(decoder="cached").generate(list(range(70)), 1)
+
+# Whole decode steps. The emulator looks for the megakernel's races.
+if sys.argv[1] == "memcheck":
+    model = gpt2lab.random_model(gpt2lab.Config(layers=2, heads=3, width=192, vocabulary=203), device="cuda")
+    for decoder in model.plan.decoder, "graph":
+        model.using(decoder=decoder).generate(list(range(94)), 4, top_k=9, top_p=0.8)
 print("ran them all")
 """
 
@@ -50,6 +57,7 @@ def test_compute_sanitizer_finds_nothing(tool, clean):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("compute-sanitizer is not on the PATH")
     command = [sanitizer, "--tool", tool, "--report-api-errors", "no", sys.executable, "-c", RUN_EVERY_VARIANT]
+    command.append(tool)
     output = subprocess.run(command, cwd=KERNELS.parent, capture_output=True, text=True)
     assert "ran them all" in output.stdout, output.stdout[-3000:] + output.stderr[-3000:]
     assert f"SUMMARY: {clean}" in output.stdout, output.stdout[:3000]
