@@ -59,11 +59,11 @@ def test_perplexity_joins_a_recording_with_no_gpu(cli, recorder, tmp_path, model
 def test_fetch_asks_for_all_that_load_needs(cli, model_folder, monkeypatch):
     asked = []
 
-    def download(repository, name):
+    def download(repository, name, cache):
         asked.append(name)
         return model_folder / name if (model_folder / name).exists() else None
 
-    monkeypatch.setattr(_hub, "_cached", lambda repository, name: None)
+    monkeypatch.setattr(_hub, "_cached", lambda *_: None)
     monkeypatch.setattr(_hub, "_downloaded", download)
     assert cli("fetch", "someone/tiny", "--json").json["path"] == str(model_folder)
     assert {"config.json", "vocab.json", "model.safetensors"} <= set(asked)
