@@ -67,7 +67,8 @@ def gpu_jobs(progress: bool = False) -> list[Job]:
     counted = [trial for op in OPS.values() for trial in _evidence.rungs(op)] + shown(lambda each: each.counters)
     jobs = [Job("ceilings", "card", {}, live_ceilings)]
     jobs += [_job("benchmark", benchmark_key(trial), partial(time_trial, trial), [trial]) for trial in timed]
-    jobs += [_job("footprint", str(each), partial(_footprint, each), [each]) for each in shown(lambda one: one.code)]
+    compiled = [trial for trial in shown(lambda each: each.code) if trial.variant.source is not None]
+    jobs += [_job("footprint", str(trial), partial(_footprint, trial), [trial]) for trial in compiled]
     jobs += [_job("traffic", str(trial), None, [trial]) for trial in counted]
     for trial, parameters in _evidence.sweeps():
         grid = configurations(trial.variant, parameters)

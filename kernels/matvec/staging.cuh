@@ -15,9 +15,11 @@ __device__ inline void stage_rows(half* target, Source source_of_row) {
   __shared__ MBarrier landed;
   if (thread == 0) {
     landed.init(1);
+  }
+  __syncthreads();  // the barrier is ready before anything arrives at it
+  if (thread == 0) {
     landed.arrive_and_expect(COUNT * LENGTH * sizeof(half));
   }
-  __syncthreads();  // the barrier is ready before a copy reports to it
   if (threadIdx.x == 0) {
     for (int row = threadIdx.y; row < COUNT; row += WARPS) {
       asm volatile(
@@ -47,8 +49,12 @@ struct Handover {
   MBarrier landed;
 
   __device__ void open() {
-    if (threadIdx.x == 0 && threadIdx.y == 0) {
+    bool leads = threadIdx.x == 0 && threadIdx.y == 0;
+    if (leads) {
       landed.init(1);
+    }
+    __syncthreads();  // the barrier is ready before anything arrives at it
+    if (leads) {
       landed.arrive_and_expect(sizeof(sums));
     }
     // Both blocks are running, with their barriers ready, before one writes to the other.
