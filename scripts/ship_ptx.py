@@ -29,6 +29,7 @@ from unittest import mock
 
 import gpt2lab
 from gpt2lab._paths import DATA, KERNELS, NOTEBOOKS
+from gpt2lab._whole_files import write_files
 from gpt2lab.measure import resources
 from gpt2lab.measure._case import Case
 from gpt2lab.measure._dry_run import dry_run
@@ -197,9 +198,7 @@ def write() -> bool:
         "notebooks": dict(sorted(notebooks.items())),
         "kernels": {key: kernels[key] for key in order},
     }
-    draft = _shipped.FILE.with_suffix(".draft")
-    draft.write_bytes(lzma.compress(json.dumps(contents).encode()))
-    draft.replace(_shipped.FILE)
+    write_files({_shipped.FILE: lzma.compress(json.dumps(contents).encode())})
     print(f"{_shipped.FILE.name}: {len(kernels)} kernels by NVRTC {version}, {_shipped.FILE.stat().st_size:,} bytes")
     return not any(result.errors for result in results)
 

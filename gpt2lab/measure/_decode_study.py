@@ -22,8 +22,6 @@ from gpt2lab.model._model import Model
 from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._devices import gpu, why_no_gpu
 
-STEP_OPS = ("embed", "layernorm", "matvec", "decode_attention", "sample")  # the kernels of the megakernel's rivals
-
 _DECODERS: dict[str, dict[str, Any]] = {
     "cached": {"decoder": "cached"},
     "graph, no overlap": {"decoder": "graph", "overlap": False},
@@ -145,7 +143,7 @@ def changes_to_try(sizing: Sizing) -> dict[str, dict[str, int]]:
         "half the SMs": {"MOST_BLOCKS": sizing.blocks // 2},
         "the stopwatch on": {"STOPWATCH": 1},
     }
-    if sizing.device.capability in (90, 100):  # any other card runs the portable form, which never pauses
+    if sizing.uses_copy_engine:  # the portable form never pauses
         pauses = [name for name in sizing.variant.settings if name.startswith("PAUSE")]
         changes |= {"no pause before reading mail": dict.fromkeys(pauses, 0), "the portable form": {"PORTABLE": 1}}
         changes["no pace for the loader"] = {"PACE": 0}

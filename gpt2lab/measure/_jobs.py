@@ -9,7 +9,7 @@ from gpt2lab.measure import _evidence
 from gpt2lab.measure._ablation import OPS_TIMED, ablate
 from gpt2lab.measure._benchmark import time_trial
 from gpt2lab.measure._ceilings import live_ceilings
-from gpt2lab.measure._decode_study import STEP_OPS, study, why_no_study
+from gpt2lab.measure._decode_study import study, why_no_study
 from gpt2lab.measure._dry_run import dry_run, target_for
 from gpt2lab.measure._handoffs import HANDOFFS
 from gpt2lab.measure._prediction import Footprint, footprint
@@ -20,7 +20,7 @@ from gpt2lab.measure._timeline import Timeline, model_named, timeline
 from gpt2lab.measure._trial import Trial
 from gpt2lab.model._config import Config
 from gpt2lab.model._load import random_model
-from gpt2lab.model._megakernel import MEGAKERNEL
+from gpt2lab.model._megakernel import MEGAKERNEL, REPLACED_OPS
 from gpt2lab.model._model import Model
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._catalogue import OPS, variant
@@ -127,7 +127,7 @@ def _model_jobs(progress: bool) -> list[Job]:
         return Job("timeline", f"{name} {phase} {batch}x{tokens}", hashes(used + decoder), measure)
 
     everything = hashes([*(each for op in ops for each in op.variants), MEGAKERNEL])
-    decoding = hashes([*(each for each in fastest if each.op in STEP_OPS), MEGAKERNEL, HANDOFFS])
+    decoding = hashes([*(each for each in fastest if each.op in REPLACED_OPS), MEGAKERNEL, HANDOFFS])
     return [
         Job("ablation", "gpt2", everything, lambda: ablate(gpt2(), progress=progress)),
         Job("decode_study", "gpt2", decoding, lambda: study(gpt2(), progress=progress)),

@@ -13,6 +13,8 @@ from gpt2lab.model._megakernel import MOMENTS
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._mask import clamped_mask
+from gpt2lab.ops._sample import inverse_temperature
 from gpt2lab.runtime._device import Action, Array
 from gpt2lab.runtime._program import Program
 
@@ -158,8 +160,8 @@ class Megakernel(Recompute):
             *(self.tokens[row], self.positions[row : row + 1], self.logits[row], self._cache.keys, self._cache.values),
             *(self._mail, self._alarm, self.nanoseconds),
             *(weights[name] for name in ("wte", "wpe", "layers", "final_norm.gain", "final_norm.bias", "head.weight")),
-            *(steps, row, B, S, S if planner.window is None else min(planner.window, S), min(planner.sinks, S)),
-            *(V, temperature and 1 / min(max(temperature, 1e-30), 1e30), min(options["top_k"] or V, V)),
+            *(steps, row, B, S, *clamped_mask(planner.window, planner.sinks, S)),
+            *(V, temperature and inverse_temperature(temperature), min(options["top_k"] or V, V)),  # 0 is greedy
             *(options["top_p"], (options["seed"] + row) % 2**64),
         )
 

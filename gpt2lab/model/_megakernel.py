@@ -16,6 +16,9 @@ _WORKERS = 8
 _LEAST_SLOTS = 2
 MOMENTS = 3
 
+STEP_ONLY_OPS = ("matvec", "decode_attention", "sample")  # choosing one of these conflicts with it
+REPLACED_OPS = ("embed", "layernorm", *STEP_ONLY_OPS)  # the kernels of a decode step, whose work it does itself
+
 MEGAKERNEL = Variant(
     op="decoder",
     name="megakernel",
@@ -73,10 +76,14 @@ class Sizing:
         return None
 
     @property
+    def uses_copy_engine(self) -> bool:
+        """Otherwise it takes its portable form."""
+        return self.device.capability in (90, 100) and not self.variant.settings["PORTABLE"]
+
+    @property
     def blocks(self) -> int:
         """One an SM: a block takes all of its shared memory. The cooperative launch checks that they all fit."""
-        config = self.config
-        return min(self.device.multiprocessors, config.width, self.variant.settings["MOST_BLOCKS"])
+        return min(self.device.multiprocessors, self.config.width, self.variant.settings["MOST_BLOCKS"])
 
     @property
     def slots(self) -> int:
@@ -115,7 +122,7 @@ class Sizing:
             "EPSILON": config.epsilon,
             "BLOCKS": self.blocks,
             "SLOTS": self.slots,
-            "BULK": int(self.device.capability in (90, 100) and not settings["PORTABLE"]),
+            "BULK": int(self.uses_copy_engine),
             "LAYER_BYTES": layer_bytes,
             "SHARED_BYTES": self.shared_bytes,
             "MAIL_BYTES": 4 * self.mail_words,

@@ -18,8 +18,8 @@ class Plan:
     prefill: Mapping[str, str]
     decode: Mapping[str, str]  # at batch 1
     batch_decode: Mapping[str, str]
-    batch_decoder: str = ""
-    overlap: bool = False
+    batch_decoder: str
+    overlap: bool
 
     def __repr__(self) -> str:
         from tabulate import tabulate
@@ -27,7 +27,7 @@ class Plan:
         decoder = self.decoder
         if decoder == "graph" and self.device != "cuda":
             decoder += " (CUDA graphs need a GPU, so its steps run one by one)"
-        if self.batch_decoder not in ("", self.decoder):
+        if self.batch_decoder != self.decoder:
             decoder += f" ({self.batch_decoder} for batches)"
         settings = [self.device, self.precision, f"decoder {decoder}", "fused" if self.fuse else "unfused"]
         if self.window is not None:

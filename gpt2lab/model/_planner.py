@@ -1,15 +1,16 @@
 """From the user's settings to a kernel for every op. A chosen variant always runs; whatever is unsaid yields to it."""
 
 from gpt2lab._errors import LabError
+from gpt2lab.model import _resolving
 from gpt2lab.model._config import Config
-from gpt2lab.model._megakernel import Sizing
+from gpt2lab.model._megakernel import REPLACED_OPS, Sizing
 from gpt2lab.model._plan import Plan
 from gpt2lab.model._settings import MODEL_OPS, Settings
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._matmul_fusions import has_fusions
 from gpt2lab.ops._matvec import can_normalize
-from gpt2lab.ops._variant import PRECISIONS, Shape, Variant
+from gpt2lab.ops._variant import Shape, Variant
 from gpt2lab.ops._winners import tuned
 from gpt2lab.runtime._device import Device
 
@@ -18,25 +19,22 @@ _WGMMA_ROWS = 40  # but a prompt of more rows is faster on wgmma, which has smal
 _WARP_ROWS = 2  # up to here, tensor cores have nothing to add
 _ROOMY_BYTES = 200_000  # of shared memory: room for several kernels at once, as an H100 has
 _ONE_WAVE_WIDTH = 768  # up to here, a layer's matrix fits on such a chip beside the one before it
-_STEP_OPS = ("matvec", "decode_attention", "sample")  # these serve only a decode step, and the megakernel has its own
 
 
 class Planner:
     def __init__(self, settings: Settings, config: Config, device: Device) -> None:
-        self._settings, self._config, self._device = settings, config, device
-        self._baseline = settings.preset == "baseline"
-        self.chosen = dict(settings.chosen)
+        self._config, self._device, self._baseline = config, device, settings.is_baseline
         self.window, self.sinks, self.alignment = settings.window, settings.sinks or 0, settings.alignment
-        for variant in self.chosen.values():
+        for variant in settings.chosen.values():
             if reason := self._why_not(variant):
                 raise LabError(reason)
-        self._let_softmax_run()
-        self.precision = self._precision()
-        self.fuse = self._fuse()
-        self.overlap = not self._baseline if settings.overlap is None else bool(settings.overlap)
+        self.chosen = _resolving.chosen_variants(settings)
+        self.precision = _resolving.precision(settings, self.chosen)
+        self.fuse, self.overlap = _resolving.fuse(settings), _resolving.overlap(settings)
         self.megakernel = Sizing(config, device, settings.megakernel)
-        self.batch_decoder = self._decoder()
-        self.decoder = "megakernel" if self._megakernel_wins() else self.batch_decoder
+        self.batch_decoder = _resolving.batch_decoder(settings, self.megakernel)
+        wins = _resolving.megakernel_wins(settings, self.precision, self.megakernel)
+        self.decoder = "megakernel" if wins else self.batch_decoder
         self._candidates = {op: self._candidates_for(op) for op in MODEL_OPS}
 
     def kernel(self, op: str, shape: Shape) -> Variant | None:
@@ -85,7 +83,7 @@ class Planner:
         for phase, decoder in enumerate((self.decoder, self.batch_decoder)):
             decodes[phase] = decodes[phase] | {"sample": samplers}
             if decoder == "megakernel":
-                decodes[phase] = dict.fromkeys(("embed", "layernorm", *_STEP_OPS), decoder)
+                decodes[phase] = dict.fromkeys(REPLACED_OPS, decoder)
         return Plan(
             device=self._device.name,
             precision=self.precision,
@@ -104,7 +102,7 @@ class Planner:
     def _phase(self, attention: str, rows: int, decoding: bool) -> dict[str, str]:
         linear = self.linear_op(rows, decoding)
         ops = ["embed", "layernorm", linear, attention]
-        if attention == "attention" and _uses_softmax(self.kernel(attention, {})):
+        if attention == "attention" and _resolving.uses_softmax(self.kernel(attention, {})):
             ops.append("softmax")
         if not self.fuses(self.kernel(linear, {"M": rows})):
             ops += ["gelu", "residual"]
@@ -153,69 +151,3 @@ class Planner:
         sizes = {"C": C, "H": config.heads, "D": config.head_size, "V": config.vocabulary, "P": P}
         sizes["N"] = hidden if op == "gelu" else C
         return [OPS[op].shape({size: sizes.get(size, 1) for size in OPS[op].sizes})]
-
-    def _let_softmax_run(self) -> None:
-        if "softmax" in self.chosen:
-            attention = self.chosen.setdefault("attention", OPS["attention"].variant("naive"))
-            if not _uses_softmax(attention):
-                raise LabError(
-                    f"softmax={self.chosen['softmax'].name!r} conflicts with attention={attention.name!r}, which has "
-                    'its own softmax inside. Choose attention="naive", or softmax=None.'
-                )
-
-    def _precision(self) -> str:
-        settings = self._settings
-        usual = "float32" if self._baseline else settings.usual_precision
-        chosen = [*self.chosen.values(), *([settings.megakernel] if settings.decoder == "megakernel" else [])]
-        for precision in [settings.precision] if settings.precision else [usual, *PRECISIONS]:
-            if all(precision in variant.precisions for variant in chosen):
-                return precision
-        needs = [f"precision={settings.precision!r}"] if settings.precision else []
-        needs += [
-            f"{variant.op}={variant.name!r} ({variant.precisions[0]} only)"
-            for variant in chosen
-            if len(variant.precisions) == 1
-        ]
-        raise LabError(f"A model runs in one precision, so these conflict: {', '.join(needs)}.")
-
-    def _fuse(self) -> bool:
-        separate = [op for op in ("gelu", "residual") if op in self.chosen]
-        if separate and self._settings.fuse:
-            raise LabError(
-                f"{separate[0]}={self.chosen[separate[0]].name!r} conflicts with fuse=True, which leaves that kernel "
-                "nothing to do. Choose fuse=False."
-            )
-        return not (separate or self._baseline) if self._settings.fuse is None else bool(self._settings.fuse)
-
-    def _decoder(self) -> str:
-        cached = [op for op in ("matvec", "decode_attention", "store_kv") if op in self.chosen]
-        if cached and self._settings.decoder == "recompute":
-            raise LabError(
-                f"{cached[0]}={self.chosen[cached[0]].name!r} conflicts with decoder='recompute', which has no "
-                'KV cache and no decode step. Choose decoder="cached".'
-            )
-        if self._settings.decoder == "megakernel":
-            if reason := self.megakernel.why_not():
-                raise LabError(reason)
-            for op in self.chosen.keys() & _STEP_OPS:
-                raise LabError(
-                    f"{op}={self.chosen[op].name!r} conflicts with decoder='megakernel', which does the whole decode "
-                    'step itself. Choose decoder="graph".'
-                )
-        if self._settings.decoder:
-            return self._settings.decoder
-        if self._baseline:
-            return "cached" if cached else "recompute"
-        return "graph" if self._device.has_graphs else "cached"
-
-    def _megakernel_wins(self) -> bool:
-        """It is the fastest for one row on a GPU, unless the user has chosen something that it would pass over."""
-        settings = self._settings
-        passed_over = self.chosen.keys() & {"embed", "layernorm", *_STEP_OPS} or not (self.fuse and self.overlap)
-        if settings.decoder or self._baseline or passed_over or self.alignment is not None:
-            return False
-        return self._device.has_graphs and self.precision == "float16" and not self.megakernel.why_not()
-
-
-def _uses_softmax(attention: Variant | None) -> bool:
-    return attention is not None and attention.launch is OPS["attention"].variant("naive").launch

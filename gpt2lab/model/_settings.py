@@ -42,6 +42,10 @@ class Settings:
     alignment: int | None = None
     megakernel: Variant = MEGAKERNEL  # the instruments try it with other parameters
 
+    @property
+    def is_baseline(self) -> bool:
+        return self.preset == "baseline"
+
     def changed(self, preset: str | None, changes: Mapping[str, Any]) -> "Settings":
         """A preset drops the earlier choices of kernels, decoder, fusion and overlap. None drops one choice."""
         settings = self

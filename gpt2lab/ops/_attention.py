@@ -10,6 +10,7 @@ from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, visible_pai
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._softmax import SOFTMAX
 from gpt2lab.ops._variant import Shape, Variant, one_of
+from gpt2lab.runtime._tensor_map import TensorMap
 
 _CACHED_BYTES = 25 << 20  # half of a Hopper GPU's L2
 
@@ -90,8 +91,8 @@ def resident_blocks_take_jobs(call: Call) -> None:
     B, T, H, D = call.B, call.T, call.H, call.D
     bands = min(B, blocks_for(2 * B * T * H * D * 2, _CACHED_BYTES))
     jobs = blocks_for(B, bands) * blocks_for(T, 64)  # of one head in one band
-    y = call._tensor_map(call.y.reshape(B, T, H * D), (1, 16, D))
-    qkv = call._tensor_map(call.qkv.reshape(B, T, 3 * H * D), (1, 64, D))
+    y = TensorMap(call.y.reshape(B, T, H * D), (1, 16, D))
+    qkv = TensorMap(call.qkv.reshape(B, T, 3 * H * D), (1, 64, D))
     call.launch(
         "attention",
         (H, min(jobs, max(1, call.BLOCKS * call.multiprocessors // H)), bands),

@@ -14,7 +14,6 @@ from gpt2lab.runtime._compiler import Defines, compile_kernel
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Extent, checked_launch
 from gpt2lab.runtime._program import Program
-from gpt2lab.runtime._tensor_map import TensorMap
 
 C_TYPES = {"float32": "float", "float16": "half"}
 
@@ -72,10 +71,6 @@ class Call:
     def _cooperate(self) -> None:
         """The blocks of the launches that follow wait for each other, so the driver must start them all at once."""
         self._cooperative = True
-
-    def _tensor_map(self, array: Array, box: tuple[int, ...]) -> TensorMap:
-        """An argument that lets the copy engine move tiles shaped like `box` to or from an array or a view of one."""
-        return TensorMap(array, box)
 
     def _add_library_call(self, prepare: Callable[[Device], Action]) -> None:
         """Add a step that is no kernel of ours: the function that `prepare` returns."""

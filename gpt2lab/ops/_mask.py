@@ -30,5 +30,9 @@ def masked_softmax(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def window_and_sinks(call: Call, key_count: int) -> tuple[int, int]:
+    return clamped_mask(call.window, call.sinks, key_count)
+
+
+def clamped_mask(window: int | None, sinks: int, key_count: int) -> tuple[int, int]:
     """As a kernel takes them: no window is a window as long as the sequence."""
-    return key_count if call.window is None else min(call.window, key_count), min(call.sinks, key_count)
+    return key_count if window is None else min(window, key_count), min(sinks, key_count)

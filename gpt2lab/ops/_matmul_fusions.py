@@ -14,6 +14,7 @@ from gpt2lab.ops._matmul import MATMUL
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._device import Array
 from gpt2lab.runtime._program import Program
+from gpt2lab.runtime._tensor_map import TensorMap
 
 Fusion = Callable[[Call], None]
 
@@ -84,7 +85,7 @@ def residual_and_norm(call: Call) -> None:
     across = call.N // tiles.columns
     boxes = call.scratch("mailboxes", (across, tiles.blocks * tiles.rows), np.uint64, zeroed=True)
     outputs = wgmma.parcels_of(call, call.normed), wgmma.parcels_of(call, call.y), boxes
-    inputs = call._tensor_map(call.y, (tiles.rows, _PANEL)), call.gain, call.shift, *wgmma.inputs(call, tiles)
+    inputs = TensorMap(call.y, (tiles.rows, _PANEL)), call.gain, call.shift, *wgmma.inputs(call, tiles)
     sizes = call.M, call.N, call.K, call.epsilon
     call._cooperate()
     wgmma.start(call, "residual_and_norm", tiles, *outputs, *inputs, *sizes, FUSION=5, ACROSS=across)

@@ -101,12 +101,12 @@ def persistent_tiles(call: Call) -> None:
 
 
 def parcels_of(call: Call, y: Array) -> TensorMap:
-    return call._tensor_map(y.reshape(call.M, -1), (_PARCEL_ROWS, _ROW_BYTES // y.itemsize))
+    return TensorMap(y.reshape(call.M, -1), (_PARCEL_ROWS, _ROW_BYTES // y.itemsize))
 
 
 def inputs(call: Call, tiles: Tiling) -> tuple[Any, ...]:
-    x = call._tensor_map(call.x.reshape(call.M, call.K), (tiles.rows, _BLOCK_K))
-    return x, call._tensor_map(call.w, (tiles.columns // tiles.cluster, _BLOCK_K)), call.bias
+    x = TensorMap(call.x.reshape(call.M, call.K), (tiles.rows, _BLOCK_K))
+    return x, TensorMap(call.w, (tiles.columns // tiles.cluster, _BLOCK_K)), call.bias
 
 
 def start(call: Call, kernel: str, tiles: Tiling, *arguments: Any, **more_defines: int) -> None:

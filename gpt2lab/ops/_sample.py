@@ -85,7 +85,7 @@ def draw(call: Call) -> None:
         "sample",
         call.B,
         _THREADS,
-        *(*_operands(call), _inverse_temperature(call), top_k, call.top_p, call.seed % 2**64),
+        *(*_operands(call), inverse_temperature(call.temperature), top_k, call.top_p, call.seed % 2**64),
         defines={"PER_THREAD": blocks_for(call.V, _THREADS)},
     )
 
@@ -99,13 +99,13 @@ def race_in_heats(call: Call) -> None:
         (call.B, blocks),
         call.THREADS,
         *(call.tokens, call.positions, heats, arrivals, call.logits, call.S, call.V, call.P),
-        *(call.temperature == 0, _inverse_temperature(call), call.seed % 2**64),
+        *(call.temperature == 0, inverse_temperature(call.temperature), call.seed % 2**64),
     )
 
 
-def _inverse_temperature(call: Call) -> float:
+def inverse_temperature(temperature: float) -> float:
     """The temperature is held to where float32 has its inverse."""
-    return 1 / min(max(call.temperature, 1e-30), 1e30)
+    return 1 / min(max(temperature, 1e-30), 1e30)
 
 
 def _has_no_cut(shape: Shape) -> bool:

@@ -46,9 +46,8 @@ class Request:
     def key(self) -> str:
         code = {name: list(code_lines(text).values()) for name, text in self.texts.items()}
         defines = [f"{name}={value}" for name, value in self.defines]
-        return hashlib.sha256(json.dumps([code, PROBE, self.name, self.architecture, defines]).encode()).hexdigest()[
-            :16
-        ]
+        text = json.dumps([code, PROBE, self.name, self.architecture, defines])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def read(request: Request) -> dict[str, Any]:
