@@ -14,7 +14,8 @@ def test_the_page_has_every_variant_and_all_the_evidence(recorder):
     for exhibit in exhibits():
         table = evidence.partition(f"### {exhibit.title}\n")[2].partition("###")[0]
         assert all(f" {column} |" in table for column in ("us", *exhibit.speed, *exhibit.counters, *exhibit.code))
-        assert "| - |" not in table
+        own = [row for row in table.splitlines() if "`matmul/cublas`" not in row or not exhibit.code]  # it has no code
+        assert not any("| - |" in row for row in own)
 
 
 def test_the_shipped_recording_is_whole_and_fresh():

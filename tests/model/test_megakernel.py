@@ -17,6 +17,8 @@ FORMS = [
     pytest.param(("cuda", {}), id="cuda", marks=pytest.mark.gpu),
     pytest.param(("cuda", {"MOST_BLOCKS": 3, "PORTABLE": 1}), id="cuda-portable", marks=pytest.mark.gpu),
 ]
+# For a test that compiles further kernels, which takes longer than running them.
+DEAR_FORMS = [pytest.param(*FORMS[0].values, id="emulator", marks=pytest.mark.slow), *FORMS[1:]]
 PROMPT = np.random.default_rng(0).integers(403, size=63).tolist()
 
 
@@ -68,7 +70,7 @@ def test_it_draws_the_token_that_the_reference_draws_from_its_logits(form, optio
     assert drawn == [tokens[0, 3], tokens[1, 2]]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", DEAR_FORMS)
 def test_the_logits_depend_neither_on_the_number_of_blocks_nor_on_the_length_of_the_runs(form):
     device, parameters = form
     results = []
@@ -81,7 +83,7 @@ def test_the_logits_depend_neither_on_the_number_of_blocks_nor_on_the_length_of_
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", DEAR_FORMS)
 def test_a_stream_ends_at_the_context_with_the_tokens_of_generate(form):
     model = with_megakernel(*form)
     prompt = (PROMPT * 2)[:77]
@@ -91,7 +93,7 @@ def test_a_stream_ends_at_the_context_with_the_tokens_of_generate(form):
     assert stream.result.tokens == model.generate(prompt, seed=3).tokens
 
 
-@pytest.mark.parametrize("form", FORMS[:2])
+@pytest.mark.parametrize("form", DEAR_FORMS[:2])
 def test_a_block_that_never_sends_is_an_error_and_the_model_stays_usable(form):
     device, parameters = form
     model = with_megakernel(device, parameters)

@@ -1,0 +1,66 @@
+"""The files beside this one were written by the first release, which had no Hopper kernels and no megakernel.
+
+The recording is a part of the one that it shipped. Never write them again: users hold files like them.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import gpt2lab
+from gpt2lab import measure
+from gpt2lab.cli import main
+from gpt2lab.ops._winners import save_winner, tuned
+
+RECORDING, WINNERS = (Path(__file__).with_name(name) for name in ("recording.json", "winners.json"))
+GPU = "NVIDIA H100 80GB HBM3"
+
+
+@pytest.fixture
+def recording():
+    return measure.load_recording(RECORDING)
+
+
+def test_every_entry_of_the_recording_is_read(recording):
+    entries = json.loads(RECORDING.read_text())["entries"]
+    assert set(recording._results) == {(entry["kind"], entry["key"]) for entry in entries}
+    assert recording.ablation.fastest.decoder == "graph"
+    assert recording.timelines["fastest decode 1x256"].parts == "launches"
+    stale = {f"{each.op}/{each.variant}": each.stale for each in recording.benchmarks}
+    assert stale["attention/flash"] and not stale["gelu/naive"]
+
+
+def test_the_views_draw_it(recording):
+    views = pytest.importorskip("gpt2lab.views")
+    figures = [
+        views.ladder("gelu", recording=recording),
+        views.waterfall(recording=recording),
+        views.timeline("fastest", "decode", recording=recording),
+        views.timeline("graph", "decode", recording=recording),
+        views.plot_ablation(recording.ablation),
+        views.plot_interactions(recording.ablation),
+        views.plot_perplexities(recording.perplexities),
+        views.sweep_map(*recording.sweeps),
+    ]
+    assert all(figure.data for figure in figures)
+
+
+def test_its_report_says_what_it_lacks(tmp_path):
+    pytest.importorskip("gpt2lab.views")
+    assert main(["report", str(tmp_path / "report.html"), "--recording", str(RECORDING)]) == 0
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "lacks the study of decode" in page and "lacks the ablation" not in page
+
+
+def test_a_winner_holds_until_its_kernel_changes_and_is_never_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPT2LAB_DATA", str(tmp_path))
+    (tmp_path / "winners").mkdir()
+    shutil.copy(WINNERS, tmp_path / "winners" / "nvidia-h100-80gb-hbm3.json")
+    flash = gpt2lab.variant("attention", "flash")
+    assert tuned(gpt2lab.variant("gelu", "vector"), GPU, "float16").settings["THREADS"] == 128
+    assert tuned(flash, GPU, "float16") is flash
+
+    path = save_winner(gpt2lab.variant("residual", "vector"), GPU, "float16", {"N": 1024})
+    assert json.loads(WINNERS.read_text())["winners"].items() < json.loads(path.read_text())["winners"].items()
