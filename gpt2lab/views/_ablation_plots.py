@@ -39,17 +39,17 @@ def plot_ablation(result: Ablation) -> go.Figure:
 
 
 def plot_interactions(result: Ablation) -> go.Figure:
-    """Each pair's speedup over the product of its members' own. Above 1 they help each other; below, they overlap."""
+    """Each pair's speedup over the product of its members' own. Above 1 they help each other; below, they compete."""
     _check(result)
     ratios = {
         f"{_words(each.first)} + {_words(each.second)}": (each.prefill_synergy, each.decode_synergy)
         for each in result.pairs
         if each.prefill_synergy and each.decode_synergy
     }
-    figure = _ratio_bars(ratios, "← overlap · Speedup of both, over the product of each one's (log scale) · help →")
+    figure = _ratio_bars(ratios, "← compete · Speedup of both, over the product of each one's (log scale) · help →")
     helping = sum(max(pair) > _INDEPENDENT for pair in ratios.values())
     hinder = sum(min(pair) < 1 / _INDEPENDENT for pair in ratios.values())
-    finding = f"Of {len(ratios)} pairs, {helping} help each other in prefill or decode, and {hinder} overlap"
+    finding = f"Of {len(ratios)} pairs, {helping} help each other in prefill or decode, and {hinder} compete"
     return figure.update_layout(title=_theme.title(finding, _where(result, len(result.pairs) - len(ratios))))
 
 
@@ -78,7 +78,7 @@ def _ratio_bars(ratios: _Ratios, axis: str) -> go.Figure:
             name=phase,
             orientation="h",
             y=list(map(_theme.plain, ratios)),
-            x=list(map(math.log10, values)),
+            x=[0 if round(value, 2) == 1 else math.log10(value) for value in values],  # so that 1.00 stands on one side
             text=list(map(times, values)),
             textposition="outside",
             textfont_size=11,

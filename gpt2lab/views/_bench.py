@@ -31,6 +31,7 @@ from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._device import Array
 from gpt2lab.runtime._devices import gpu, why_no_gpu
 from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.runtime._target import TARGETS
 
 RecordingLike = Recording | str | os.PathLike[str] | None
 
@@ -186,7 +187,7 @@ class RecordedBench(Bench):
         return found
 
     def _outline(self, config: Config) -> Model:
-        weights = _Outline(Checkpoint("outline", config, {}, None), _AnyGpu(self.recording.architecture))
+        weights = _Outline(Checkpoint("outline", config, {}, None), _AnyGpu(self.recording))
         return Model(weights, Settings("float16"))
 
     def _with_softmax(self, time: ModelTime, model: Model, softmax: Variant) -> ModelTime:
@@ -245,9 +246,13 @@ class _AnyGpu(Emulator):
     name = "cuda"
     has_graphs = True
 
-    def __init__(self, architecture: str) -> None:
+    def __init__(self, recording: Recording) -> None:
         super().__init__()
-        self.capability = int("".join(filter(str.isdigit, architecture)) or self.capability)
+        self.capability = int("".join(filter(str.isdigit, recording.architecture)) or self.capability)
+        # With Hopper's room, `fastest` takes the kernels made to overlap, which an older recording has no times of.
+        if self.capability == 90 and any(each.variant == "normed" for each in recording.benchmarks):
+            card = TARGETS["sm_90a"]
+            self.shared_bytes = card.shared_bytes - card.reserved_shared_bytes
 
 
 class _Outline(Weights):

@@ -39,6 +39,7 @@ def plot_bandwidth(benchmarks: Sequence[Benchmark]) -> go.Figure:
         marker_color=[_theme.colour(each.variant) for each in benchmarks],
         text=[f"{each.gigabytes_per_second / copy:.0%}, {figures(each.microseconds)} µs" for each in benchmarks],
         textposition=["inside" if rate > copy / 2 else "outside" for rate in rates],
+        insidetextanchor="start",  # clear of the ceilings' lines
         hovertemplate="%{x:,.0f} GB/s<extra></extra>",
         showlegend=False,
     )

@@ -15,7 +15,7 @@ from gpt2lab.views import _theme
 from gpt2lab.views._bars import duration, times
 from gpt2lab.views._bench import Bench, RecordingLike, bench_for, origin
 
-_GAP = 0.9  # between two ladders, in bars
+_GAP = 1.2  # between two ladders, in bars
 _DASHES = "Dashes: the roofline, which arrays that stay in L2 can pass."
 
 
@@ -45,13 +45,14 @@ def ladder(op: str | None = None, *, recording: RecordingLike = None) -> go.Figu
     finding = f"{best.op}/{best.variant} is {times(_speedup(first, best))} as fast as {first.op}/{first.variant}"
     shape = f"At {ops[0].describe(first.shape)}" if op else "At GPT-2's sizes"
     where = f"{shape}; {origin(each for timed in ladders for each in timed)}. {_DASHES}"
+    edge = 0.8 if op else 1.4  # an op's name can be wider than its ladder
     figure.update_layout(
         title=_theme.title(finding if op else f"The longest climb: {finding}", where),
         height=440 if op else 560,
         margin={"t": 92},
         showlegend=False,
         xaxis={"tickvals": places, "ticktext": names, "tickangle": -35 if op else -60, "showgrid": False},
-        xaxis_range=[-0.8, places[-1] + 0.8],
+        xaxis_range=[-edge, places[-1] + edge],
         xaxis_tickfont_size=12 if op else 11,
         yaxis={
             "type": "log",

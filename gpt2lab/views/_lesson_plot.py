@@ -53,7 +53,7 @@ def telling_metric(traffics: Iterable[Traffic]) -> str:
 
 
 def lesson_figure(rows: Sequence[Row], choice: Choice, metric: str, *, in_model: bool) -> go.Figure:
-    grid = [_time_panel(rows, choice), _traffic_panel(rows, metric)]
+    grid = [_time_panel(rows, choice), _traffic_panel(rows, choice, metric)]
     if in_model:
         grid += model_panels([(row.label, _colour(row), row.model) for row in rows], ", by graph")
     subtitle = (
@@ -106,7 +106,8 @@ def _time_panel(rows: Sequence[Row], choice: Choice) -> Panel:
     return _times_panel(heading, origin(known), timed, [row.floor_microseconds for row in rows])
 
 
-def _traffic_panel(rows: Sequence[Row], name: str) -> Panel:
+def _traffic_panel(rows: Sequence[Row], choice: Choice, name: str) -> Panel:
+    """The heading names the shape only if it is not the one in the figure's subtitle."""
     metric, bars = METRICS[name], []
     for row in rows:
         count = metric.of(row.traffic)
@@ -115,7 +116,8 @@ def _traffic_panel(rows: Sequence[Row], name: str) -> Panel:
         else:
             bars.append(Bar(row.label, count, amount(count), _colour(row), metric.floor(row.traffic)))
     known = [row.traffic for row in rows if row.traffic]
-    where = f" at {op_named(known[0].op).describe(known[0].shape)}" if known else ""
+    elsewhere = known and op_named(known[0].op).shape(known[0].shape) != choice.shape
+    where = f" at {op_named(known[0].op).describe(known[0].shape)}" if elsewhere else ""
     return Panel(f"{name[0].upper()}{name[1:]}{where}", origin(known) or "no counts", metric.axis, bars)
 
 

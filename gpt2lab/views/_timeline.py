@@ -53,9 +53,10 @@ def timeline(
 
     longest = max(kernels, key=kernels.__getitem__)
     work = f"a prefill of {result.batch} x {result.tokens} tokens" if result.phase == "prefill" else "a decode step"
+    added = f"{result.overhead:.1f} µs" if result.overhead >= 0.1 else "under 0.1 µs"
     where = (
         f"{len(result.spans)} {result.parts} in {result.precision}, {duration(result.microseconds)} without the timer, "
-        f"which adds {max(result.overhead, 0):.1f} µs to each; {origin([result])}."
+        f"which adds {added} to each; {origin([result])}."
     )
     figure.update_layout(
         title={**_theme.title(f"{longest} takes {kernels[longest] / total:.0%} of {work}", where), "y": 1},

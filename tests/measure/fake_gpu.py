@@ -99,7 +99,8 @@ def outline(config):
     pytest.importorskip("plotly")
     from gpt2lab.views._bench import RecordedBench
 
-    return RecordedBench(types.SimpleNamespace(architecture="sm_90a")).model(types.SimpleNamespace(config=config))
+    recording = types.SimpleNamespace(architecture="sm_90a", benchmarks=[types.SimpleNamespace(variant="normed")])
+    return RecordedBench(recording).model(types.SimpleNamespace(config=config))
 
 
 def model_microseconds(model, *_):

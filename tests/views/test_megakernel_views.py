@@ -114,3 +114,17 @@ def test_the_switchboard_says_that_numpy_has_none(recorded, tiny):
     board = views.switchboard(tiny, decoder="megakernel")
     board._generate.click()
     assert "cached in place of the megakernel" in board._text.value
+
+
+def test_a_recorded_h100_is_modelled_with_the_kernels_that_it_ran(recorded):
+    def kernels():
+        bench = _bench.bench_for("Fake")
+        graph = bench.model().using(decoder="graph")
+        assert bench.time_model(graph).decode_microseconds > 0
+        return graph.plan.decode["matvec"], graph.plan.decode["decode_attention"]
+
+    assert kernels() == ("normed", "staged")
+    content = json.loads(recorded.read_text())
+    older = [each for each in content["entries"] if "normed" not in each["key"] and "staged" not in each["key"]]
+    recorded.write_text(json.dumps(content | {"entries": older}))
+    assert kernels() == ("warp", "split")
