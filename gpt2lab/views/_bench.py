@@ -253,6 +253,8 @@ class _AnyGpu(Emulator):
         if self.capability == 90 and any(each.variant == "normed" for each in recording.benchmarks):
             card = TARGETS["sm_90a"]
             self.shared_bytes = card.shared_bytes - card.reserved_shared_bytes
+        elif self.capability == 90:
+            self.capability = 89  # nor of Hopper's own, so its `fastest` is that of the cards before
 
 
 class _Outline(Weights):

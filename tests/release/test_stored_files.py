@@ -47,6 +47,13 @@ def test_the_views_draw_it(recording):
     assert all(figure.data for figure in figures)
 
 
+def test_a_whole_model_is_modelled_with_the_kernels_that_it_has(recording):
+    bench = pytest.importorskip("gpt2lab.views._bench").RecordedBench(recording)
+    model = bench.model().using(decoder="graph")
+    assert (model.plan.prefill["matmul"], model.plan.prefill["attention"]) == ("rasterized", "flash")
+    assert bench.time_model(model).stale
+
+
 def test_its_report_says_what_it_lacks(tmp_path):
     pytest.importorskip("gpt2lab.views")
     assert main(["report", str(tmp_path / "report.html"), "--recording", str(RECORDING)]) == 0
