@@ -36,11 +36,13 @@ def test_sectors_are_exact_and_wavefronts_within_a_tenth(counted, name):
     case, real = counted[name]
     emulated = emulated_traffic(case, gpu().multiprocessors)
     both = f"\n{emulated}\n{real}"
+    # From Hopper on, staged's weights come by the copy engine. The counters see only what warps load and store.
+    copied = 2 * case.shape["N"] * case.shape["K"] if name == "matvec/staged" and gpu().capability >= 90 else 0
     assert emulated.launches == real.launches, both
-    assert emulated.global_load_sectors == real.global_load_sectors, both
+    assert emulated.global_load_sectors - copied // 32 == real.global_load_sectors, both
     assert emulated.global_store_sectors == real.global_store_sectors, both
     assert emulated.shared_load_wavefronts == pytest.approx(real.shared_load_wavefronts, rel=0.1), both
-    assert emulated.shared_store_wavefronts == pytest.approx(real.shared_store_wavefronts, rel=0.1), both
+    assert emulated.shared_store_wavefronts - copied // 128 == pytest.approx(real.shared_store_wavefronts, rel=0.1), both
 
 
 def test_padding_removes_the_textbook_conflicts(counted):
