@@ -11,3 +11,11 @@ class KernelError(LabError):
 
 class OutOfMemoryError(LabError):
     """The device or the host has no room for something. A smaller batch may fit."""
+
+
+class NotEmulatedError(KernelError):
+    """The kernel uses something that the emulator lacks. It may well be right on a GPU."""
+
+
+class TooLargeError(LabError):
+    """A launch would take too long to emulate. That says nothing about the kernel."""

@@ -32,6 +32,7 @@ class Config:
     vocabulary: int = 50257
     hidden: int | None = None  # the MLP's width; None means 4 * width
     epsilon: float = 1e-5  # added to LayerNorm's variance
+    exact_gelu: bool = False  # x * Phi(x), as nanoGPT trains with, and not GPT-2's own tanh form
 
     def __post_init__(self) -> None:
         for name in ("layers", "heads", "width", "context", "vocabulary", "hidden"):

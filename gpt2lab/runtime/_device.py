@@ -61,6 +61,9 @@ class Device:
     def fill_bytes(self, array: Array, byte: int) -> None:
         array.view(np.uint8)[...] = byte
 
+    def undefine(self, array: Array) -> None:
+        """Say that nobody has written the array yet. A device that looks for faults reports a kernel that uses it."""
+
     def holds(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
