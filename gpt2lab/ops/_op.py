@@ -55,6 +55,9 @@ class Op:
     least_bytes: Callable[[Shape, int], int]  # each input read and each output written once, given sizeof(Real)
     teaching_shape: Shape  # small enough to emulate and to draw
     awkward_shapes: Sequence[Shape]  # checked on every device
+    # Checked on every device too. Together they reach every size of the real models, up to gpt2-xl, each one size at
+    # a time, so that they stay cheap to emulate.
+    large_shapes: Sequence[Shape] = ()
     real_shapes: Mapping[str, Shape]  # GPT-2's own, checked on a GPU; the first is the benchmark's default
     # Where the real shapes are too large to check at each call, smaller ones with the same widths stand in for them.
     checked_shapes: Sequence[Shape] = ()
