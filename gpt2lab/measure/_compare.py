@@ -13,11 +13,14 @@ from gpt2lab._paths import DATA
 from gpt2lab._text_files import read_text
 from gpt2lab.measure._benchmark import median_and_spread
 from gpt2lab.measure._workloads import random_ids, time_decode
+from gpt2lab.model._config import Config
 from gpt2lab.model._model import Model
+from gpt2lab.model._tensors import parameter_count
 from gpt2lab.ops._op import is_whole
 from gpt2lab.runtime._devices import gpu
 
 _SCORED_TOKENS = {"cuda": 1024, "cpu": 256, "emulator": 8}  # the slower device of the two sets the number
+_MOST_EMULATED = 32 * parameter_count(Config())  # tokens times parameters, to get past a window
 _POSITION, _STEPS = 256, 8
 _CACHED_STEPS = 32  # with a KV cache on both sides, steps are cheap, and a few would mostly time the host
 _ROUNDS = range(3, 16)  # at least and at most
@@ -43,9 +46,9 @@ class Comparison:
     batch: int
     tokens: int
     position: int
-    mean_kl: float  # KL(model || other) of the next token's distribution, in nats
-    top1_agreement: float  # from 0 to 1
-    scored: str  # what those two were taken on
+    mean_kl: float | None  # KL(model || other) of the next token's distribution, in nats
+    top1_agreement: float | None  # from 0 to 1. Both are None if the tokens past a window cannot be scored
+    scored: str  # what those two were taken on, or why they were not
     origin: str | None = None  # "live", "modelled" from a recording, or None where there are no times
     gpu: str | None = None
     stale: bool = False
@@ -63,6 +66,8 @@ class Comparison:
                     f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
                 )
         lines = lines or ["no times: they need both models on a GPU, or a recording of all their kernels"]
+        if self.mean_kl is None:
+            return "\n".join([*lines, f"no KL: {self.scored}"])
         return "\n".join([*lines, f"mean KL {self.mean_kl:.1e}, top-1 {self.top1_agreement:.1%}, on {self.scored}"])
 
 
@@ -71,6 +76,8 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
 
     Prefill is `batch` rows of `tokens` tokens, or of the context if that is shorter. On the emulator the times are
     modelled, as sums of recorded kernel times; where that cannot be done, and on `cpu`, they are None.
+
+    If a model has a window, predictions are compared where the window hides keys, or not at all.
     """
     for each in model, other:
         if not isinstance(each, Model):
@@ -83,8 +90,7 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
     context = min(model.config.context, other.config.context)
     tokens, position = min(tokens, context), max(0, min(_POSITION, context - _STEPS - 1))
 
-    ids, scored = _scored_ids(model, min(context, *(_SCORED_TOKENS[each.device] for each in (model, other))))
-    mean_kl, top1_agreement = agreement(model.logits(ids), other.logits(ids))
+    mean_kl, top1_agreement, scored = _predictions(model, other)
     on_gpu = model.device == other.device == "cuda"
     times = (_live if on_gpu else _modelled)(model, other, batch, tokens, position)
     return Comparison(
@@ -113,11 +119,33 @@ def _log_softmax(row: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def _scored_ids(model: Model, count: int) -> tuple[list[int], str]:
+def _predictions(model: Model, other: Model) -> tuple[float | None, float | None, str]:
+    """Until a window hides a key it changes nothing, so the positions before that would only dilute the mean."""
+    models = model, other
+    context = min(each.config.context for each in models)
+    starts = [start for each in models if (start := _first_windowed_position(each))]
+    first, last = min(starts, default=0), max(starts, default=0)
+    length = min(context, last + min(_SCORED_TOKENS[each.device] for each in models))
+    if last >= context:
+        return None, None, f"a window first hides a key at position {last:,}, and the shorter context is {context:,}"
+    emulated = [parameter_count(each.config) for each in models if each.device == "emulator"]
+    if starts and length * max(emulated, default=0) > _MOST_EMULATED:
+        return None, None, f"getting past the window takes {length:,} tokens, too many to emulate. Compare on cpu"
+
     if model.tokenizer is None:
-        return random_ids(model, 1, count)[0].tolist(), f"{count} random ids"
-    ids = model.tokenizer.encode(read_text(DATA / "prose.txt"))[:count]
-    return ids, f"{len(ids)} tokens of prose"
+        ids, kind = random_ids(model, 1, length)[0], "random ids"
+    else:
+        ids, kind = np.resize(model.tokenizer.encode(read_text(DATA / "prose.txt")), length), "tokens of prose"
+    scored = f"{length - first} {kind}" + (f", after the {first} that fit in the window" if first else "")
+    return *agreement(model.logits(ids)[first:], other.logits(ids)[first:]), scored
+
+
+def _first_windowed_position(model: Model) -> int | None:
+    """The first position that does not see every key before it, or None if the context has none."""
+    plan = model.plan
+    if plan.window is None or plan.window + plan.sinks + 1 >= model.config.context:
+        return None
+    return plan.window + plan.sinks + 1
 
 
 def _live(model: Model, other: Model, batch: int, tokens: int, position: int) -> dict[str, Any]:

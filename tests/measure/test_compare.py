@@ -31,6 +31,41 @@ def test_the_cpu_gives_agreement_and_no_times():
     assert same.prefill is same.decode is same.origin is None and "no times" in str(same)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "scored"),
+    [
+        ({}, {"window": 300}, "256 random ids, after the 301 "),
+        ({"window": 300}, {}, "256 random ids, after the 301 "),
+        ({}, {"window": 8, "sinks": 400}, "191 random ids, after the 409 "),
+        ({"window": 300}, {"window": 400}, "299 random ids, after the 301 "),
+        ({}, {"window": 598}, "1 random ids, after the 599 "),
+    ],
+)
+def test_predictions_are_compared_past_the_window(first, second, scored):
+    model = random_model(Config(layers=1, heads=1, width=8, context=600, vocabulary=16), device="cpu")
+    result = compare(model.using(**first), model.using(**second))
+    assert result.mean_kl > 0 and result.scored.startswith(scored)
+
+
+def test_a_window_as_long_as_the_context_changes_nothing():
+    model = random_model(TINY, device="cpu")
+    result = compare(model, model.using(window=TINY.context - 1))
+    assert (result.mean_kl, result.scored) == (0, "64 random ids")
+
+
+def test_the_emulator_scores_past_a_window_or_gives_no_kl(emulated, monkeypatch):
+    assert compare(emulated, emulated.using(window=8)).mean_kl > 1e-4
+    monkeypatch.setattr(_compare, "_MOST_EMULATED", 1)
+    result = compare(emulated, emulated.using(window=8))
+    assert result.mean_kl is result.top1_agreement is None and "no KL" in str(result) and "cpu" in result.scored
+
+
+def test_a_window_past_the_other_models_context_gives_no_kl():
+    short, long = (random_model(Config(1, 1, 8, context, 8), device="cpu") for context in (8, 32))
+    result = compare(short, long.using(window=16))
+    assert result.mean_kl is None and "shorter context" in str(result)
+
+
 def test_bad_comparisons():
     model = random_model(TINY, device="cpu")
     with pytest.raises(LabError, match="two models"):
