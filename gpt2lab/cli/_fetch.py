@@ -6,10 +6,11 @@ from gpt2lab.cli._arguments import Commands, add_command, add_json
 from gpt2lab.cli._output import note, show, show_json
 from gpt2lab.model import _hub
 from gpt2lab.model._checkpoint import read_checkpoint
+from gpt2lab.model._snapshot import Snapshot
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "fetch", run, "download a model's weights, for use with no network")
+    parser = add_command(commands, "fetch", run, "download a model's latest weights, for use with no network")
     parser.add_argument("model", metavar="MODEL", nargs="?", default="gpt2", help="a hub name (default: gpt2)")
     add_json(parser)
 
@@ -17,8 +18,9 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """It reads the model as `load` does, so whatever `load` will need is here and is whole."""
     repository = _hub.hub_repository(arguments.model)
-    read_checkpoint(arguments.model, keep=True)
-    path = str(_hub.fetch_config(repository).parent if repository else _hub.local_path(arguments.model))
+    read_checkpoint(arguments.model, refresh=True)
+    snapshot = Snapshot.current(repository, None) if repository else None
+    path = str(snapshot.folder if snapshot else _hub.local_path(arguments.model))
     note(f"{arguments.model} now loads with no network.")
     if arguments.json:
         show_json({"model": arguments.model, "path": path})

@@ -14,9 +14,10 @@ import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab._host_memory import check_room
-from gpt2lab._text_files import read_json
 from gpt2lab.model import _hub
-from gpt2lab.model._config import Config, config_from_transformers, published_heads
+from gpt2lab.model._config import Config, config_from_transformers, published_heads, read_config
+from gpt2lab.model._snapshot import UnwritableCacheError
+from gpt2lab.model._special_tokens import GPT2_END, end_tokens, stated_ids
 from gpt2lab.model._tensors import (
     check_finite,
     parameter_count,
@@ -25,8 +26,11 @@ from gpt2lab.model._tensors import (
     tensors_from_transformers,
 )
 from gpt2lab.model._tokenizer import Tokenizer
-from gpt2lab.model._tokenizer_files import read_tokenizer
+from gpt2lab.model._tokenizer_files import ForeignTokenizerError, read_tokenizer
 from gpt2lab.model._weight_files import read_weights, weight_files
+
+_PADDED_ROWS = range(50264, 50305, 8)  # GPT-2's vocabulary, rounded up to a multiple of 8 to 128
+_NO_TOKENIZER = "The model keeps all its rows and has no tokenizer, so it takes and gives token ids."
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,21 +44,22 @@ class Checkpoint:
     config: Config
     tensors: Mapping[str, np.ndarray] = field(repr=False)
     tokenizer: Tokenizer | None
+    end_tokens: frozenset[int] | None = None  # they end a generation; None leaves that to the tokenizer
 
 
-def read_checkpoint(source: str | os.PathLike[str], *, keep: bool = False) -> Checkpoint:
-    """Read a hub name, a folder or a file. With `keep`, a download that the cache cannot take is an error."""
+def read_checkpoint(source: str | os.PathLike[str], *, refresh: bool = False) -> Checkpoint:
+    """Read a hub name, a folder or a file. With `refresh`, the hub's latest commit must reach the cache."""
     if not isinstance(source, str | os.PathLike):
         raise LabError(f'A model is named by a str or a path, such as "gpt2", not by {type(source).__name__}.')
     try:
         try:
-            return _read(source, cache=None)
-        except _hub.UnwritableCacheError as error:
-            if keep:
+            return _read(source, None, refresh)
+        except UnwritableCacheError as error:
+            if refresh:
                 raise
             warnings.warn(f"{error} Until then, each run downloads it again.", stacklevel=1)
         with tempfile.TemporaryDirectory(prefix="gpt2lab-") as cache:
-            return _read(source, cache)
+            return _read(source, cache, refresh)
     except OSError as error:
         raise LabError(
             f"Cannot read {error.filename or source}: {error.strerror or error}. Check its name and its permissions."
@@ -82,50 +87,55 @@ def random_checkpoint(config: Config, seed: int) -> Checkpoint:
     return Checkpoint("random", config, tensors, tokenizer=None)
 
 
-def _read(source: str | os.PathLike[str], cache: str | None) -> Checkpoint:
+def _read(source: str | os.PathLike[str], cache: str | None, refresh: bool) -> Checkpoint:
+    def read(path: Path) -> Checkpoint:
+        return _read_files(os.fspath(source), weight_files(path), cache)
+
     repository = _hub.hub_repository(source)
-    files = weight_files(_download(repository, cache) if repository else _hub.local_path(source))
+    return _hub.read_repository(repository, read, cache, refresh) if repository else read(_hub.local_path(source))
+
+
+def _read_files(name: str, files: list[Path], cache: str | None) -> Checkpoint:
     folder = files[0].parent
-    config, tensors = _read_tensors(files)
-    tokenizer = read_tokenizer(folder) or _gpt2_tokenizer_for(config, cache)
+    config, tensors, describes_itself = _read_tensors(files)
+    settings_files = [folder / "generation_config.json", *([] if describes_itself else [folder / "config.json"])]
+    ends = stated_ids(settings_files, "eos_token_id")
+    try:
+        tokenizer = read_tokenizer(folder)
+    except ForeignTokenizerError as error:
+        warnings.warn(f"{error} {_NO_TOKENIZER}", stacklevel=1)
+        tokenizer = None
+    else:
+        if tokenizer is None and config.vocabulary > GPT2_END:
+            special = {*(ends or ()), *(stated_ids(settings_files, "bos_token_id") or ())}
+            tokenizer = _borrow_gpt2s_tokenizer(name, config.vocabulary, special, cache)
 
     # Rows past the tokenizer's last id are padding. Without them, no id that has no text can be sampled.
     if tokenizer is not None and len(tokenizer) < config.vocabulary:
         config = replace(config, vocabulary=len(tokenizer))
-        for name in tensors.keys() & {"wte", "head"}:
-            tensors[name] = tensors[name][: config.vocabulary]
+        for matrix in tensors.keys() & {"wte", "head"}:
+            tensors[matrix] = tensors[matrix][: config.vocabulary]
     check_finite(tensors)
-    return Checkpoint(os.fspath(source), config, tensors, tokenizer)
+    return Checkpoint(name, config, tensors, tokenizer, end_tokens(ends, tokenizer))
 
 
-def _download(repository: str, cache: str | None) -> Path:
-    _read_config(_hub.fetch_config(repository, cache))  # another architecture is refused before its weights come
-    _hub.fetch_tokenizer(repository, cache)
-    return _hub.fetch_weights(repository, cache)
+def _read_tensors(files: list[Path]) -> tuple[Config, dict[str, np.ndarray], bool]:
+    """A shape in the weights' own file comes first, then a config.json beside it, then a published size.
 
-
-def _read_tensors(files: list[Path]) -> tuple[Config, dict[str, np.ndarray]]:
-    """A shape in the weights' own file comes first, then a config.json beside it, then a published size."""
+    The last result is whether the shape was the file's own, in which case a config.json may be another model's.
+    """
     config_file = files[0].parent / "config.json"
     if files[0].suffix == ".safetensors" and config_file.exists():
-        _read_config(config_file)  # another architecture is refused before its weights are read
+        read_config(config_file)  # another architecture is refused before its weights are read
     size = sum(file.stat().st_size for file in files)
     check_room(f"Reading {files[0]}", size, "Choose a smaller model, or save its weights without an optimizer's state.")
 
     parts = [read_weights(file) for file in files]
     stored = [item for part in parts for item in part.tensors.items()]
     config = parts[0].config or (
-        _read_config(config_file) if config_file.exists() else _published_config(stored, config_file)
+        read_config(config_file) if config_file.exists() else _published_config(stored, config_file)
     )
-    return config, tensors_from_transformers(stored, config)
-
-
-def _read_config(file: Path) -> Config:
-    settings = read_json(file)
-    try:
-        return config_from_transformers(settings)
-    except LabError as error:
-        raise LabError(f"{file}: {error}") from error
+    return config, tensors_from_transformers(stored, config), parts[0].config is not None
 
 
 def _published_config(stored: list[tuple[str, np.ndarray]], missing: Path) -> Config:
@@ -146,12 +156,24 @@ def _published_config(stored: list[tuple[str, np.ndarray]], missing: Path) -> Co
     return config_from_transformers(settings | {"n_head": heads})
 
 
-def _gpt2_tokenizer_for(config: Config, cache: str | None) -> Tokenizer | None:
-    """GPT-2's own tokenizer, for a model that was saved without one and has a row for each of its ids."""
-    if config.vocabulary < Config().vocabulary:
+def _borrow_gpt2s_tokenizer(name: str, rows: int, special: set[int], cache: str | None) -> Tokenizer | None:
+    """For a model that was saved without a tokenizer. Its rows and its special ids tell whether GPT-2's can be its."""
+    has_other_ids = bool(special) and max(special) != GPT2_END
+    has_more_rows = rows > GPT2_END + 1
+    doubt = f"{name} was saved without a tokenizer, and its " + (
+        f"first and last tokens, {sorted(special)}, are not GPT-2's."
+        if has_other_ids
+        else f"{rows:,} rows are not GPT-2's."
+    )
+    advice = "If it has a tokenizer of its own, save that beside the weights."
+    if has_other_ids and has_more_rows:
+        warnings.warn(f"{doubt} {_NO_TOKENIZER} {advice}", stacklevel=1)
         return None
+    if has_other_ids or (has_more_rows and rows not in _PADDED_ROWS):
+        warnings.warn(
+            f"{doubt} It gets GPT-2's English tokenizer, and a row for each id of that. {advice}", stacklevel=1
+        )
     try:
-        folder = _hub.fetch_tokenizer(_hub.GPT2, cache)
+        return read_tokenizer(_hub.fetch_tokenizer(_hub.GPT2, cache))
     except LabError as error:
         raise type(error)(f"The model has no tokenizer.json or vocab.json, so it needs GPT-2's own. {error}") from error
-    return read_tokenizer(folder) if folder else None

@@ -6,9 +6,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpt2lab._errors import LabError
+from gpt2lab._text_files import read_json
 
 _VOCABULARY_MULTIPLE = 128
 
@@ -47,6 +51,9 @@ class Config:
         if isinstance(self.epsilon, bool) or not isinstance(self.epsilon, Real) or not 0 < self.epsilon < math.inf:
             raise LabError(f"epsilon must be a finite number above 0, not {self.epsilon!r}.")
         object.__setattr__(self, "epsilon", float(self.epsilon))
+        if not isinstance(self.exact_gelu, bool | np.bool_):
+            raise LabError(f"exact_gelu must be True or False, not {self.exact_gelu!r}.")
+        object.__setattr__(self, "exact_gelu", bool(self.exact_gelu))
 
     @classmethod
     def named(cls, name: str) -> Config:
@@ -82,16 +89,22 @@ _TRANSFORMERS_KEYS = {
     "layers": ("n_layer", "num_hidden_layers"),
     "heads": ("n_head", "num_attention_heads"),
     "width": ("n_embd", "hidden_size"),
-    "context": ("n_positions", "max_position_embeddings", "n_ctx"),
+    "context": ("n_positions", "max_position_embeddings", "n_ctx", "block_size"),
     "vocabulary": ("vocab_size",),
     "hidden": ("n_inner",),
     "epsilon": ("layer_norm_epsilon",),
 }
 
+# transformers' names for the two forms of GELU.
+_TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
+_EXACT_GELU = ("gelu", "gelu_python")
+# nanoGPT's settings name no activation, and it trains with the exact GELU. These two keys together are its mark.
+_NANOGPT_KEYS = {"block_size", "bias"}
+
 # Settings that change the arithmetic, and the values that the kernels obey.
 _OBEYED: dict[str, tuple[object, ...]] = {
     "model_type": ("gpt2",),
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
+    "activation_function": (*_TANH_GELU, *_EXACT_GELU),
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
@@ -100,16 +113,26 @@ _OBEYED: dict[str, tuple[object, ...]] = {
 }
 
 
+def read_config(file: Path) -> Config:
+    settings = read_json(file)
+    try:
+        return config_from_transformers(settings)
+    except LabError as error:
+        raise LabError(f"{file}: {error}") from error
+
+
 def config_from_transformers(settings: Mapping[str, Any]) -> Config:
     """The shape that a config.json describes. A setting that the kernels would not obey is refused by name."""
     for key, obeyed in _OBEYED.items():
         if key in settings and settings[key] not in obeyed:
+            computed = "GELU, exact or in its tanh form" if key == "activation_function" else f"{key}={obeyed[0]!r}"
             raise LabError(
-                f"The model has {key}={settings[key]!r}, but gpt2lab computes only {key}={obeyed[0]!r}. "
+                f"The model has {key}={settings[key]!r}, but gpt2lab computes only {computed}. "
                 "Choose a model with GPT-2's own architecture."
             )
     fields = {}
     for field, keys in _TRANSFORMERS_KEYS.items():
         if present := [key for key in keys if key in settings]:
             fields[field] = settings[present[0]]
-    return Config(**fields)
+    activation = settings.get("activation_function", "gelu" if settings.keys() >= _NANOGPT_KEYS else "gelu_new")
+    return Config(**fields, exact_gelu=activation in _EXACT_GELU)

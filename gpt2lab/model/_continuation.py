@@ -2,6 +2,7 @@
 
 import codecs
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from gpt2lab.model._inputs import Request
 from gpt2lab.model._tokenizer import Tokenizer
@@ -69,9 +70,9 @@ class Continuation:
         )
 
     def _take(self, tokens: list[int], seconds_each: float) -> None:
-        tokens, end = tokens[: self.remaining], self._request.end_of_text
-        if end is not None and end in tokens:
-            tokens, self.finish_reason = tokens[: tokens.index(end)], "eos"
+        tokens, ends = tokens[: self.remaining], self._request.end_tokens
+        if not ends.isdisjoint(tokens):
+            tokens, self.finish_reason = list(takewhile(lambda token: token not in ends, tokens)), "eos"
         self._tokens += tokens
         self._seconds += [seconds_each] * len(tokens)
         if not self.finish_reason and len(self._tokens) == self._limit:

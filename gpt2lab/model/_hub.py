@@ -3,16 +3,21 @@
 Where a function takes a `cache`, that is a folder to use in place of the hub's own.
 """
 
-import errno
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from gpt2lab._errors import LabError
 from gpt2lab.model import _pytorch
-from gpt2lab.model._weight_files import ENDINGS, PYTORCH, SAFETENSORS, is_index, shard_names
+from gpt2lab.model._config import read_config
+from gpt2lab.model._snapshot import Snapshot, UnreachableError
+from gpt2lab.model._tokenizer_files import FOREIGN_FILES, VOCABULARIES
+from gpt2lab.model._weight_files import ADAPTER, ENDINGS, PYTORCH, SAFETENSORS, is_index, refuse_adapter, shard_names
+
+T = TypeVar("T")
 
 GPT2 = "openai-community/gpt2"
 
@@ -24,11 +29,7 @@ _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 _HUB_NAME = re.compile(r"\w+([.-]\w+)*/\w+([.-]\w+)*", re.ASCII)
-_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
-
-
-class UnwritableCacheError(LabError):
-    """The hub's cache cannot take a download."""
+_TOKENIZERS = ("tokenizer.json", *VOCABULARIES)
 
 
 def hub_repository(source: str | os.PathLike[str]) -> str | None:
@@ -55,114 +56,109 @@ def local_path(source: str | os.PathLike[str]) -> Path:
 
 def cached_weights(repository: str) -> Path | None:
     """The repository's weights file, if it is in the cache. Makes no request."""
-    return _cached(repository, SAFETENSORS[0], None)
+    snapshot = Snapshot.current(repository, None)
+    return snapshot.cached(SAFETENSORS[0]) if snapshot else None
 
 
-def fetch_config(repository: str, cache: str | None = None) -> Path:
-    """The repository's config.json. Its other files arrive in the same folder."""
-    if config := _fetch_first(repository, ["config.json"], cache):
-        return config
-    raise LabError(f"{repository} is neither a folder here nor a hub model with a config.json. Check the name.")
+def read_repository(repository: str, read: Callable[[Path], T], cache: str | None, refresh: bool) -> T:
+    """`read` of the weights' file: the cached commit's, or the latest's if that fails or `refresh` is set."""
+    current, failure = Snapshot.current(repository, cache), None
+    if current and not current.cached(*SAFETENSORS, *PYTORCH):
+        current = None
+    if current and not refresh:
+        try:
+            return read(_complete(current))
+        except LabError as error:
+            failure = error.with_traceback(None)  # its frames would keep the weights in memory
+    try:
+        latest = Snapshot.latest(repository, cache)
+    except LabError as error:
+        if failure:
+            raise failure from error
+        if not isinstance(error, UnreachableError):
+            raise
+        state = "keeps its cached copy, which may be out of date" if current else "is not in the cache"
+        raise UnreachableError(f"{repository} {state}. {error}") from error
+    _fetch_config(latest)
+    _fetch_companions(latest)
+    result = read(_fetch_weights(latest))
+    latest.make_current()
+    return result
 
 
-def fetch_weights(repository: str, cache: str | None = None) -> Path:
-    """Bring the weights into the cache. Returns their one file, or the index of their shards."""
-    has_pytorch = _pytorch.is_installed()
-    file = _fetch_first(repository, SAFETENSORS + PYTORCH if has_pytorch else SAFETENSORS, cache)
-    if file is None and not has_pytorch:
-        raise _pytorch.needs_pytorch(f"{repository} has no {SAFETENSORS[0]}. Its {PYTORCH[0]}, if it has one,")
+def fetch_tokenizer(repository: str, cache: str | None = None) -> Path:
+    """Bring the tokenizer's files into the cache, without the weights. Returns their folder."""
+    snapshot = Snapshot.current(repository, cache) or Snapshot.latest(repository, cache)
+    if not snapshot.cached(*_TOKENIZERS):
+        _fetch_tokenizer(snapshot)
+        snapshot.make_current()
+    return snapshot.folder
+
+
+def _complete(snapshot: Snapshot) -> Path:
+    """Add what a cached commit lacks: another program may have downloaded only the files that it needed."""
+    _fetch_config(snapshot)
+    if snapshot.repository in _SHORT_NAMES.values():  # their other files are known to change nothing
+        fetch_tokenizer(snapshot.repository, snapshot.cache)
+        return _fetch_weights(snapshot)
+    try:
+        _fetch_companions(snapshot)
+    except LabError as error:
+        refuse_adapter(snapshot.folder)
+        if not (snapshot.cached(*_TOKENIZERS) or snapshot.lacks("tokenizer.json")):
+            raise  # GPT-2's tokenizer would stand in for one that the model may well have
+        warnings.warn(
+            f"{snapshot.repository} is loaded from its cached files, which may lack its adapter, tokenizer or end "
+            f"tokens. With a network, `gpt2lab fetch {snapshot.repository}` completes them. {error}",
+            stacklevel=1,
+        )
+    return _fetch_weights(snapshot)
+
+
+def _fetch_config(snapshot: Snapshot) -> None:
+    if not (file := snapshot.fetch("config.json")):
+        _refuse_adapter(snapshot)
+        raise LabError(f"{snapshot.repository} has no config.json. Check the name.")
+    read_config(file)  # another architecture is refused before its weights come
+
+
+def _refuse_adapter(snapshot: Snapshot) -> None:
+    snapshot.fetch(*ADAPTER)
+    refuse_adapter(snapshot.folder)
+
+
+def _fetch_companions(snapshot: Snapshot) -> None:
+    """The files besides the weights and config.json that change what the model says."""
+    _refuse_adapter(snapshot)
+    snapshot.fetch("generation_config.json")
+    _fetch_tokenizer(snapshot)
+
+
+def _fetch_tokenizer(snapshot: Snapshot) -> None:
+    """The vocabulary comes last, so that a cache that has it has the files that qualify it too."""
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        snapshot.fetch(name)
+    if snapshot.fetch("tokenizer.json"):
+        return
+    snapshot.fetch("added_tokens.json")
+    for vocabulary, merges in VOCABULARIES.items():
+        snapshot.fetch(merges)
+        if snapshot.fetch(vocabulary):
+            return
+    snapshot.fetch(*FOREIGN_FILES)
+
+
+def _fetch_weights(snapshot: Snapshot) -> Path:
+    """Their one file, or the index of their shards. PyTorch's files are downloaded only if they can be read."""
+    file = snapshot.cached(*SAFETENSORS, *(() if snapshot.asks_again else PYTORCH)) or snapshot.fetch(*SAFETENSORS)
+    if file is None:
+        _pytorch.safe_pytorch(f"{snapshot.repository} has no {SAFETENSORS[0]}. Its {PYTORCH[0]}, if it has one,")
+        file = snapshot.fetch(*PYTORCH)
     if file is None:
         raise LabError(
-            f"{repository} has neither {SAFETENSORS[0]} nor {PYTORCH[0]}. "
+            f"{snapshot.repository} has neither {SAFETENSORS[0]} nor {PYTORCH[0]}. "
             "Download its checkpoint yourself, and name that file."
         )
     for shard in shard_names(file) if is_index(file) else ():
-        _fetch_first(repository, [shard], cache)
+        snapshot.fetch(shard)
     return file
-
-
-def fetch_tokenizer(repository: str, cache: str | None = None) -> Path | None:
-    """Bring the tokenizer's files into the cache. Returns their folder, or None if the repository has none."""
-    if file := _cached(repository, "tokenizer.json", cache) or _cached(repository, "vocab.json", cache):
-        return file.parent
-    if _known_absent(repository, "tokenizer.json", cache) and _known_absent(repository, "vocab.json", cache):
-        return None
-    # The vocabulary comes last, so that a cache that has it has the files that qualify it too.
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        _fetch_first(repository, [name], cache)
-    if file := _fetch_first(repository, ["tokenizer.json"], cache):
-        return file.parent
-    for name in ("added_tokens.json", "merges.txt"):
-        _fetch_first(repository, [name], cache)
-    file = _fetch_first(repository, ["vocab.json"], cache)
-    return file.parent if file else None
-
-
-def _fetch_first(repository: str, names: Sequence[str], cache: str | None) -> Path | None:
-    """One of `names`: from the cache if any is there, else the first that the hub has."""
-    for find in (_cached, _downloaded):
-        for name in names:
-            if file := find(repository, name, cache):
-                return file
-    return None
-
-
-def _cached(repository: str, name: str, cache: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(repository, name, cache)
-    return Path(found) if isinstance(found, str) else None
-
-
-def _known_absent(repository: str, name: str, cache: str | None) -> bool:
-    """Whether the cache remembers that the repository has no such file."""
-    from huggingface_hub import try_to_load_from_cache
-
-    return not isinstance(try_to_load_from_cache(repository, name, cache), str | None)
-
-
-def _downloaded(repository: str, name: str, cache: str | None) -> Path | None:
-    """The file, newly downloaded with a progress bar, or None if the repository has no such file."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    if _known_absent(repository, name, cache):
-        return None
-    config = _cached(repository, "config.json", cache)
-    revision = config.parent.name if config else None  # every file comes from config.json's commit, and lies beside it
-    token = None if _can_look_for_token() else False
-    try:
-        # With no network this fails at once, where the download would go on retrying for half a minute.
-        with suppress(errors.HfHubHTTPError):
-            get_hf_file_metadata(hf_hub_url(repository, name, revision=revision), token=token)
-        return Path(hf_hub_download(repository, name, revision=revision, cache_dir=cache, token=token))
-    except Exception as error:  # the hub's HTTP library, and so the type of a network error, depends on its version
-        if isinstance(error, OSError) and error.filename and error.errno in _UNWRITABLE:
-            raise UnwritableCacheError(
-                f"{repository} cannot be saved in {error.filename} ({error.strerror}). "
-                "Set HF_HOME to a folder that you can write to."
-            ) from error
-        cause = error.__cause__ or error  # a mirror's plain 404 arrives wrapped in another error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if status in (401, 403) or isinstance(error, errors.RepositoryNotFoundError):
-            raise LabError(
-                f"{repository} is neither a folder here nor a model that you may read on huggingface.co. "
-                "Check the name; for a private or gated model, set HF_TOKEN."
-            ) from error
-        if status == 404:
-            return None
-        reason = str(cause).strip().partition("\n")[0]
-        raise LabError(
-            f"The {name} of {repository} is not in the cache, and downloading it from huggingface.co failed "
-            f"({reason}). Check the connection and the free disk space, or name a folder that holds the model."
-        ) from error
-
-
-def _can_look_for_token() -> bool:
-    """The hub's client raises where the home folder cannot be entered, though a public model needs no token."""
-    from huggingface_hub import get_token
-
-    try:
-        get_token()
-    except OSError:
-        return False
-    return True

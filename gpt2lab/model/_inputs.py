@@ -25,7 +25,7 @@ class Request:
     prompts: list[np.ndarray]
     max_new_tokens: int
     stop: tuple[str, ...]
-    end_of_text: int | None  # the token that ends a row, if any does
+    end_tokens: frozenset[int]  # any of them ends a row
     sampling: dict[str, Any]  # the sample op's V and options
 
     @property
@@ -142,8 +142,10 @@ def request(
         "top_p": float(top_p),
         "seed": secrets.randbits(32) if seed is None else int(seed),
     }
-    end_of_text = tokenizer.end_of_text if tokenizer and not ignore_eos else None
-    return Request(rows, int(max_new_tokens), tuple(stops), end_of_text, sampling)
+    ends = checkpoint.end_tokens
+    if ends is None:
+        ends = frozenset([tokenizer.end_of_text] if tokenizer else [])
+    return Request(rows, int(max_new_tokens), tuple(stops), frozenset() if ignore_eos else ends, sampling)
 
 
 def _as_float(value: object) -> float:

@@ -7,7 +7,6 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +18,7 @@ from gpt2lab._install import install_command
 from gpt2lab.model._config import Config, config_from_transformers
 from gpt2lab.model._tensors import Stored, bfloat16, settings_from_shapes
 
-_SAFE_VERSION = (2, 6)  # before it, a crafted file could run code in spite of weights_only=True
+_SAFE_VERSION = "2.10"  # before it, a crafted file can run code in spite of weights_only=True (CVE-2026-24747)
 # Where training scripts put the weights and the model's shape, likeliest first.
 _WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
 _SHAPE_KEYS = ("model_args", "config", "model_config", "hyper_parameters", "args")
@@ -30,25 +29,26 @@ def wrote(start: bytes) -> bool:
     return start.startswith((b"PK\3\4", b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))
 
 
-def is_installed() -> bool:
-    return find_spec("torch") is not None
+def safe_pytorch(what: object) -> Any:
+    """The torch module, if it can read a pickle safely. `what` is the file that needs it."""
+    from packaging.version import Version
 
-
-def needs_pytorch(what: object) -> LabError:
-    return LabError(
-        f"{what} is in PyTorch's format, and reading that safely needs PyTorch 2.6 or later. "
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        found = f"importing it failed ({error})"
+    else:
+        if Version(torch.__version__) >= Version(_SAFE_VERSION):
+            return torch
+        found = f"this one is {torch.__version__}"
+    raise LabError(
+        f"{what} is in PyTorch's format. Reading that safely needs PyTorch {_SAFE_VERSION} or later, and {found}. "
         f"Save the model as safetensors (save_pretrained() does), or run: {install_command('peers')}"
     )
 
 
 def read(file: Path) -> Stored:
-    try:
-        import torch
-    except (ImportError, OSError) as error:
-        raise needs_pytorch(file) from error
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _SAFE_VERSION:
-        raise needs_pytorch(file)
-
+    torch = safe_pytorch(file)
     try:
         content = _load(torch, file)
         tensors = {
@@ -84,7 +84,8 @@ def _state_dict(torch: Any, content: Any, file: Path) -> Mapping[Any, Any]:
     if isinstance(content, Mapping):
         inner = [content[key] for key in (*_WEIGHT_KEYS, *content) if isinstance(content.get(key), Mapping)]
         for mapping in (*inner, content):
-            if any(isinstance(name, str) and "." in name and torch.is_tensor(each) for name, each in mapping.items()):
+            names = [name for name, each in mapping.items() if isinstance(name, str) and torch.is_tensor(each)]
+            if any("." in name or "/" in name for name in names):
                 return mapping
     raise LabError(f"{file} holds no model's weights. Name the file that has its state_dict().")
 
@@ -102,8 +103,9 @@ def _config(content: Mapping[Any, Any], tensors: Mapping[str, np.ndarray], file:
     for key in _SHAPE_KEYS:
         settings = vars(found) if isinstance(found := content.get(key), SimpleNamespace) else found
         if isinstance(settings, Mapping) and "n_head" in settings:
+            usual = {"activation_function": "gelu"} if key == "model_args" else {}  # that key is nanoGPT's
             try:
-                return config_from_transformers({**settings, **settings_from_shapes(tensors.items())})
+                return config_from_transformers({**usual, **settings, **settings_from_shapes(tensors.items())})
             except LabError as error:
                 raise LabError(f"{file}: {error}") from error
     return None

@@ -23,6 +23,10 @@ _SAVED_MODULES = {
 }
 _SAVED_ROOTS = ("wte", "wpe", "h", "ln_f", "lm_head")
 _WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# The last part of a name in OpenAI's release, and in the first ports of it to PyTorch.
+_OLD_KINDS = {"w": "weight", "g": "weight", "gamma": "weight", "b": "bias", "beta": "bias"}
+_OLD_NAMES = {"wte": "wte.weight", "wpe": "wpe.weight", "lm_head.decoder.weight": "lm_head.weight"}
+_ADAPTER = re.compile(r"adapter|lora_|prefix_(encoder|tuning)|prompt_(embeddings|encoder|tuning)")
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
 
 
@@ -122,13 +126,26 @@ def _without_prefixes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.
     """GPT-2's own tensors by their bare names. Causal masks, and heads for other tasks, are left out."""
     saved = {}
     for full_name, tensor in stored:
-        parts = dropwhile(lambda part: part not in _SAVED_ROOTS, full_name.split("."))
-        name = ".".join(part for part in parts if part not in _WRAPPERS)
-        if name in saved:
-            raise LabError(f"The weights hold {name} under two prefixes. Save only one model in a checkpoint.")
-        if name and not _MASK.fullmatch(name):
-            saved[name] = tensor
+        name = _bare_name(full_name)
+        if not name and _ADAPTER.search(full_name):
+            raise LabError(f"The weights hold {full_name}, which is an adapter's. Save the model with it merged in.")
+        if not name or _MASK.fullmatch(name):
+            continue
+        if tensor.ndim == 3 and len(tensor) == 1:  # OpenAI's matrices are convolutions of width 1
+            tensor = tensor[0]
+        if name in saved and not np.array_equal(saved[name], tensor):
+            raise LabError(f"The weights hold two tensors that are both {name}. Save only one model in a checkpoint.")
+        saved[name] = tensor
     return saved
+
+
+def _bare_name(full_name: str) -> str:
+    """As transformers has it today, or "" for a tensor outside GPT-2. "model/h3/ln_1/g:0" is "h.3.ln_1.weight"."""
+    dotted = re.sub(r"\bh(\d+)\.(?=ln_|attn|mlp)", r"h.\1.", full_name.removesuffix(":0").replace("/", "."))
+    parts = dropwhile(lambda part: part not in _SAVED_ROOTS, dotted.split("."))
+    module, dot, kind = ".".join(part for part in parts if part not in _WRAPPERS).rpartition(".")
+    name = module + dot + _OLD_KINDS.get(kind, kind)
+    return _OLD_NAMES.get(name, name)
 
 
 def saved_name(name: str) -> str:

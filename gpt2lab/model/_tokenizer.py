@@ -11,6 +11,8 @@ import tiktoken
 
 from gpt2lab._errors import LabError
 
+END_OF_TEXT = "<|endoftext|>"
+
 # Merges never cross these pieces: a contraction, a word, a number, a run of punctuation, a run of spaces.
 _PIECES = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 # So a long text can be encoded in stretches that end where a word does.

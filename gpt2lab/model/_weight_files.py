@@ -11,6 +11,8 @@ from gpt2lab.model._tensors import Stored
 # What transformers calls the weights: one file, or an index of shards.
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PYTORCH = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+# What PEFT saves. Any one of them shows that the weights beside it are not the whole model.
+ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 _PYTORCH_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".tar")
 ENDINGS = (".safetensors", *_PYTORCH_ENDINGS)
@@ -20,6 +22,7 @@ _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_ar
 
 def weight_files(path: Path) -> list[Path]:
     """The files that hold the weights of `path`: a model's folder, its one file, an index, or any of its shards."""
+    refuse_adapter(path if path.is_dir() else path.parent)
     if path.is_dir():
         path = _weights_in(path)
     elif path.name == "config.json":
@@ -32,6 +35,14 @@ def weight_files(path: Path) -> list[Path]:
     if missing := [shard.name for shard in shards if not shard.exists()]:
         raise LabError(f"{path.parent} lacks {', '.join(missing)}, which {path.name} lists. Copy or download it.")
     return shards
+
+
+def refuse_adapter(folder: Path) -> None:
+    if found := [name for name in ADAPTER if (folder / name).exists()]:
+        raise LabError(
+            f"{folder} holds an adapter ({', '.join(found)}), which gpt2lab does not apply. Save the result of PEFT's "
+            "merge_and_unload() in a new folder. To run weights without the adapter, copy them to a folder with none."
+        )
 
 
 def read_weights(file: Path) -> Stored:
@@ -69,12 +80,11 @@ def _weights_in(folder: Path) -> Path:
     for name in (*SAFETENSORS, *PYTORCH):
         if (folder / name).exists():
             return folder / name
-    if (folder / "adapter_config.json").exists():
-        raise LabError(f"{folder} holds an adapter, not a whole model. Save the result of PEFT's merge_and_unload().")
 
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
     safetensors = [file for file in files if file.suffix == ".safetensors" and _may_be_model(file)]
     found = list(_indexes(folder)) or safetensors or [file for file in files if _may_be_model(file)]
+    found = found or [file for file in files if file.name.endswith(("_ft.pkl", "_fs.pkl"))]  # DialoGPT's release
     if len(found) == 1:
         return found[0]
     if found:

@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 import sys
 import zipfile
@@ -47,6 +48,40 @@ def test_masks_and_other_tasks_heads_are_dropped(tmp_path):
     assert_tensors(read_checkpoint(write_model(tmp_path, as_saved() | extra)))
 
 
+@pytest.mark.parametrize("gain_and_bias", [("g", "b"), ("gamma", "beta")])
+def test_the_names_of_the_first_ports(tmp_path, gain_and_bias):
+    def old(name):
+        module, kind = name.rsplit(".", 1)
+        return f"{module}.{gain_and_bias[kind == 'bias']}" if "ln_" in name else name
+
+    assert_tensors(read_checkpoint(write_model(tmp_path, {old(name): each for name, each in as_saved().items()})))
+
+
+@pytest.mark.parametrize("separator", "/.")
+def test_openais_names_and_shapes(tmp_path, separator):
+    saved = {}
+    for name, tensor in as_saved().items():
+        name = re.sub(r"(ln_.)\.weight", r"\1.g", re.sub(r"(wte|wpe)\.weight", r"\1", name))
+        name = "model." + name.replace("h.", "h").replace(".weight", ".w").replace(".bias", ".b")
+        saved[name.replace(".", separator)] = tensor[None] if name.endswith(".w") else tensor
+    assert_tensors(read_checkpoint(write_model(tmp_path, saved)))
+
+
+@pytest.mark.parametrize("names", [["lm_head.decoder.weight"], ["lm_head.decoder.weight", "lm_head.weight"]])
+def test_dialogpts_head(tmp_path, names):
+    head = TENSORS["wte"] + 1
+    checkpoint = read_checkpoint(write_model(tmp_path, as_saved() | dict.fromkeys(names, head)))
+    assert_tensors(checkpoint, TENSORS | {"head": head})
+
+
+@pytest.mark.parametrize("adapter", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_beside_its_base_is_refused_however_the_model_is_named(tmp_path, adapter):
+    (write_shards(tmp_path) / adapter).write_text("{}")
+    for name in ("", "config.json", "model.safetensors.index.json", "model-1-of-2.safetensors", adapter):
+        with pytest.raises(LabError, match=f"{adapter}.*merge_and_unload"):
+            read_checkpoint(tmp_path / name)
+
+
 def test_matrices_saved_out_in(tmp_path):
     assert_tensors(read_checkpoint(write_model(tmp_path, as_saved(in_out=False))))
 
@@ -87,15 +122,76 @@ def test_rows_that_the_tokenizer_lacks_are_cut(tmp_path):
     assert_tensors(checkpoint, TENSORS | {"wte": TENSORS["wte"][:258], "head": -TENSORS["wte"][:258]})
 
 
-def test_gpt2s_tokenizer_stands_in_where_the_vocabulary_fits(tmp_path):
+def write_rows(folder, rows, **settings):
+    return write_model(folder, as_saved() | {"wte.weight": np.ones((rows, 8), np.float32)}, vocab_size=rows, **settings)
+
+
+@pytest.fixture
+def gpt2s_tokenizer():
     try:
         _hub.fetch_tokenizer(_hub.GPT2)
     except LabError as error:
         pytest.skip(str(error))
-    saved = as_saved() | {"wte.weight": np.ones((50304, 8), np.float32)}
-    checkpoint = read_checkpoint(write_model(tmp_path, saved, vocab_size=50304))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_gpt2s_tokenizer_stands_in_where_the_vocabulary_fits(tmp_path, gpt2s_tokenizer):
+    checkpoint = read_checkpoint(write_rows(tmp_path, 50304, eos_token_id=50256, tokenizer_class="GPT2TokenizerFast"))
     assert checkpoint.tokenizer.encode("##") == [2235]
     assert checkpoint.config.vocabulary == len(checkpoint.tensors["wte"]) == 50257
+
+
+@pytest.mark.parametrize(("rows", "settings"), [(50258, {}), (52000, {}), (50257, {"bos_token_id": 0})])
+def test_gpt2s_tokenizer_never_stands_in_silently_where_it_may_not_fit(tmp_path, gpt2s_tokenizer, rows, settings):
+    with pytest.warns(UserWarning, match="English"):
+        assert len(read_checkpoint(write_rows(tmp_path, rows, **settings)).tokenizer) == 50257
+
+
+@pytest.mark.parametrize(
+    ("settings", "files", "cause"),
+    [
+        ({}, {"spiece.model": ""}, "spiece.model"),
+        ({}, {"korean.model": ""}, "korean.model"),
+        ({}, {"vocab.txt": ""}, "vocab.txt"),
+        ({}, {"tokenizer.json": {"model": {"type": "Unigram", "vocab": []}}}, "Unigram"),
+        ({}, {"tokenizer.json": {"model": {"type": "WordPiece", "vocab": {}}}}, "WordPiece"),
+        ({}, {"tokenizer.json": {"model": {"type": "BPE"}, "pre_tokenizer": {"type": "Metaspace"}}}, "pre_tokenizer"),
+        ({}, {"tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"}}, "PreTrainedTokenizerFast"),
+        ({"tokenizer_class": "BertTokenizer"}, {}, "BertTokenizer"),
+        ({"tokenizer_class": "T5Tokenizer"}, {"vocab.json": VOCAB}, "T5Tokenizer"),
+        ({"bos_token_id": 1, "eos_token_id": 2}, {}, r"\[1, 2\]"),
+        ({"eos_token_id": [50256, 50300]}, {}, "50300"),
+    ],
+)
+def test_a_model_with_another_tokenizer_keeps_its_rows_and_takes_ids(tmp_path, settings, files, cause):
+    write_rows(tmp_path, 50304, **settings)
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    with pytest.warns(UserWarning, match=f"{cause}.*token ids"):
+        checkpoint = read_checkpoint(tmp_path)
+    assert (checkpoint.tokenizer, checkpoint.config.vocabulary, len(checkpoint.tensors["wte"])) == (None, 50304, 50304)
+
+
+@pytest.mark.parametrize(
+    ("config", "generation_config", "ends"),
+    [
+        ({}, {}, None),
+        ({"eos_token_id": 7}, {"top_k": 5}, {7}),
+        ({"eos_token_id": 7}, {"eos_token_id": [8, 9]}, {8, 9}),
+        ({"eos_token_id": 7}, {"eos_token_id": None}, set()),
+        ({"eos_token_id": 50256}, {}, {VOCAB["<|endoftext|>"]}),
+    ],
+)
+def test_the_tokens_that_end_a_generation(tmp_path, config, generation_config, ends):
+    (write_model(tmp_path, **config) / "generation_config.json").write_text(json.dumps(generation_config))
+    (tmp_path / "vocab.json").write_text(json.dumps(VOCAB))
+    assert read_checkpoint(tmp_path).end_tokens == ends
+
+
+@pytest.mark.parametrize("value", ["</s>", True, 2.0, [[2]]])
+def test_an_end_token_that_is_no_id_is_named(tmp_path, value):
+    with pytest.raises(LabError, match=r"config\.json: eos_token_id"):
+        read_checkpoint(write_model(tmp_path, eos_token_id=value))
 
 
 def test_shards_load_and_a_missing_one_is_named(tmp_path):
@@ -113,7 +209,9 @@ def test_a_missing_tensor_is_named(tmp_path, name):
         read_checkpoint(write_model(tmp_path, saved))
 
 
-@pytest.mark.parametrize("name", ["lm_head.bias", "h.0.attn.c_attn.lora_A.weight", "ema.wte.weight"])
+@pytest.mark.parametrize(
+    "name", ["lm_head.bias", "h.0.attn.c_attn.lora_A.weight", "ema.wte.weight", "prompt_encoder.weight"]
+)
 def test_a_tensor_that_would_be_ignored_is_named(tmp_path, name):
     with pytest.raises(LabError, match=name.removeprefix("ema.")):
         read_checkpoint(write_model(tmp_path, as_saved() | {name: np.ones(8, np.float32)}))
@@ -188,14 +286,16 @@ def test_an_llmc_header_that_does_not_fit(tmp_path, field, value, cause):
         read_checkpoint(file)
 
 
-@pytest.mark.parametrize("torch", [None, SimpleNamespace(__version__="2.5.1+cu121")], ids=["absent", "unsafe"])
+@pytest.mark.parametrize(
+    "torch", [None, *(SimpleNamespace(__version__=v) for v in ("2.9.1+cu128", "2.10.0a0+b4e4ee8"))]
+)
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "ckpt.pt"])
 def test_pytorchs_files_say_what_they_need(tmp_path, monkeypatch, name, torch):
     monkeypatch.setitem(sys.modules, "torch", torch)
     with zipfile.ZipFile(tmp_path / name, "w") as archive:
         archive.writestr("archive/data.pkl", b"")
     for source in (tmp_path, tmp_path / name):
-        with pytest.raises(LabError, match=r"PyTorch 2\.6.*save_pretrained.*pip install"):
+        with pytest.raises(LabError, match=r"PyTorch 2\.10.*save_pretrained.*pip install"):
             read_checkpoint(source)
 
 

@@ -42,6 +42,8 @@ def test_numpy_sizes_become_plain_integers():
         ("vocabulary", "50257"),
         ("hidden", -1),
         ("epsilon", 0),
+        ("exact_gelu", "no"),
+        ("exact_gelu", None),
         ("epsilon", float("nan")),
     ],
 )
@@ -59,10 +61,27 @@ def test_a_transformers_config_is_obeyed():
 
 
 @pytest.mark.parametrize(
+    ("settings", "exact"),
+    [
+        ({"activation_function": "gelu"}, True),
+        ({"activation_function": "gelu_python"}, True),
+        ({"activation_function": "gelu_new"}, False),
+        ({"block_size": 8, "bias": False}, True),
+        ({"block_size": 8, "bias": False, "activation_function": "gelu_new"}, False),
+        ({"block_size": 8}, False),
+    ],
+)
+def test_the_form_of_gelu_is_the_one_that_the_model_was_trained_with(settings, exact):
+    assert config_from_transformers(settings).exact_gelu is exact
+
+
+@pytest.mark.parametrize(
     ("key", "value"),
     [
         ("model_type", "llama"),
-        ("activation_function", "gelu"),
+        ("activation_function", "relu"),
+        ("activation_function", "gelu_10"),
+        ("activation_function", "quick_gelu"),
         ("scale_attn_weights", False),
         ("scale_attn_by_inverse_layer_idx", True),
         ("add_cross_attention", True),

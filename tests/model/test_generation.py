@@ -12,6 +12,7 @@ from gpt2lab.model._model import Model
 from gpt2lab.model._tokenizer_files import read_tokenizer
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._sample import kept_weights, waiting_times
+from tests.model.saved_models import write_model
 
 END = 50256
 
@@ -71,6 +72,17 @@ def test_the_end_of_text_ends_a_row_unless_it_is_ignored(saying):
     model = saying([64, END, 65])
     assert model.generate("x", 3).tokens == [64]
     assert model.generate("x", 3, ignore_eos=True).text == "a<|endoftext|>b"
+
+
+def test_any_end_token_of_the_checkpoint_ends_a_row_even_with_no_tokenizer(tmp_path):
+    tokens = gpt2lab.load(write_model(tmp_path), "cpu").generate([1], 5, seed=0).tokens
+    assert len(set(tokens)) == 5
+    model = gpt2lab.load(write_model(tmp_path, eos_token_id=[tokens[4], tokens[2]]), "cpu")
+    stream = model.stream([1], 5, seed=0)
+    assert len(list(stream)) == 2
+    for result in model.generate([1], 5, seed=0), stream.result:
+        assert (result.tokens, result.finish_reason) == (tokens[:2], "eos")
+    assert model.generate([1], 5, seed=0, ignore_eos=True).tokens == tokens
 
 
 def test_an_empty_prompt_starts_from_the_end_of_text(writer):

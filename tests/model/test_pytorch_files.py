@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -73,8 +73,17 @@ def test_a_training_checkpoint_brings_its_own_shape(tmp_path, key, settings):
     content = {"optimizer": optimizer, key: state_dict("_orig_mod.", in_out=False), "iter_num": 5, **settings}
     torch.save(content, tmp_path / "ckpt.pt")
     checkpoint = read_checkpoint(tmp_path)
-    assert checkpoint.config == CONFIG
+    is_nanogpts = MODEL_ARGS in [each for each in settings.values() if isinstance(each, dict)]
+    assert checkpoint.config == replace(CONFIG, exact_gelu=is_nanogpts)
     assert_tensors(checkpoint)
+
+
+def test_dialogpts_release(tmp_path):
+    write_config(tmp_path)
+    state = state_dict()
+    state["lm_head.decoder.weight"] = state.pop("lm_head.weight")
+    torch.save(state, tmp_path / "small_ft.pkl", _use_new_zipfile_serialization=False)
+    assert_tensors(read_checkpoint(tmp_path))
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -120,6 +129,7 @@ def transformers():
         ("float32", "1GB", {}),
         ("float16", "20KB", {"n_inner": 40, "layer_norm_epsilon": 1e-2}),
         ("bfloat16", "20KB", {"tie_word_embeddings": False}),
+        ("float32", "1GB", {"activation_function": "gelu"}),
     ],
 )
 def test_what_transformers_saves_gives_its_logits(transformers, tmp_path, dtype, shard, settings):
@@ -132,6 +142,21 @@ def test_what_transformers_saves_gives_its_logits(transformers, tmp_path, dtype,
     ids = torch.randint(203, (2, 16))
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard == "20KB")
     np.testing.assert_allclose(gpt2lab.load(tmp_path, "cpu").logits(ids), peer.float()(ids).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("places", [None, 3, [5, 2]])
+def test_a_generation_ends_where_it_does_in_transformers(transformers, tmp_path, places):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=16, vocab_size=203, initializer_range=1.0)
+    peer = transformers.GPT2LMHeadModel(config).eval()
+
+    def written():
+        return peer.generate(torch.tensor([[1, 2]]), max_new_tokens=8, do_sample=False, pad_token_id=0)[0, 2:].tolist()
+
+    peer.generation_config.eos_token_id = places and np.array(written())[places].tolist()
+    peer.save_pretrained(tmp_path)
+    result = gpt2lab.load(tmp_path, "cpu").generate([1, 2], 8, temperature=0)
+    assert (result.tokens, result.finish_reason) == ((written()[:-1], "eos") if places else (written(), "length"))
 
 
 def test_a_fine_tuned_model_with_added_tokens(transformers, tmp_path):

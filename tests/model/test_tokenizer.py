@@ -88,6 +88,11 @@ def test_vocab_json_alone_gives_the_same_ids(tokenizer, tmp_path):
     assert read_tokenizer(write(tmp_path, vocab=vocab)).encode(text) == tokenizer.encode(text)
 
 
+def test_openais_names_for_the_files(tmp_path):
+    (write(tmp_path, encoder=SMALL) / "vocab.bpe").write_text("#version: 0.2\na b\nab c\n")
+    assert read_tokenizer(tmp_path).encode("abc") == [257]
+
+
 @pytest.mark.parametrize("text", [None, b"bytes", ["a"], "half a pair \ud83e"])
 def test_only_unicode_text_is_encoded(tokenizer, text):
     with pytest.raises(LabError, match=r"a str|Unicode"):
