@@ -2,14 +2,14 @@
 
 import csv
 import itertools
-import math
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpt2lab._errors import KernelError, LabError
@@ -20,6 +20,8 @@ Counters = dict[str, float]  # of one launch, by metric. A metric that the profi
 _REFUSAL = "ERR_NVGPUCTRPERM"
 _REFUSED = f"The driver keeps the GPU's counters for administrators ({_REFUSAL})"
 _QUOTED_LINES = 8
+_NUMBER = re.compile(r"-?\d+([^\w-]\d+)*(e[-+]\d+)?")
+_FRACTION = re.compile(r"\d(\D)(\d{1,2}|\d{5,})(e|$)")  # a number's last group has three digits, or in places four
 
 _refused: set[str] = set()  # asking takes seconds, and the answer holds until the driver is loaded again
 
@@ -54,7 +56,7 @@ def run_ncu(cases: Sequence[Case], options: Sequence[str], sources: Path | None 
         job.write_bytes(pickle.dumps(list(cases)))
         command = [ncu, "--clock-control", "none", "--profile-from-start", "off", "--log-file", str(log), *options]
         command += [sys.executable, "-P", "-m", "gpt2lab.measure._nsight_worker", str(job)]
-        # The worker imports what this process does, and the profiler writes its numbers in one locale.
+        # The worker imports what this process does, and the profiler writes plain numbers wherever it heeds LC_ALL.
         path = os.pathsep.join(str(Path(entry).resolve()) for entry in [str(Path(__file__).parents[2]), *sys.path])
         environment = os.environ | {"PYTHONPATH": path, "LC_ALL": "C", "PYTHONUTF8": "1"}
         if sources:
@@ -93,24 +95,32 @@ def parse_csv(output: str) -> list[list[Counters]]:
     """The launches, grouped by stream. The table has a row for each metric of each launch, amid lines of progress."""
     lines = itertools.dropwhile(lambda line: not line.startswith('"ID"'), output.splitlines())
     streams: dict[str, dict[str, Counters]] = {}
+    values: list[tuple[Counters, str, str]] = []
     for row in csv.DictReader(line for line in lines if line.startswith('"')):
         try:
             counters = streams.setdefault(row["Stream"], {}).setdefault(row["ID"], {})
             name, text = row["Metric Name"], row["Metric Value"]
         except KeyError as column:
             raise NsightError(f"Nsight Compute's table has no column {column}, only {list(row)}. Update it.") from None
-        if (value := _number(text or "")) is not None:
-            counters[name] = value
+        text = (text or "").partition("(")[0].strip()  # "96 (32; 64)" is a sum and its parts
+        if _NUMBER.fullmatch(text):  # and "n/a" is no value
+            values.append((counters, name, text))
+    mark = _decimal_mark(text for _, _, text in values)
+    for counters, name, text in values:
+        counters[name] = _number(text, mark)
     return [list(launches.values()) for launches in streams.values()]
 
 
-def _number(text: str) -> float | None:
-    """Reads "1,024" and "96 (32; 64)", which is a sum and its parts. None for "n/a"."""
-    try:
-        value = float(text.partition("(")[0].replace(",", ""))
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+def _decimal_mark(numbers: Iterable[str]) -> str | None:
+    """On Windows the profiler follows the user's region, so 1,234.50 may be 1.234,50 or 1 234,50 or 1'234.50.
+
+    It gives a fraction two decimals, so any fraction in the table shows the mark. None if all its numbers are whole.
+    """
+    return next((found[1] for number in numbers if (found := _FRACTION.search(number))), None)
+
+
+def _number(text: str, mark: str | None) -> float:
+    return float(re.sub(r"[^-+e\d]", lambda found: "." if found[0] == mark else "", text))
 
 
 def _text(file: Path) -> str:
