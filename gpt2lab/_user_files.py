@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gpt2lab._errors import LabError
 from gpt2lab._paths import home
 from gpt2lab._text_files import read_json
-from gpt2lab._whole_files import write_files
+from gpt2lab._whole_files import locked, write_files
 
 
 def user_folder() -> Path:
@@ -23,13 +24,17 @@ def file_name(gpu_name: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", gpu_name.lower())) + ".json"
 
 
-def write_whole(path: Path, text: str) -> None:
-    """A reader, or a crash, finds the old file or the new one."""
+def update_whole(path: Path, updated: Callable[[], str]) -> None:
+    """Write the text that `updated` makes of the file as it is now. No other update comes between the two.
+
+    A reader, or a crash, finds the old file or the new one.
+    """
     try:
-        write_files({path: text.encode()})
+        with locked(path):
+            write_files({path: updated().encode()})
     except OSError as error:
         raise LabError(
-            f"Cannot write {path}: {error.strerror}. Free some space, or use a folder that you can write to "
+            f"Cannot write {path}: {error.strerror}. Free some space, or use a file and folder that you can write to "
             "(GPT2LAB_DATA moves the default one)."
         ) from error
 

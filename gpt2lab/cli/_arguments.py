@@ -58,6 +58,8 @@ def chosen_variants(kernels: Sequence[str], device: Device | None) -> list[Varia
             raise LabError(reason)
         else:
             note(f"Skipped: {reason}")
+    if not chosen:
+        raise LabError("None of these kernels can run here, for the reasons above. Name others.")
     return chosen
 
 

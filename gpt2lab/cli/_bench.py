@@ -87,9 +87,11 @@ def _bench_kernels(arguments: argparse.Namespace) -> int:
                     if device:
                         raise
                     note(f"Skipped: {error}")
+    if not results and status == 0:
+        raise LabError("None of these kernels has a time, for the reasons above. Run `gpt2lab record` on a GPU.")
     if arguments.json:
         show_json([asdict(result) for result in results])
-    else:
+    elif results:
         show_table([_kernel_row(result) for result in results])
     return status
 

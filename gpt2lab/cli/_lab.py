@@ -2,7 +2,8 @@
 
 import argparse
 import os
-import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -11,6 +12,8 @@ from pathlib import Path
 from gpt2lab._errors import LabError
 from gpt2lab._install import CHECKOUT, install_command
 from gpt2lab._paths import NOTEBOOKS
+from gpt2lab._text_files import read_json
+from gpt2lab._whole_files import create_file, real_path
 from gpt2lab.cli._arguments import Commands, add_command
 from gpt2lab.cli._output import note
 
@@ -31,7 +34,7 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if find_spec("jupyterlab") is None:
         raise LabError(f"JupyterLab is not installed. Run: {install_command()}")
-    folder = (arguments.folder or (NOTEBOOKS if CHECKOUT else Path(_DEFAULT_FOLDER))).resolve()
+    folder = real_path(arguments.folder or (NOTEBOOKS if CHECKOUT else Path(_DEFAULT_FOLDER)))
     copied = _copy_missing_notebooks(folder)
     note(f"Opening {folder}" + (f", with {copied} new files." if copied else "."))
 
@@ -39,7 +42,18 @@ def run(arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     if os.name == "posix" and os.geteuid() == 0:
         command.append("--allow-root")
-    os.execv(sys.executable, command)  # Jupyter takes this process's place, so Ctrl-C reaches it alone
+    if sys.platform == "win32":  # whose exec splits an argument at its spaces, and does not wait for the program
+        return _run_to_its_end(command)
+    os.execv(sys.executable, command)  # Jupyter takes this process's place, so every signal reaches it alone
+
+
+def _run_to_its_end(command: list[str]) -> int:
+    """The console sends Ctrl-C to both processes. Jupyter decides what it means, and this one goes on waiting."""
+    usual = signal.signal(signal.SIGINT, lambda *_: None)  # not SIG_IGN, which Jupyter would inherit
+    try:
+        return subprocess.call(command)
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _move_jupyters_state_if_unwritable() -> None:
@@ -63,12 +77,24 @@ def _copy_missing_notebooks(folder: Path) -> int:
     """A file that is already there may hold the user's edits, so it is never replaced."""
     names = [file.relative_to(NOTEBOOKS) for file in NOTEBOOKS.rglob("*") if file.is_file()]
     names = [name for name in names if not any(part.startswith((".", "__")) for part in name.parts)]
-    missing = [name for name in names if not os.path.lexists(folder / name)]
+    copied = 0
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in missing:
+        for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(NOTEBOOKS / name, folder / name)
+            try:
+                create_file(folder / name, (NOTEBOOKS / name).read_bytes())
+                copied += 1
+            except FileExistsError:
+                _note_if_damaged(folder / name)
     except OSError as error:
         raise LabError(f"Cannot copy the notebooks to {folder}: {error.strerror}. Name another folder.") from error
-    return len(missing)
+    return copied
+
+
+def _note_if_damaged(file: Path) -> None:
+    if file.suffix == ".ipynb":
+        try:
+            read_json(file)
+        except LabError:
+            note(f"{file} cannot be read as a notebook, and is left as it is. Delete it to get a fresh copy.")

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from gpt2lab._errors import LabError
+from gpt2lab._whole_files import create_file
 from gpt2lab.cli._arguments import Commands, add_command
 from gpt2lab.cli._output import note, show
 from gpt2lab.measure._draft import MARK, read_draft
@@ -28,8 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     text = first_line + template(read_draft(first_line))
     path = arguments.output or Path(f"{arguments.exercise or 'my_' + arguments.like}.cu")
     try:
-        with path.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
+        create_file(path, text.encode())
     except FileExistsError:
         raise LabError(f"{path} exists, and is left as it is. Name another file with --output.") from None
     except OSError as error:

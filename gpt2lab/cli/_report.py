@@ -43,6 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         note(f"Failed: {entry}: {reason}")
 
     recording = load_recording(measured.path if measured else arguments.recording)
+    if recording.is_empty:
+        raise LabError(f"{recording.path} holds no figures to report. Run `gpt2lab record`, or name another recording.")
     files = write_report(report(recording, measured, agreed), path, force=arguments.force)
     if arguments.json:
         show_json({"files": [str(file) for file in files], "recording": str(recording.path), "gpu": recording.gpu})

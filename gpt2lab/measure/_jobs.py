@@ -1,6 +1,6 @@
 """The entries that a recording should have, and how each is measured."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -12,9 +12,10 @@ from gpt2lab.measure._ceilings import live_ceilings
 from gpt2lab.measure._decode_study import study, why_no_study
 from gpt2lab.measure._dry_run import dry_run, target_for
 from gpt2lab.measure._handoffs import HANDOFFS
+from gpt2lab.measure._perplexity_entries import Subject
 from gpt2lab.measure._prediction import Footprint, footprint
 from gpt2lab.measure._recording import Perplexity, benchmark_key
-from gpt2lab.measure._recording_file import Address, hashes
+from gpt2lab.measure._recording_file import Address, Entry, hashes
 from gpt2lab.measure._sweep import configurations, sweep_trial
 from gpt2lab.measure._timeline import Timeline, model_named, timeline
 from gpt2lab.measure._trial import Trial
@@ -78,13 +79,12 @@ def gpu_jobs(progress: bool = False) -> list[Job]:
     return list({job.address: job for job in [*jobs, *_model_jobs(progress)]}.values())
 
 
-def perplexity_jobs(model: Model, name: str, text_name: str, ids: list[int]) -> list[Job]:
+def perplexity_jobs(model: Model, subject: Subject, ids: list[int], entries: Mapping[Address, Entry]) -> list[Job]:
     """Perplexity belongs to the weights and the mask, so no change of a kernel makes it stale."""
 
     def measure(window: int | None, sinks: int) -> Perplexity:
         return Perplexity(
-            model=name,
-            text=text_name,
+            **vars(subject),
             tokens=len(ids),
             window=window,
             sinks=sinks,
@@ -93,10 +93,8 @@ def perplexity_jobs(model: Model, name: str, text_name: str, ids: list[int]) -> 
             precision=model.precision,
         )
 
-    return [
-        Job("perplexity", f"{name} on {text_name}, window {window}, {sinks} sinks", {}, partial(measure, window, sinks))
-        for window, sinks in _evidence.MASKS
-    ]
+    named = subject.named_among(entries)
+    return [Job("perplexity", named.key(*mask), {}, partial(measure, *mask)) for mask in _evidence.MASKS]
 
 
 def _job(kind: str, key: str, measure: Callable[[], Any] | None, trials: Iterable[Trial]) -> Job:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from types import NoneType, UnionType
@@ -43,7 +44,7 @@ def from_plain(kind: Any, value: Any) -> Any:
         return {key: from_plain(members[1], item) for key, item in value.items()}
     if container in (list, tuple, Sequence) and isinstance(value, list):
         return (list if container is list else tuple)(from_plain(members[0], item) for item in value)
-    if kind is float and type(value) in (int, float) and math.isfinite(value):
+    if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return float(value)
     if kind in (int, str, bool) and type(value) is kind:
         return value

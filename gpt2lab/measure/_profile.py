@@ -2,13 +2,13 @@
 
 import os
 import shlex
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gpt2lab._errors import LabError
+from gpt2lab._whole_files import real_path, write_files
 from gpt2lab.measure._case import Case, case_for
 from gpt2lab.measure._dry_run import dry_run, target_for
 from gpt2lab.measure._nsight import NoCountersError, last_words, run_ncu
@@ -69,8 +69,9 @@ def _destination(path: str | os.PathLike[str]) -> Path:
     destination = file if file.is_dir() or file.suffix == _SUFFIX else file.with_name(file.name + _SUFFIX)
     if destination.is_dir():
         raise LabError(f"{destination} is a folder. Name a file, such as {destination / f'matmul{_SUFFIX}'}.")
-    if not destination.parent.is_dir() or not os.access(destination.parent, os.W_OK):
-        raise LabError(f"Cannot save in {destination.parent}. Name a file in a folder that you can write to.")
+    folder = real_path(destination).parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise LabError(f"Cannot save in {folder}. Name a file in a folder that you can write to.")
     return destination
 
 
@@ -89,7 +90,6 @@ def _write_sources(case: Case, folder: Path) -> None:
 
 def _save(report: Path, destination: Path) -> None:
     try:
-        with tempfile.TemporaryDirectory(dir=destination.parent) as drafts:
-            Path(shutil.copy(report, drafts)).replace(destination)
+        write_files({destination: report.read_bytes()})
     except OSError as error:
         raise LabError(f"Cannot save {destination}: {error.strerror}. Name another file.") from None

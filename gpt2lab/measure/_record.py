@@ -18,8 +18,9 @@ from gpt2lab.measure._compile_ahead import compile_ahead
 from gpt2lab.measure._evidence import PERPLEXITY_TOKENS
 from gpt2lab.measure._jobs import PART_OF_KIND, PARTS, Job, gpu_jobs, perplexity_jobs
 from gpt2lab.measure._nsight import NoCountersError
+from gpt2lab.measure._perplexity_entries import add_perplexity, subject_of
 from gpt2lab.measure._progress import with_progress
-from gpt2lab.measure._recording_file import Address, Entry, Header, entry_for, read_file, write_file
+from gpt2lab.measure._recording_file import Address, Entry, Header, entry_for, read_file, read_for, update_file
 from gpt2lab.measure._recordings import own_folder
 from gpt2lab.measure._sweep import gpu_is_lost
 from gpt2lab.measure._traffic import traffic_many
@@ -62,29 +63,32 @@ def record(
     `parts` are any of "kernels", "counters", "sweeps", "ablation" and "perplexity". The last scores `model` on the
     file `text`, and is among the default only if there is a text; it alone can join a recording with no GPU.
     `op` redoes the entries of one op, and `stale_only` those that are stale or missing.
+    Several runs may add to one file at once.
     """
     started = time.perf_counter()
     chosen = _checked_parts(parts, op, text)
-    run = _Run(*_open(path, chosen), progress)
+    file, header, earlier = _open(path, chosen)
+    run = _Run(file, header, progress)
     jobs = gpu_jobs(progress) if chosen != {"perplexity"} else []
     if "perplexity" in chosen and text is not None:
-        jobs += _perplexity_jobs(model, text)
+        jobs += _perplexity_jobs(model, text, earlier)
     jobs = [job for job in jobs if PART_OF_KIND[job.kind] in chosen and _concerns(job.key, op)]
     planned = {job.address for job in jobs}
 
     obstacles = {job.address: job.why_not_on(gpu()) for job in jobs if job.kind != "perplexity"}
     jobs = [job for job in jobs if not obstacles.get(job.address)]
     if stale_only:
-        jobs = [job for job in jobs if not is_fresh(job, run.entries)]
+        jobs = [job for job in jobs if not is_fresh(job, earlier)]
     run.save()  # so that a file that cannot be written shows before the work
     try:
         run.measure(jobs)
         redone = chosen - {"perplexity"}  # another text's perplexities stay
-        run.drop(
+        run.save(
             lambda kind, key: PART_OF_KIND.get(kind) in redone and _concerns(key, op) and (kind, key) not in planned
         )
-    finally:
+    except BaseException:
         run.save()
+        raise
     return RecordReport(
         path=run.path,
         recorded=run.recorded,
@@ -129,10 +133,7 @@ def _open(path: PathLike | None, parts: set[str]) -> tuple[Path, Header, dict[Ad
     header = _this_machine()
     if file is None or file.is_dir():
         file = (file or own_folder()) / file_name(header.gpu)
-    earlier, entries = read_file(file) if file.exists() else (header, {})
-    if earlier.gpu != header.gpu:
-        raise LabError(f"{file} is a recording of {earlier.gpu}, and this GPU is {header.gpu}. Name another file.")
-    return file, header, entries
+    return file, header, read_for(file, header)[1]
 
 
 def _this_machine() -> Header:
@@ -148,24 +149,26 @@ def _this_machine() -> Header:
     )
 
 
-def _perplexity_jobs(source: PathLike, text: PathLike) -> list[Job]:
-    """Only the names of the model and the text are kept: their folders are no one else's business."""
+def _perplexity_jobs(source: PathLike, text: PathLike, earlier: dict[Address, Entry]) -> list[Job]:
     words = read_text(text)
     model = load(source, "cpu" if why_no_gpu() else "cuda")
     if model.tokenizer is None:
         raise LabError(f"{source} has no tokenizer, so it cannot score a text. Name a model that has one.")
     ids = model.tokenizer.encode(words)[:PERPLEXITY_TOKENS]
-    return perplexity_jobs(model, Path(source).name, Path(text).name, ids)
+    name = Path(os.path.abspath(source)).name  # noqa: PTH100  ("." has none of its own, and a symlink keeps its own)
+    return perplexity_jobs(model, subject_of(model._weights.checkpoint, name, Path(text).name, ids), ids, earlier)
 
 
 class _Run:
     """Measures entries, and saves them as it goes."""
 
-    def __init__(self, path: Path, header: Header, entries: dict[Address, Entry], progress: bool) -> None:
-        self.path, self.entries = path, entries
+    def __init__(self, path: Path, header: Header, progress: bool) -> None:
+        self.path = path
         self.recorded = 0
         self.failures: dict[str, str] = {}
         self._header, self._progress = header, progress
+        self._unsaved: list[Entry] = []
+        self._renamed: set[str] = set()
         self._saved = time.monotonic()
 
     def measure(self, jobs: list[Job]) -> None:
@@ -185,12 +188,28 @@ class _Run:
                     measure(own)
                 self.save()
 
-    def drop(self, unwanted: Callable[[str, str], bool]) -> None:
-        self.entries = {address: entry for address, entry in self.entries.items() if not unwanted(*address)}
+    def save(self, unwanted: Callable[[str, str], bool] = lambda kind, key: False) -> None:
+        """Add what has been measured since the last time, and drop the entries that are `unwanted`."""
 
-    def save(self) -> None:
-        write_file(self.path, self._header, self.entries.values())
+        def change(entries: dict[Address, Entry]) -> None:
+            for address in [address for address in entries if unwanted(*address)]:
+                del entries[address]
+            for entry in self._unsaved:
+                if entry.kind == "perplexity":
+                    self._note_new_names(entry, add_perplexity(entries, entry))
+                else:
+                    entries[entry.address] = entry
+
+        update_file(self.path, self._header, change, on_gpu=not why_no_gpu())
+        self._unsaved.clear()
         self._saved = time.monotonic()
+
+    def _note_new_names(self, measured: Entry, stored: Entry) -> None:
+        for what in "model", "text":
+            name, given = measured.data[what], stored.data[what]
+            if name != given and what not in self._renamed:
+                self._renamed.add(what)
+                self._note(f"The recording has another {what} named {name}, so this one is {given}.")
 
     def _time_kernels(self, jobs: list[Job]) -> None:
         """A few problems' references are computed side by side, and never while a kernel is being timed."""
@@ -247,7 +266,7 @@ class _Run:
             self.save()
 
     def _keep(self, entry: Entry) -> None:
-        self.entries[entry.address] = entry
+        self._unsaved.append(entry)
         self.recorded += 1
         if time.monotonic() - self._saved > _SAVE_SECONDS:
             self.save()

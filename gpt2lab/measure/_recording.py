@@ -18,6 +18,7 @@ from gpt2lab.measure._sweep import Grid, Sweep, configurations
 from gpt2lab.measure._timeline import Timeline
 from gpt2lab.measure._traffic import Traffic
 from gpt2lab.measure._trial import Trial, shipped, trial_for
+from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._variant import Variant
 
 
@@ -26,13 +27,15 @@ class Perplexity:
     """Of the first `tokens` tokens of a text, with one attention mask."""
 
     model: str
-    text: str  # the file's name
+    text: str  # the file's name. Another text of that name is "test.txt (2)", and so is another model
     tokens: int
     window: int | None
     sinks: int
     perplexity: float
     device: str  # that it was computed on
     precision: str
+    model_hash: str | None = None  # of the weights and their sizes
+    text_hash: str | None = None  # of the tokens that were scored
     origin: str = "recorded"
 
 
@@ -67,6 +70,11 @@ class Recording:
     nvrtc: str
     date: str
     _results: dict[Address, Any] = field(repr=False)
+
+    @property
+    def is_empty(self) -> bool:
+        """As a run leaves it that is stopped before its first entry."""
+        return not self._results
 
     @property
     def benchmarks(self) -> tuple[Benchmark, ...]:
@@ -160,10 +168,20 @@ def read_recording(path: Path) -> Recording:
         if entry.kind in _KINDS:
             implied = {"gpu": header.gpu, "origin": "recorded", "stale": not entry.kernels.items() <= current.items()}
             try:
-                results[address] = from_plain(_KINDS[entry.kind], entry.data | implied)
+                results[address] = from_plain(_KINDS[entry.kind], _with_all_options(entry.data) | implied)
             except TypeError as error:
                 raise damaged(path, error) from None
     return Recording(path=path, **dataclasses.asdict(header), _results=results)
+
+
+def _with_all_options(data: dict[str, Any]) -> dict[str, Any]:
+    """A shape that was stored before its op had an option was measured with that option at its default."""
+    op, shape = OPS.get(str(data.get("op"))), data.get("shape")
+    if op is None or not isinstance(shape, dict):
+        return data
+    if missing := [size for size in op.sizes if size not in shape]:
+        raise TypeError(f"a shape of {op.name} lacks {', '.join(missing)}")
+    return data | {"shape": shape | {name: shape.get(name, option.default) for name, option in op.options.items()}}
 
 
 def benchmark_key(trial: Trial) -> str:

@@ -1,13 +1,14 @@
 """A recording on disk: a JSON object whose entries each take a line. docs/recordings.md describes it."""
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from gpt2lab._errors import LabError
-from gpt2lab._user_files import read_versioned, write_whole
+from gpt2lab._user_files import read_versioned, update_whole
 from gpt2lab.measure._handoffs import HANDOFFS
 from gpt2lab.measure._plain import from_plain, to_plain
 from gpt2lab.model._megakernel import MEGAKERNEL
@@ -68,8 +69,32 @@ def damaged(path: Path, error: Exception) -> LabError:
     return LabError(f"The recording {path} is damaged ({error}). Copy it again, or delete it and run `gpt2lab record`.")
 
 
-def write_file(path: Path, header: Header, entries: Iterable[Entry]) -> None:
+def read_for(path: Path, header: Header) -> tuple[Header, dict[Address, Entry]]:
+    """What a run on the header's GPU adds to. The file need not exist yet."""
+    if not os.path.exists(path):  # noqa: PTH110  (Path's own may raise)
+        return header, {}
+    earlier, entries = read_file(path)
+    if earlier.gpu != header.gpu:
+        raise LabError(f"{path} is a recording of {earlier.gpu}, and this GPU is {header.gpu}. Name another file.")
+    return earlier, entries
+
+
+def update_file(path: Path, header: Header, change: Callable[[dict[Address, Entry]], None], *, on_gpu: bool) -> None:
+    """Change the entries that the file holds now, so that what another run has saved meanwhile stays.
+
+    Only a run on the GPU renews the header.
+    """
+
+    def updated() -> str:
+        latest, entries = read_for(path, header)
+        change(entries)
+        return _text(header if on_gpu else latest, entries.values())
+
+    update_whole(path, updated)
+
+
+def _text(header: Header, entries: Iterable[Entry]) -> str:
     """In a fixed order, so that a diff shows only what was measured again."""
     opening = json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(header)})[:-1]
     lines = [json.dumps(vars(entry), separators=(",", ":")) for entry in sorted(entries, key=lambda each: each.address)]
-    write_whole(path, opening + ', "entries": [\n' + ",\n".join(lines) + "\n]}\n")
+    return opening + ', "entries": [\n' + ",\n".join(lines) + "\n]}\n"

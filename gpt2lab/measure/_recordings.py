@@ -1,6 +1,7 @@
 """Finding recordings. The user's own come before those that ship with the lab."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +20,10 @@ _Result = TypeVar("_Result")
 
 
 def recordings() -> list[Recording]:
-    """Every recording, in order of preference: yours, then the shipped ones; in each group the latest first."""
+    """Every recording, in order of preference: yours, then the shipped ones; in each group the latest first.
+
+    A file among them that is not a sound recording is named in a warning, and left out.
+    """
     return _in_folder(own_folder()) + _in_folder(SHIPPED)
 
 
@@ -65,8 +69,24 @@ def recorded(
 
 
 def _in_folder(folder: Path) -> list[Recording]:
-    files = [file for file in sorted(folder.glob("*.json")) if not file.name.startswith(".")]
-    return sorted(map(_read, files), key=lambda recording: recording.date, reverse=True)
+    try:
+        files = sorted(file for file in folder.iterdir() if file.suffix == ".json" and not file.name.startswith("."))
+    except OSError as error:
+        if os.path.lexists(folder):
+            warnings.warn(f"The recordings in {folder} cannot be listed: {error.strerror}.", stacklevel=1)
+        return []
+    found = []
+    for file in files:
+        try:
+            if not os.path.isfile(file):  # noqa: PTH113  (Path's own may raise; a pipe would block its reader)
+                raise LabError(f"{file} is not a file, nor a link to one. Move it away.")
+            recording = _read(file)
+            if recording.is_empty:
+                raise LabError(f"{file} holds no figures. Run `gpt2lab record`, or delete it.")
+            found.append(recording)
+        except LabError as error:
+            warnings.warn(f"A file among the recordings is left out. {error}", stacklevel=1)
+    return sorted(found, key=lambda recording: recording.date, reverse=True)
 
 
 def _read(path: Path) -> Recording:
@@ -74,9 +94,16 @@ def _read(path: Path) -> Recording:
         status = path.stat()
     except OSError as error:
         raise LabError(f"Cannot read the recording {path}: {error.strerror}. Check its name.") from None
-    return _read_once(path.absolute(), status.st_ino, status.st_mtime_ns, status.st_size)
+    result = _read_once(path.absolute(), status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+    if isinstance(result, str):
+        raise LabError(result)
+    return result
 
 
-@lru_cache(maxsize=16)
-def _read_once(path: Path, *_version_on_disk: int) -> Recording:
-    return read_recording(path)
+@lru_cache(maxsize=64)
+def _read_once(path: Path, *_version_on_disk: int) -> Recording | str:
+    """The recording, or why the file is none: every figure that is looked up goes through all the files."""
+    try:
+        return read_recording(path)
+    except LabError as error:
+        return str(error)

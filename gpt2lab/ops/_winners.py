@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpt2lab._errors import LabError
-from gpt2lab._user_files import file_name, read_versioned, user_folder, write_whole
+from gpt2lab._user_files import file_name, read_versioned, update_whole, user_folder
 from gpt2lab.ops._fingerprint import fingerprint
 from gpt2lab.ops._variant import Variant
 
@@ -32,18 +32,16 @@ def tuned(variant: Variant, gpu_name: str, precision: str) -> Variant:
 
 def save_winner(winner: Variant, gpu_name: str, precision: str, shape: dict[str, Any]) -> Path:
     """Keep the variant's settings, beside the winners of other variants."""
-    from filelock import FileLock
-
     path = _path(gpu_name)
     entry = {"settings": winner.settings, "kernel": fingerprint(winner), "shape": shape}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):  # two sweeps may end at once
-            winners = {**_read(path), _key(winner, precision): entry}
-            content = {"format": _FORMAT, "version": _VERSION, "gpu": gpu_name, "winners": winners}
-            write_whole(path, json.dumps(content, indent=2) + "\n")
-    except OSError as error:
-        raise LabError(f"Cannot write {path}: {error.strerror}. Set GPT2LAB_DATA to another folder.") from error
+
+    def updated() -> str:
+        winners = {**_read(path), _key(winner, precision): entry}
+        return (
+            json.dumps({"format": _FORMAT, "version": _VERSION, "gpu": gpu_name, "winners": winners}, indent=2) + "\n"
+        )
+
+    update_whole(path, updated)
     return path
 
 

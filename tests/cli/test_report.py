@@ -119,7 +119,7 @@ def test_stale_figures_are_marked_where_they_stand(cli, recording, tmp_path):
     assert any("are stale" in text for text in texts(soup, "p")[:3])
 
 
-@pytest.mark.parametrize("kept", ["nothing", "ceilings", "ablation", "benchmark", "sweep"])
+@pytest.mark.parametrize("kept", ["ceilings", "ablation", "benchmark", "sweep"])
 def test_a_partial_recording_says_what_it_lacks(cli, recording, tmp_path, kept):
     recording(lambda content: content.update(entries=[each for each in content["entries"] if each["kind"] == kept]))
     assert cli("report").status == 0

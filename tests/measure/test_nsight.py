@@ -67,6 +67,19 @@ def test_launches_are_grouped_by_stream():
     assert parse_csv("==WARNING== No kernels were profiled.") == []
 
 
+@pytest.mark.parametrize("group", ["", ",", ".", " ", "\u00a0", "\u202f", "'", "\u2019", "\ufffd"])
+@pytest.mark.parametrize("mark", [".", ","])
+def test_numbers_mean_the_same_in_every_locale(group, mark):
+    def read(*numbers):
+        spelled = [number.translate({ord("_"): "" if group == mark else group, ord("."): mark}) for number in numbers]
+        rows = [f'"0","7","{index}","{number}"' for index, number in enumerate(spelled)]
+        [[counters]] = parse_csv("\n".join(['"ID","Stream","Metric Name","Metric Value"', *rows]))
+        return list(counters.values())
+
+    assert read("1_024", "12_34_567", "2_048 (1_024; 1_024)", "n/a", "nan") == [1024, 1234567, 2048]
+    assert read("1_024", "12.50", "1_234_567.25", "0.125", "1.5e+06") == [1024, 12.5, 1234567.25, 0.125, 1.5e6]
+
+
 def test_counts_add_over_launches_and_rates_are_weighted():
     short, long = dict.fromkeys(metrics_for(90), 10.0), dict.fromkeys(metrics_for(90), 30.0)
     long["memory_l1_wavefronts_shared"] = 35
@@ -148,6 +161,14 @@ def test_a_report_is_given_the_edited_source(ncu, tmp_path):
     assert Path(result.path) == tmp_path / "50% of v1.2.ncu-rep"
     assert Path(result.path).read_text() == edited.source
     assert shlex.split(result.command)[1:3] == ["--clock-control", "none"]
+
+
+def test_a_report_is_saved_through_a_symlink(ncu, tmp_path):
+    ncu(EXPORTING)
+    (real := tmp_path / "real").touch(0o600)
+    (link := tmp_path / "link.ncu-rep").symlink_to(real)
+    _profile.profile(NAIVE, link, shape=(8, 8, 8))
+    assert link.is_symlink() and real.read_text() == NAIVE.source and real.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_failed_profile_keeps_the_old_report(ncu, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -121,6 +122,57 @@ def test_redoing_an_op_keeps_the_rest_and_drops_what_it_no_longer_has(recorder):
     assert "gelu/gone" not in path.read_text() and '"later"' in path.read_text()
 
 
+def test_a_run_keeps_what_another_saves_meanwhile(recorder):
+    def first_run(trial):
+        recorder.microseconds = lambda trial: 2.0
+        record(op="residual", parts=["kernels"], progress=False)
+        return 1.0
+
+    recorder.microseconds = lambda trial: 9.0
+    record(op="residual", parts=["kernels"], progress=False)
+    recorder.microseconds = first_run
+    record_gelu(parts=["kernels"])
+    times = {(each.op, each.microseconds) for each in load_recording().benchmarks}
+    assert times == {("gelu", 1), ("gelu", 2), ("residual", 2)}
+
+
+def test_a_linked_private_recording_stays_so(recorder, tmp_path):
+    real = record_gelu(tmp_path / "real.json").path
+    real.chmod(0o600)
+    (link := tmp_path / "link.json").symlink_to("real.json")
+    record(link, op="residual", progress=False)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+    assert {each.op for each in load_recording(real).benchmarks} == {"residual", "gelu"}
+
+
+def changed_copy(change):
+    return lambda path, good: edit(shutil.copy(good, path), change)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path, good: path.write_text('{"name": "settings"}'),
+        lambda path, good: path.write_text("[]"),
+        lambda path, good: path.write_bytes(good.read_bytes()[:999]),
+        lambda path, good: path.write_bytes(bytes(range(256))),
+        lambda path, good: path.mkdir(),
+        lambda path, good: path.symlink_to("nowhere"),
+        lambda path, good: os.mkfifo(path),
+        changed_copy(lambda content: content.update(version=2)),
+        changed_copy(lambda content: content.update(entries=[])),
+        changed_copy(lambda content: content["entries"][0]["data"].update(microseconds=10**400)),
+    ],
+)
+def test_a_stray_file_is_named_and_hides_nothing(recorder, make):
+    good = record_gelu(parts=["kernels"]).path
+    make(good.with_name("a stray.json"), good)
+    recorder.plug(False)
+    with pytest.warns(UserWarning, match=r"left out.*a stray\.json"):
+        assert [each.path for each in recordings()] == [load_recording().path] == [good]
+        assert benchmark(GELU).origin == "recorded"
+
+
 def test_an_interrupted_run_keeps_what_it_had(recorder):
     def interrupt(trial):
         if len(recorder.timed) == 3:
@@ -131,7 +183,9 @@ def test_an_interrupted_run_keeps_what_it_had(recorder):
     with pytest.raises(KeyboardInterrupt):
         record_gelu(parts=["kernels"])
     assert len(load_recording().benchmarks) == 2
-    assert [file.name for file in load_recording().path.parent.iterdir()] == ["fake-h100.json"]
+    assert [file.name for file in load_recording().path.parent.iterdir() if file.suffix != ".lock"] == [
+        "fake-h100.json"
+    ]
 
 
 def test_a_failing_entry_is_reported_and_keeps_its_earlier_result(recorder):
@@ -203,6 +257,7 @@ def test_the_users_own_recording_comes_first(recorder, folders):
         (lambda content: content["entries"].append(None), "damaged"),
         (lambda content: content["entries"][0]["data"].pop("microseconds"), "damaged"),
         (lambda content: content["entries"][0]["data"].update(microseconds="fast"), "damaged"),
+        (lambda content: content["entries"][0]["data"].update(shape={}), "lacks N"),
     ],
 )
 def test_a_bad_file_is_refused(recorder, change, words):

@@ -12,6 +12,7 @@ import pytest
 import gpt2lab
 from gpt2lab import measure
 from gpt2lab.cli import main
+from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._winners import save_winner, tuned
 
 RECORDING, WINNERS = (Path(__file__).with_name(name) for name in ("recording.json", "winners.json"))
@@ -29,7 +30,18 @@ def test_every_entry_of_the_recording_is_read(recording):
     assert recording.ablation.fastest.decoder == "graph"
     assert recording.timelines["fastest decode 1x256"].parts == "launches"
     stale = {f"{each.op}/{each.variant}": each.stale for each in recording.benchmarks}
-    assert stale["attention/flash"] and not stale["gelu/naive"]
+    assert stale["attention/flash"] and not stale["residual/vector"]
+
+
+def test_its_shapes_gain_the_options_that_their_ops_have_gained(recording):
+    results = [*recording.benchmarks, *recording.sweeps]
+    assert results and all(each.shape == OPS[each.op].shape(each.shape) for each in results)
+
+
+def test_its_perplexities_keep_their_names_and_values(recording):
+    stored = [entry["data"] for entry in json.loads(RECORDING.read_text())["entries"] if entry["kind"] == "perplexity"]
+    assert len(stored) == 8
+    assert all(data.items() <= vars(read).items() for data, read in zip(stored, recording.perplexities, strict=True))
 
 
 def test_the_views_draw_it(recording):
@@ -66,8 +78,10 @@ def test_a_winner_holds_until_its_kernel_changes_and_is_never_dropped(tmp_path, 
     (tmp_path / "winners").mkdir()
     shutil.copy(WINNERS, tmp_path / "winners" / "nvidia-h100-80gb-hbm3.json")
     flash = gpt2lab.variant("attention", "flash")
-    assert tuned(gpt2lab.variant("gelu", "vector"), GPU, "float16").settings["THREADS"] == 128
     assert tuned(flash, GPU, "float16") is flash
+    with monkeypatch.context() as unchanged:
+        unchanged.setattr("gpt2lab.ops._winners.fingerprint", lambda variant: "d4db5f40a140")  # as it was swept
+        assert tuned(flash, GPU, "float16").settings["KEYS"] == 32
 
     path = save_winner(gpt2lab.variant("residual", "vector"), GPU, "float16", {"N": 1024})
     assert json.loads(WINNERS.read_text())["winners"].items() < json.loads(path.read_text())["winners"].items()

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gpt2lab._errors import LabError
-from gpt2lab._whole_files import write_files
+from gpt2lab._whole_files import real_path, write_files
 from gpt2lab.measure._document import Paragraph, Table, comma_separated, markdown
 from gpt2lab.views._report._chromium import draw, find_chromium, print_to_pdf
 from gpt2lab.views._report._page import Part, Picture, live_page, still_page
@@ -20,8 +20,9 @@ def check_destination(path: Path, *, force: bool) -> None:
     ending = path.suffix.lower()
     if ending not in _ENDINGS:
         raise LabError(f"A report's format comes from its ending, and {path} has none of {', '.join(_ENDINGS)}.")
-    if not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):  # noqa: PTH112  (Path's own may raise)
-        raise LabError(f"Cannot write to the folder {path.parent}. Make it, or name another.")
+    folder = real_path(path).parent
+    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):  # noqa: PTH112  (Path's own may raise)
+        raise LabError(f"Cannot write to the folder {folder}. Make it, or name another.")
     if os.path.isdir(path):  # noqa: PTH112
         raise LabError(f"{path} is a folder. Name a file.")
     for each in [path, _folder(path)] if ending == ".md" else [path]:
