@@ -6,19 +6,27 @@ from functools import lru_cache
 
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._code import LITERAL, LITERAL_OR_COMMENT
-from gpt2lab.runtime._compiler import project_headers
+from gpt2lab.runtime._compiler import headers_of
+from gpt2lab.runtime._headers import Headers
 
 _TOKEN = re.compile(rf"{LITERAL}|(?<=#define )\w+\(|\w+|\+\+|--|&&|\S")
 
 
 def fingerprint(variant: Variant) -> str:
-    """Of the source, the project's headers that it includes, and the values in use of its parameters."""
-    return _digest(_source_hash(variant.source or ""), sorted(variant.settings.items()))
+    """Of the source, its headers as they are now, and the values in use of its parameters."""
+    texts = variant.source or "", *variant_headers(variant).texts.values()
+    return _digest(_code_hash(texts), sorted(variant.settings.items()))
+
+
+def variant_headers(variant: Variant) -> Headers:
+    """The lab's and the user's headers that its source includes, directly or not."""
+    file = f"{variant.op}/{variant.name}.cu"
+    return headers_of(variant.source or "", file, tuple(sorted(variant.settings.items())))
 
 
 @lru_cache(maxsize=256)
-def _source_hash(source: str) -> str:
-    return _digest(*(_tokens(text) for text in (source, *project_headers(source).values())))
+def _code_hash(texts: tuple[str, ...]) -> str:
+    return _digest(*map(_tokens, texts))
 
 
 def _tokens(text: str) -> list[str]:

@@ -2,22 +2,25 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 from gpt2lab._errors import KernelError
 from gpt2lab._paths import KERNELS
 from gpt2lab.runtime import _disk_cache, _shipped
 from gpt2lab.runtime._cubin import count_instructions
+from gpt2lab.runtime._headers import Headers
 from gpt2lab.runtime._shipped import Request
 from gpt2lab.runtime._signature import PROBE, Parameter, probe_expression, read_parameters
 from gpt2lab.runtime._toolkit import cutlass_folder, include_folders, nvrtc, nvrtc_version, why_no_compiler
 
 Defines = Mapping[str, int | float | str]
+Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
 
-_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 _INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"]cutlass/', re.MULTILINE)
 
 
@@ -28,7 +31,7 @@ class Kernel:
     name: str
     entry: str  # its name in the PTX and the cubin
     parameters: tuple[Parameter, ...]
-    sources: Mapping[str, str]  # the .cu file and the project's headers that it includes, by name
+    sources: Mapping[str, str]  # the .cu file and its headers but the toolkit's, by name
     ptx: str
     cubin: bytes  # empty for a compute_ architecture, and where the PTX is the shipped one
     log: str  # holds ptxas's report of registers, spills and shared memory
@@ -53,30 +56,46 @@ class Kernel:
 
 def compile_kernel(source: str, name: str, architecture: str, file: str, defines: Defines) -> Kernel:
     """Compile the kernel `name` for, say, "sm_90a" or "compute_80". Messages call the source `file`."""
-    return _compile(source, name, architecture, file, tuple(sorted(defines.items())))
+    macros = tuple(sorted(defines.items()))
+    return _compile(source, name, architecture, file, macros, headers_of(source, file, macros, architecture))
 
 
-def project_headers(source: str) -> dict[str, str]:
-    """The text of each file under kernels/ that `source` includes, directly or not."""
-    headers: dict[str, str] = {}
-    waiting = _INCLUDE.findall(source)
-    while waiting:
-        name = waiting.pop()
-        if name not in headers and (KERNELS / name).is_file():
-            headers[name] = (KERNELS / name).read_text(encoding="utf-8")
-            waiting += _INCLUDE.findall(headers[name])
-    return dict(sorted(headers.items()))
+def project_headers(source: str, file: str = "") -> dict[str, str]:
+    """The present text of each header that `source` includes, directly or not: the lab's and the user's."""
+    return dict(headers_of(source, file, ()).texts)
+
+
+def headers_of(source: str, file: str, defines: Macros, architecture: str = "compute_80") -> Headers:
+    """The same object for as long as no header changes."""
+    latest = _latest_headers(source, file, defines, architecture, KERNELS)
+    if not latest or latest[0].changed():
+
+        def compiler_log(text: str, headers: Mapping[str, str]) -> str:
+            if why_no_compiler():
+                return ""
+            with _program(text, file, headers) as program:
+                return _build(program, _options(text, headers, architecture, defines))[1].decode(errors="replace")
+
+        latest[:] = [Headers(source, KERNELS, Path(file).parent, compiler_log)]
+    return latest[0]
+
+
+@lru_cache(maxsize=2048)
+def _latest_headers(*key: object) -> list[Headers]:
+    """A place for the headers that were last found for that key."""
+    return []
 
 
 @lru_cache(maxsize=1024)
-def _compile(source: str, name: str, architecture: str, file: str, defines: tuple[tuple[str, Any], ...]) -> Kernel:
-    request = Request(source, name, architecture, file, defines, project_headers(source))
+def _compile(source: str, name: str, architecture: str, file: str, defines: Macros, headers: Headers) -> Kernel:
+    text, texts = headers.for_compiler()
+    request = Request(text, name, architecture, file, defines, dict(sorted(texts.items())))
     outputs = _shipped.read(request) if why_no_compiler() else _outputs(request)
     return Kernel(
         name=name,
         entry=outputs["entry"].decode(),
         parameters=read_parameters(outputs["signature"].decode(), source, name),
-        sources={file: source, **request.headers},
+        sources={file: source, **{name.removeprefix("./"): text for name, text in headers.texts.items()}},
         ptx=outputs["ptx"].decode(),
         cubin=outputs["cubin"],
         log=outputs["log"].decode(errors="replace"),
@@ -87,15 +106,7 @@ def _compile(source: str, name: str, architecture: str, file: str, defines: tupl
 def _outputs(request: Request) -> dict[str, Any]:
     """From the disk cache, or else from NVRTC."""
     source, name, file, headers = request.source, request.name, request.file, dict(request.headers)
-    options = [f"-arch={request.architecture}", "-std=c++17", "-lineinfo"]
-    if request.architecture.startswith("sm_"):
-        # With a driver, NVRTC has a cache of its own, and a hit there comes without ptxas's report.
-        options += ["--ptxas-options=-v", *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]
-    options += [f"-D{key}={value}" for key, value in request.defines]
-    options += [f"-I{folder}" for folder in include_folders()]
-    if _INCLUDES_CUTLASS.search(source):
-        options += [f"-I{cutlass_folder()}", "-default-device"]  # NVRTC refuses its host functions otherwise
-
+    options = _options(source, headers, request.architecture, request.defines)
     key = hashlib.sha256(repr((source, PROBE, name, file, headers, options, nvrtc_version())).encode()).hexdigest()
     outputs = _disk_cache.read(key)
     if outputs is None:
@@ -104,30 +115,52 @@ def _outputs(request: Request) -> dict[str, Any]:
     return outputs
 
 
+def _options(source: str, headers: Mapping[str, str], architecture: str, defines: Macros) -> list[str]:
+    options = [f"-arch={architecture}", "-std=c++17", "-lineinfo", "--no-source-include"]
+    if architecture.startswith("sm_"):
+        # With a driver, NVRTC has a cache of its own, and a hit there comes without ptxas's report.
+        options += ["--ptxas-options=-v", *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]
+    options += [f"-D{key}={value}" for key, value in defines]
+    options += [f"-I{folder}" for folder in include_folders()]
+    if any(map(_INCLUDES_CUTLASS.search, (source, *headers.values()))):
+        options += [f"-I{cutlass_folder()}", "-default-device"]  # NVRTC refuses its host functions otherwise
+    return options
+
+
 def _run_nvrtc(source: str, name: str, file: str, headers: dict[str, str], options: list[str]) -> dict[str, bytes]:
     library = nvrtc()
-    texts, names = [text.encode() for text in headers.values()], [header.encode() for header in headers]
-    text = f'{source}\n#line 1 "signature probe"\n{PROBE}'
-    program = _result(library.nvrtcCreateProgram(text.encode(), file.encode(), len(headers), texts, names))
-
-    def fetch(what: str) -> bytes:
-        buffer = bytearray(_result(getattr(library, f"nvrtcGet{what}Size")(program)))
-        if buffer:
-            _result(getattr(library, f"nvrtcGet{what}")(program, buffer))
-        return bytes(buffer)
-
-    try:
+    with _program(f'{source}\n#line 1 "signature probe"\n{PROBE}', file, headers) as program:
         expressions = {"entry": name.encode(), "signature": probe_expression(name).encode()}
         for expression in expressions.values():
             _result(library.nvrtcAddNameExpression(program, expression))
-        (status,) = library.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = fetch("ProgramLog").rstrip(b"\0")
-        if status != 0:
+        compiled, log = _build(program, options)
+        if not compiled:
             raise KernelError(_explain(log.decode(errors="replace"), name, file))
         lowered = {key: _result(library.nvrtcGetLoweredName(program, value)) for key, value in expressions.items()}
-        return {**lowered, "ptx": fetch("PTX").rstrip(b"\0"), "cubin": fetch("CUBIN"), "log": log}
+        return {**lowered, "ptx": _fetch(program, "PTX").rstrip(b"\0"), "cubin": _fetch(program, "CUBIN"), "log": log}
+
+
+@contextmanager
+def _program(source: str, file: str, headers: Mapping[str, str]) -> Iterator[Any]:
+    texts, names = [text.encode() for text in headers.values()], [header.encode() for header in headers]
+    program = _result(nvrtc().nvrtcCreateProgram(source.encode(), file.encode(), len(headers), texts, names))
+    try:
+        yield program
     finally:
-        library.nvrtcDestroyProgram(program)
+        nvrtc().nvrtcDestroyProgram(program)
+
+
+def _build(program: Any, options: list[str]) -> tuple[bool, bytes]:
+    """Whether it compiled, and the log."""
+    (status,) = nvrtc().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    return status == 0, _fetch(program, "ProgramLog").rstrip(b"\0")
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    buffer = bytearray(_result(getattr(nvrtc(), f"nvrtcGet{what}Size")(program)))
+    if buffer:
+        _result(getattr(nvrtc(), f"nvrtcGet{what}")(program, buffer))
+    return bytes(buffer)
 
 
 def _explain(log: str, name: str, file: str) -> str:

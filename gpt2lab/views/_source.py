@@ -11,6 +11,7 @@ from pygments.lexers.c_like import CudaLexer
 
 from gpt2lab._errors import LabError
 from gpt2lab._paths import KERNELS
+from gpt2lab._text_files import read_text
 from gpt2lab.ops._catalogue import op_of
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._compiler import project_headers
@@ -68,7 +69,7 @@ def _file(name: str, only: str | Sequence[str] | None) -> Html:
     if name not in known:
         nearest = " or ".join(map(repr, difflib.get_close_matches(name, known, n=2, cutoff=0)))
         raise LabError(f"There is no kernel file {name!r}. Pass a variant, or a file's name such as {nearest}.")
-    lines = _highlighted((KERNELS / name).read_text(encoding="utf-8"))
+    lines = _highlighted(read_text(KERNELS / name))
     if only is not None:
         return _excerpts(name, name, lines, only)
     return _listing(name, f"{len(lines)} lines", [(" ", number, *line) for number, line in enumerate(lines, 1)])
@@ -78,7 +79,7 @@ def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: str 
     names = [only] if isinstance(only, str) else only
     if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
         raise LabError(f"only must be the name of a function or struct, or a list of them, not {names!r}.")
-    headers = project_headers("\n".join(text for _, text in own_lines))
+    headers = project_headers("\n".join(text for _, text in own_lines), own)
     files = {own: own_lines} | {file: _highlighted(text) for file, text in headers.items()}
     rows: list[_Row] = []
     used = []
