@@ -19,3 +19,11 @@ class NotEmulatedError(KernelError):
 
 class TooLargeError(LabError):
     """A launch would take too long to emulate. That says nothing about the kernel."""
+
+
+class LaunchRefusedError(KernelError):
+    """The driver will not start all the blocks of a cooperative launch at once. Other kernels may well run."""
+
+    def __init__(self, message: str, kernel: str | None = None) -> None:
+        super().__init__(message)
+        self.kernel = kernel  # its name; None where the driver refused a whole graph

@@ -71,7 +71,12 @@ def _gpu() -> str:
         raise LabError(f"Text comes from the CPU and times from a recording, because {reason}")
     device = gpu()
     _run_a_kernel("cuda")
-    return f"{device.description} (sm_{device.capability}) runs a kernel correctly"
+    found = f"{device.description} (sm_{device.capability}) runs a kernel correctly"
+    if device.runs_ptx:
+        found += f", from PTX for {device.architecture}, because NVRTC does not know this card"
+    if not device.has_tensor_cores:
+        found += ". It has no tensor cores, so `fastest` takes kernels that need none"
+    return f"{found}. {device.why_no_overlap}" if device.why_no_overlap else found
 
 
 def _library() -> str:

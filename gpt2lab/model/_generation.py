@@ -3,6 +3,9 @@
 import time
 from collections.abc import Generator, Iterator
 
+import numpy as np
+
+from gpt2lab._errors import LaunchRefusedError
 from gpt2lab.model._batches import frees_memory, in_parts, row_bytes, rows_that_fit
 from gpt2lab.model._continuation import Continuation, Generation
 from gpt2lab.model._decoders import start_decoder
@@ -82,11 +85,21 @@ def _runs(
     clock = time.perf_counter()
     capacity = request.capacity(weights.checkpoint.config.context)
     decoder = start_decoder(weights, planner, request.prompts, capacity, request.sampling)
+    made: list[list[int]] = [[] for _ in rows]
+    refused: set[str] = set()
     steps = 1
     while steps:
-        new_tokens = decoder.advance(steps)
+        try:
+            new_tokens = decoder.advance(steps, {index for index, row in enumerate(rows) if not row.remaining})
+        except LaunchRefusedError as refusal:
+            # The next plan goes on from the text so far. Random numbers depend on the position, so a seed still holds.
+            planner.give_up(refusal, refused)
+            texts = [np.array([*prompt, *new], np.int32) for prompt, new in zip(request.prompts, made, strict=True)]
+            decoder, steps = start_decoder(weights, planner, texts, capacity, request.sampling), 1
+            continue
         started, clock = clock, time.perf_counter()
-        for row, tokens in zip(rows, new_tokens, strict=True):
+        for row, so_far, tokens in zip(rows, made, new_tokens, strict=True):
+            so_far.extend(tokens)
             row.extend(tokens, (clock - started) / steps)
         yield
         if one_at_a_time:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gpt2lab._errors import LabError
+from gpt2lab._errors import LabError, LaunchRefusedError
 from gpt2lab._host_memory import check_room
 from gpt2lab.model import _generation, _inputs, _scoring
 from gpt2lab.model._batches import frees_memory, in_parts, row_bytes, rows_that_fit
@@ -18,6 +18,10 @@ from gpt2lab.model._planner import Planner
 from gpt2lab.model._prefill import DeviceLogits, Prefill
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
+from gpt2lab.ops._fingerprint import variant_headers
+from gpt2lab.runtime._watched import Watched
+
+_Result = TypeVar("_Result")
 
 
 class Model:
@@ -28,6 +32,7 @@ class Model:
         self._weights, self._settings = weights, settings
         self._planner = Planner(settings, checkpoint.config, weights.device)
         self._prefill: Prefill | None = None
+        self._headers: list[Watched] = []  # of its kernels, as they were when it was laid out
         self.name, self.config, self.tokenizer = checkpoint.name, checkpoint.config, checkpoint.tokenizer
         self.device, self.precision = weights.device.name, self._planner.precision
 
@@ -64,18 +69,8 @@ class Model:
     @frees_memory
     def forward(self, ids: Ids | Sequence[Ids]) -> DeviceLogits:
         """The work of `logits`, with the result left on the device, which must have room for all of it."""
-        tokens, device = _inputs.token_rows(ids, self.config), self._weights.device
-        rows = np.atleast_2d(tokens)
-        # The activations are kept for the next call of this shape, but only by a call that succeeds.
-        prefill, self._prefill = self._prefill, None
-        if prefill is None or prefill.shape != rows.shape:
-            prefill = None  # frees the old activations before the new are allocated
-            needed, fix = len(rows) * self._row_bytes(rows.shape[1]), "Use a smaller batch, or logits, which splits it."
-            check_room("This forward pass", needed, fix, device.memory_bytes, device.description)
-            prefill = Prefill(self._weights, self._planner, rows.shape)
-        logits = prefill.logits(tokens)
-        self._prefill = prefill
-        return logits
+        tokens = _inputs.token_rows(ids, self.config)
+        return self._replanning(lambda: self._forward(tokens))
 
     @frees_memory
     def perplexity(self, text: Prompt, stride: int | None = None) -> float:
@@ -84,7 +79,7 @@ class Model:
         By default they do not overlap. A smaller stride gives each token more context, and takes longer.
         """
         ids = _inputs.sequence(text, self._weights.checkpoint)
-        return _scoring.perplexity(self._weights, self._planner, ids, stride)
+        return self._replanning(lambda: _scoring.perplexity(self._weights, self._planner, ids, stride))
 
     @frees_memory
     def generate(
@@ -124,6 +119,34 @@ class Model:
             raise LabError("stream takes one prompt. For a batch, use generate, or make a stream for each prompt.")
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
         return Stream(self._weights, self._planner, _inputs.request(self._weights.checkpoint, [prompt], *options))
+
+    def _forward(self, tokens: np.ndarray) -> DeviceLogits:
+        rows, device = np.atleast_2d(tokens), self._weights.device
+        # The activations are kept for the next call of this shape, but only by a call that succeeds.
+        prefill, self._prefill = self._prefill, None
+        if prefill is not None and prefill.shape == rows.shape:
+            logits = prefill.logits(tokens)
+            if not any(map(Watched.changed, self._headers)):  # asked while the GPU works, so it delays nothing
+                self._prefill = prefill
+                return logits
+            del logits
+        prefill = None  # frees the old activations before the new are allocated
+        needed, fix = len(rows) * self._row_bytes(rows.shape[1]), "Use a smaller batch, or logits, which splits it."
+        check_room("This forward pass", needed, fix, device.memory_bytes, device.description)
+        headers = {path: file for each in self._planner.variants for path, file in variant_headers(each).files.items()}
+        prefill = Prefill(self._weights, self._planner, rows.shape)
+        logits = prefill.logits(tokens)
+        self._prefill, self._headers = prefill, list(headers.values())
+        return logits
+
+    def _replanning(self, work: Callable[[], _Result]) -> _Result:
+        """If the driver refuses a cooperative launch, do the work again with the next best plan."""
+        refused: set[str] = set()
+        while True:
+            try:
+                return work()
+            except LaunchRefusedError as refusal:
+                self._planner.give_up(refusal, refused)
 
     def _row_bytes(self, tokens: int) -> int:
         return row_bytes(self.config, self.precision, tokens=tokens, logits=tokens)

@@ -20,6 +20,7 @@ class Plan:
     batch_decode: Mapping[str, str]
     batch_decoder: str
     overlap: bool
+    notes: tuple[str, ...] = ()  # what the driver could not do, and what runs in its place
 
     def __repr__(self) -> str:
         from tabulate import tabulate
@@ -38,4 +39,4 @@ class Plan:
         ops = dict.fromkeys(op for phase in phases for op in phase)
         rows = [[op, *(phase.get(op, "-") for phase in phases)] for op in ops]
         table = tabulate(rows, ["op", "prefill", "decode", "batch decode"], disable_numparse=True)
-        return f"{', '.join(settings)}\n{table}"
+        return "\n".join([", ".join(settings), table, *self.notes])

@@ -1,6 +1,8 @@
 """From the user's settings to a kernel for every op. A chosen variant always runs; whatever is unsaid yields to it."""
 
-from gpt2lab._errors import LabError
+import warnings
+
+from gpt2lab._errors import KernelError, LabError, LaunchRefusedError
 from gpt2lab.model import _resolving
 from gpt2lab.model._config import Config
 from gpt2lab.model._megakernel import REPLACED_OPS, Sizing
@@ -19,6 +21,8 @@ _WGMMA_ROWS = 40  # but a prompt of more rows is faster on wgmma, which has smal
 _WARP_ROWS = 2  # up to here, tensor cores have nothing to add
 _ROOMY_BYTES = 200_000  # of shared memory: room for several kernels at once, as an H100 has
 _ONE_WAVE_WIDTH = 768  # up to here, a layer's matrix fits on such a chip beside the one before it
+_USE_TENSOR_CORES = {("matmul", "mma"), ("attention", "flash"), ("matvec", "batched"), ("matvec", "staged")}  # on sm_75
+_MEGAKERNEL_ENTRY = "decode"  # the only other cooperative kernel is wgmma with LayerNorm in its epilogue
 
 
 class Planner:
@@ -31,11 +35,39 @@ class Planner:
         self.chosen = _resolving.chosen_variants(settings)
         self.precision = _resolving.precision(settings, self.chosen)
         self.fuse, self.overlap = _resolving.fuse(settings), _resolving.overlap(settings)
+        self._notes: dict[str, str] = {}  # by what was given up: "overlap", "megakernel" or "layernorm"
+        if self.overlap and device.why_no_overlap:
+            if settings.overlap:
+                raise LabError(f"overlap=True cannot be met. {device.why_no_overlap} Update it, or drop the setting.")
+            self.overlap = False
+            self._note("overlap", f"{device.why_no_overlap} Kernels run one after another, as with overlap=False.")
         self.megakernel = Sizing(config, device, settings.megakernel)
         self.batch_decoder = _resolving.batch_decoder(settings, self.megakernel)
         wins = _resolving.megakernel_wins(settings, self.precision, self.megakernel)
         self.decoder = "megakernel" if wins else self.batch_decoder
         self._candidates = {op: self._candidates_for(op) for op in MODEL_OPS}
+
+    @property
+    def variants(self) -> list[Variant]:
+        """All that may serve an op."""
+        return [variant for candidates in self._candidates.values() for variant in candidates]
+
+    def give_up(self, refusal: LaunchRefusedError, refused_before: set[str]) -> None:
+        """Take the next best plan, so that the caller can try again. Raise where there is none.
+
+        `refused_before` belongs to one call of the model. Another thread may have changed the plan already.
+        """
+        refused = "megakernel" if refusal.kernel == _MEGAKERNEL_ENTRY else "layernorm"
+        if refused in refused_before:
+            raise refusal
+        refused_before.add(refused)
+        if refused == "layernorm":
+            self._note(refused, f"{refusal} LayerNorm runs as a kernel of its own, not in the matmul's epilogue.")
+        elif self.batch_decoder == "megakernel":  # which only the user chooses
+            raise KernelError(f'decoder="megakernel" cannot run here. {refusal} Choose decoder="graph".') from None
+        else:
+            self.decoder = self.batch_decoder
+            self._note(refused, f'{refusal} The decoder is now "{self.decoder}", not the megakernel.')
 
     def kernel(self, op: str, shape: Shape) -> Variant | None:
         """None on `cpu`, which runs the op's reference."""
@@ -62,7 +94,7 @@ class Planner:
 
     def absorbing(self, op: str | None, rows: int, decoding: bool) -> Variant | None:
         """The matmul for so many rows, if it has wgmma's further epilogues, and one of them may stand for `op`."""
-        if not self.fuse or op in self.chosen or self.linear_op(rows, decoding) != "matmul":
+        if not self.fuse or op in self.chosen or op in self._notes or self.linear_op(rows, decoding) != "matmul":
             return None
         variant = self.kernel("matmul", {"M": rows})
         return variant if variant and has_fusions(variant) else None
@@ -97,7 +129,13 @@ class Planner:
             prefill=prefill | others,
             decode=decodes[0],
             batch_decode=decodes[1],
+            notes=tuple(self._notes.values()),
         )
+
+    def _note(self, given_up: str, text: str) -> None:
+        if given_up not in self._notes:
+            self._notes[given_up] = text
+            warnings.warn(text, stacklevel=1)
 
     def _phase(self, attention: str, rows: int, decoding: bool) -> dict[str, str]:
         linear = self.linear_op(rows, decoding)
@@ -126,7 +164,9 @@ class Planner:
         return [each for each in preferred if self.precision in each.precisions and not self._why_not(each)]
 
     def _suits(self, op: str, name: str) -> bool:
-        """Some variants win only where one kernel can load its operands while the one before it still runs."""
+        """Some variants win only with tensor cores, and some only with room to load while another kernel runs."""
+        if (op, name) in _USE_TENSOR_CORES and not self._device.has_tensor_cores:
+            return False
         if name not in ("normed", "staged"):
             return True
         return self._device.shared_bytes > _ROOMY_BYTES and (op != "matvec" or self._config.width <= _ONE_WAVE_WIDTH)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from gpt2lab._errors import LabError
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._variant import Shape, Variant
-from gpt2lab.runtime._compiler import Defines, compile_kernel
+from gpt2lab.runtime._compiler import Defines
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Extent, checked_launch
 from gpt2lab.runtime._program import Program
@@ -59,7 +59,7 @@ class Call:
         device, variant = self._program.device, self._variant
         file = f"{variant.op}/{variant.name}.cu"
         all_defines = {**self._defines, **(defines or {})}
-        compiled = compile_kernel(variant.source or "", kernel, device.architecture, file, all_defines)
+        compiled = self._program.kernel(variant.source or "", kernel, file, all_defines)
         launch = checked_launch(device, compiled, grid, block, arguments, shared_bytes, constants, variant.alignment)
         launch = dataclasses.replace(launch, cooperative=self._cooperative)
         self._program.add_launch(f"{self._label}: {variant.op}/{variant.name}", launch)
@@ -75,7 +75,8 @@ class Call:
     def _add_library_call(self, prepare: Callable[[Device], Action]) -> None:
         """Add a step that is no kernel of ours: the function that `prepare` returns."""
         label = f"{self._label}: {self._variant.op}/{self._variant.name}"
-        self._program.add(label, prepare(self._program.device))
+        with self._program.device.current():
+            self._program.add(label, prepare(self._program.device))
 
     def _use(self, op: Op, arrays: Mapping[str, Array], shape: Shape) -> None:
         """Run another op as part of this one, with the variant that the model chose for it, else its first."""

@@ -40,6 +40,8 @@ class _HeuristicResult(ctypes.Structure):
 def prepare_linear(y: Array, x: Array, w: Array, bias: Array, workspace: Array) -> Action:
     """A function that starts y = x w^T + bias on CuPy's current stream. The bias has y's dtype.
 
+    The arrays' GPU must be current, now and when the function is called.
+
     cuBLAS's matrices are column-major, so it is asked for y^T = w x^T: A is w, transposed, and B is x.
     """
     import cupy
@@ -67,14 +69,14 @@ def prepare_linear(y: Array, x: Array, w: Array, bias: Array, workspace: Array) 
         _set("MatmulPreference", wishes, attribute, c_uint32(min(256, array.data.ptr & -array.data.ptr)))
 
     a, b, d = layout(w), layout(x), layout(y)
-    best, found = _HeuristicResult(), c_int()
-    _call("MatmulAlgoGetHeuristic", _handle(), product, a, b, d, d, wishes, 1, byref(best), byref(found))
+    handle, best, found = _handle(y.device.id), _HeuristicResult(), c_int()
+    _call("MatmulAlgoGetHeuristic", handle, product, a, b, d, d, wishes, 1, byref(best), byref(found))
     if not found.value:
         raise KernelError(f"cuBLAS has no kernel for x of {x.shape} and w of {w.shape}. Choose another matmul.")
 
     one, zero = byref(c_float(1)), byref(c_float(0))
     w_at, x_at, y_at, workspace_at = (c_void_p(array.data.ptr) for array in (w, x, y, workspace))
-    arguments = (_handle(), product, one, w_at, a, x_at, b, zero, y_at, d, y_at, d, byref(best))
+    arguments = (handle, product, one, w_at, a, x_at, b, zero, y_at, d, y_at, d, byref(best))
 
     def run(_kept_alive: object = (y, x, w, bias, workspace)) -> None:
         stream = c_void_p(cupy.cuda.get_current_stream().ptr)
@@ -102,7 +104,8 @@ def _library() -> ctypes.CDLL:
 
 
 @cache
-def _handle() -> c_void_p:
+def _handle(gpu_index: int) -> c_void_p:
+    """A handle belongs to the GPU that is current when it is made."""
     handle = c_void_p()
     _call("Create", byref(handle))
     return handle

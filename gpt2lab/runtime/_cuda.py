@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import cupy
@@ -9,17 +11,22 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
-from gpt2lab._errors import KernelError, OutOfMemoryError
+from gpt2lab._errors import KernelError, LaunchRefusedError, OutOfMemoryError
 from gpt2lab.runtime._compiler import Kernel
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Launch
 from gpt2lab.runtime._tensor_map import TensorMap
+from gpt2lab.runtime._toolkit import architecture_for, nvrtc_version
 
 _ATTRIBUTE = driver.CUfunction_attribute
+_ALREADY_CURRENT = nullcontext()
+_OVERLAP_IN_GRAPHS = 12030  # the first driver version, CUDA 12.3, whose graphs can hold an overlapping launch
+# The driver and the runtime give their errors the same numbers.
+_UNSUPPORTED_PTX_VERSION, _COOPERATIVE_LAUNCH_TOO_LARGE, _NOT_PERMITTED, _NOT_SUPPORTED = 222, 720, 800, 801
 
 
 class Cuda(Device):
-    """All work goes to CuPy's current stream, in order."""
+    """The GPU that is current when this is made. In any thread, all work goes to CuPy's current stream on that GPU."""
 
     name = "cuda"
     runs_kernels = True
@@ -30,12 +37,22 @@ class Cuda(Device):
         self.properties = cupy.cuda.runtime.getDeviceProperties(self._index)
         self.description = self.properties["name"].decode()
         self.capability = 10 * self.properties["major"] + self.properties["minor"]
-        self.architecture = "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        self.architecture = architecture_for(self.capability)
+        self.runs_ptx = self.architecture.removesuffix("a") != f"sm_{self.capability}"  # which the driver translates
         self.shared_bytes = self.properties["sharedMemPerBlockOptin"]
         self.multiprocessors = self.properties["multiProcessorCount"]
         self.l2_bytes: int = self.properties["l2CacheSize"]
         self._loaded: dict[Kernel, tuple[Any, Any]] = {}
-        self._enter()
+        _result(driver.cuInit(0))
+        self._context = _result(driver.cuDevicePrimaryCtxRetain(_result(driver.cuDeviceGet(self._index))))
+        self._context_address = int(self._context)
+        version = _result(driver.cuDriverGetVersion())
+        if self.capability >= 90 and version < _OVERLAP_IN_GRAPHS:
+            self.why_no_overlap = (
+                f"The NVIDIA driver serves CUDA {version // 1000}.{version % 1000 // 10}, and overlapping launches "
+                "in a graph need 12.3 (driver 545) or later."
+            )
+        self.current()  # a thread with no context gets this one, for those who call the driver themselves
         memory_clock, clock = self.attribute("MEMORY_CLOCK_RATE"), self.attribute("CLOCK_RATE")
         self.peak_bytes_a_cycle = 2 * memory_clock * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 / clock
 
@@ -48,11 +65,20 @@ class Cuda(Device):
     def memory_bytes(self) -> int:
         return self.properties["totalGlobalMem"]
 
+    def current(self) -> AbstractContextManager[object]:
+        """CuPy and cuBLAS follow the driver's current context. A thread that works on another GPU gets that back."""
+        address = int(_result(driver.cuCtxGetCurrent()))
+        if not address:
+            _result(driver.cuCtxSetCurrent(self._context))
+        return _pushed(self._context) if address and address != self._context_address else _ALREADY_CURRENT
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         try:
-            return cupy.empty(shape, dtype)
+            with self.current():
+                return cupy.empty(shape, dtype)
         except cupy.cuda.memory.OutOfMemoryError:
-            free, total = cupy.cuda.runtime.memGetInfo()
+            with self.current():
+                free, total = cupy.cuda.runtime.memGetInfo()
             raise OutOfMemoryError(
                 f"The GPU is out of memory: {math.prod(shape) * np.dtype(dtype).itemsize / 1e6:,.0f} MB more were "
                 f"needed, and {free / 1e6:,.0f} of its {total / 1e6:,.0f} MB are free. "
@@ -60,17 +86,21 @@ class Cuda(Device):
             ) from None
 
     def write(self, array: Array, host: np.ndarray) -> None:
-        array.set(np.ascontiguousarray(host))
+        with self.current():
+            array.set(np.ascontiguousarray(host))
 
     def download(self, array: Array) -> np.ndarray:
         self.synchronize()
-        return array.get()
+        with self.current():
+            return array.get()
 
     def copy(self, target: Array, source: Array) -> None:
-        target.data.copy_from_device_async(source.data, source.nbytes, cupy.cuda.get_current_stream())
+        with self.current():
+            target.data.copy_from_device_async(source.data, source.nbytes, cupy.cuda.get_current_stream())
 
     def fill_bytes(self, array: Array, byte: int) -> None:
-        array.data.memset_async(byte, array.nbytes, cupy.cuda.get_current_stream())
+        with self.current():
+            array.data.memset_async(byte, array.nbytes, cupy.cuda.get_current_stream())
 
     def holds(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray)
@@ -80,10 +110,10 @@ class Cuda(Device):
 
     def prepare(self, launch: Launch) -> Action:
         module, function = self.load(launch.kernel)
-        # The driver takes a table of pointers to the arguments' bytes.
-        values = [self._bytes_of(value) for value in launch.arguments]
-        table = np.array([value.ctypes.data for value in values], np.uint64)
-        constants = [(self._symbol(module, name, array), array) for name, array in launch.constants.items()]
+        with self.current():
+            values = [self._bytes_of(value) for value in launch.arguments]
+            constants = [(self._symbol(module, name, array), array) for name, array in launch.constants.items()]
+        table = np.array([value.ctypes.data for value in values], np.uint64)  # the driver takes pointers to the bytes
         config, table_address = _configuration(launch), table.ctypes.data
 
         def run(_kept_alive: object = (launch, values, table)) -> None:
@@ -93,15 +123,16 @@ class Cuda(Device):
             config.hStream = stream
             (status,) = driver.cuLaunchKernelEx(config, function, table_address, 0)
             if status != 0:
-                raise KernelError(f"{launch.kernel.name} could not start on blocks of {launch.block}: {status.name}.")
+                raise _launch_error(launch, status)
 
         return run
 
     def load(self, kernel: Kernel) -> tuple[Any, Any]:
         """The driver's module and function, allowed all the shared memory that the card has."""
-        self._enter()
-        if kernel not in self._loaded:
-            module = _result(driver.cuModuleLoadData(kernel.cubin))
+        if kernel in self._loaded:
+            return self._loaded[kernel]
+        with self.current():
+            module = self._module(kernel)
             function = _result(driver.cuModuleGetFunction(module, kernel.entry.encode()))
             static = _result(driver.cuFuncGetAttribute(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
             dynamic = _ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -125,21 +156,32 @@ class Cuda(Device):
         return run_in_range
 
     def capture(self, run: Action) -> Action:
-        with cupy.cuda.Stream(non_blocking=True) as stream:
+        with self.current(), cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
                 run()
-            finally:
+            except BaseException:
+                with suppress(cupy.cuda.runtime.CUDARuntimeError):  # a failed launch may have ruined the capture
+                    stream.end_capture()
+                raise
+            try:
                 graph = stream.end_capture()
+            except cupy.cuda.runtime.CUDARuntimeError as error:
+                raise _graph_error(error) from None
 
         def replay(_kept_alive: object = run) -> None:  # the graph holds bare addresses; `run` holds the arrays
-            graph.launch(cupy.cuda.get_current_stream())
+            try:
+                with self.current():
+                    graph.launch(cupy.cuda.get_current_stream())
+            except cupy.cuda.runtime.CUDARuntimeError as error:
+                raise _graph_error(error) from None
 
         return replay
 
     def synchronize(self) -> None:
         try:
-            cupy.cuda.get_current_stream().synchronize()
+            with self.current():
+                cupy.cuda.get_current_stream().synchronize()
         except cupy.cuda.runtime.CUDARuntimeError as error:
             raise KernelError(
                 f"A kernel faulted on the GPU ({error}). Restart Python to use the GPU again, "
@@ -148,19 +190,23 @@ class Cuda(Device):
 
     def microseconds(self, run: Action) -> float:
         """The GPU's time from before `run` to after it, by CUDA events."""
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        start.record()
-        run()
-        end.record()
-        self.synchronize()
-        return 1e3 * cupy.cuda.get_elapsed_time(start, end)
+        with self.current():
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            start.record()
+            run()
+            end.record()
+            self.synchronize()
+            return 1e3 * cupy.cuda.get_elapsed_time(start, end)
 
-    def _enter(self) -> None:
-        """The driver's calls need the context to be current, and a notebook's widgets may run on another thread."""
-        _result(driver.cuInit(0))
-        if not int(_result(driver.cuCtxGetCurrent())):
-            handle = _result(driver.cuDeviceGet(self._index))
-            _result(driver.cuCtxSetCurrent(_result(driver.cuDevicePrimaryCtxRetain(handle))))
+    def _module(self, kernel: Kernel) -> Any:
+        returned = driver.cuModuleLoadData(kernel.ptx.encode() + b"\0" if self.runs_ptx else kernel.cubin)
+        if returned[0] == _UNSUPPORTED_PTX_VERSION:
+            major, minor = nvrtc_version()
+            raise KernelError(
+                f"NVRTC {major}.{minor} has no machine code for sm_{self.capability}, and the NVIDIA driver is too old "
+                f"to translate its PTX. Update the driver to one for CUDA {major}.{minor} or later."
+            )
+        return _result(returned)
 
     def _bytes_of(self, argument: Any) -> np.ndarray:
         if isinstance(argument, TensorMap):
@@ -172,6 +218,29 @@ class Cuda(Device):
         if status != 0 or size < array.nbytes:
             raise KernelError(f"The kernel has no __constant__ named {name!r} of at least {array.nbytes} bytes.")
         return address
+
+
+@contextmanager
+def _pushed(context: Any) -> Iterator[None]:
+    _result(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _launch_error(launch: Launch, status: Any) -> KernelError:
+    name = launch.kernel.name
+    if launch.cooperative and status in (_COOPERATIVE_LAUNCH_TOO_LARGE, _NOT_PERMITTED, _NOT_SUPPORTED):
+        blocks = math.prod(launch.grid)
+        return LaunchRefusedError(f"The driver refused to start {blocks} blocks at once ({status.name}).", name)
+    return KernelError(f"{name} could not start on blocks of {launch.block}: {status.name}.")
+
+
+def _graph_error(error: Any) -> KernelError:
+    if error.status == _COOPERATIVE_LAUNCH_TOO_LARGE:
+        return LaunchRefusedError(f"The driver refused a cooperative launch in a graph ({error}).")
+    return KernelError(f"A CUDA graph could not start ({error}). `gpt2lab doctor` checks the set-up.")
 
 
 def _configuration(launch: Launch) -> Any:

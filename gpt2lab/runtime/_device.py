@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 Array: TypeAlias = Any  # a CuPy array on `cuda`, a NumPy array elsewhere
 Action: TypeAlias = Callable[[], object]
 
+# The cards of sm_75 that have no tensor cores. They run `mma`, but slowly, and the driver does not tell them apart.
+_NO_TENSOR_CORES = re.compile(r"\b(GTX ?16\d\d|MX ?[45]\d\d|T\d{3,4})\b")
+
 
 class Device:
     """Host memory and no kernels. `Emulator` adds kernels; `Cuda` replaces both."""
@@ -30,11 +35,20 @@ class Device:
     shared_bytes = 0  # the most that a block may have
     multiprocessors = 0
     peak_bytes_a_cycle = 0.0  # from DRAM, in a cycle of an SM; 0 where nothing is timed
+    why_no_overlap: str | None = None  # why its graphs cannot hold the overlapping launches that the card has
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.capability > 75 or (self.capability == 75 and not _NO_TENSOR_CORES.search(self.description))
 
     @property
     def memory_bytes(self) -> int:
         """All of it, whether in use or not."""
         return host_bytes()
+
+    def current(self) -> AbstractContextManager[object]:
+        """Within it, this thread's work goes to this device. A step must run within it, as in `Program.run`."""
+        return nullcontext()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         try:

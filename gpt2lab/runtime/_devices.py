@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 DEVICES = ("auto", "cuda", "cpu", "emulator")
 
 _DRIVER_MISMATCH = 803, 804  # what cuInit returns when the driver's library and its kernel module differ
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of the driver's device attributes
+_OLDEST_CAPABILITY = 75
 
 
 def open_device(name: str) -> Device:
@@ -53,7 +55,26 @@ def why_no_gpu() -> str | None:
     if status != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0 or count.value == 0:
         return "the NVIDIA driver finds no GPU."
     driver.cuDriverGetVersion(ctypes.byref(version))
-    return _why_not_with_driver(version.value // 1000, version.value % 1000 // 10)
+    return _why_not_with_card(driver, count.value) or _why_not_with_driver(
+        version.value // 1000, version.value % 1000 // 10
+    )
+
+
+def _why_not_with_card(driver: ctypes.CDLL, count: int) -> str | None:
+    """Of the GPU that the lab would take: this thread's current one, or else the first."""
+    card, major, minor, name = ctypes.c_int(0), ctypes.c_int(0), ctypes.c_int(0), ctypes.create_string_buffer(256)
+    if driver.cuCtxGetDevice(ctypes.byref(card)) != 0:
+        driver.cuDeviceGet(ctypes.byref(card), 0)
+    driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, card)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, card)
+    if (capability := 10 * major.value + minor.value) >= _OLDEST_CAPABILITY:
+        return None
+    driver.cuDeviceGetName(name, len(name), card)
+    others = f" This machine has {count} GPUs: CUDA_VISIBLE_DEVICES chooses another." if count > 1 else ""
+    return (
+        f"the {name.value.decode(errors='replace')} is sm_{capability}, and the lab's kernels need "
+        f"sm_{_OLDEST_CAPABILITY} (a T4 or an RTX 20xx) or later.{others}"
+    )
 
 
 def _why_not_with_driver(major: int, minor: int) -> str | None:

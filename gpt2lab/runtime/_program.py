@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpt2lab.runtime._compiler import Defines, Kernel, compile_kernel
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Launch
 
@@ -30,6 +31,14 @@ class Program:
         self.steps: list[Step] = []
         self._offset = alignment or 0
         self._buffers: dict[tuple[str, tuple[int, ...], np.dtype], Array] = {}
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+
+    def kernel(self, source: str, name: str, file: str, defines: Defines) -> Kernel:
+        """Compiled for the device. Every layer asks for the same kernels, so their headers are looked at only once."""
+        key = source, name, file, *defines.items()
+        if key not in self._kernels:
+            self._kernels[key] = compile_kernel(source, name, self.device.architecture, file, defines)
+        return self._kernels[key]
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
         """The same name and shape give the same array again, so every layer works in the same memory.
@@ -61,5 +70,6 @@ class Program:
         self.steps.append(Step(label, self.device.labelled(label, self.device.prepare(launch)), launch))
 
     def run(self) -> None:
-        for step in self.steps:
-            step.run()
+        with self.device.current():
+            for step in self.steps:
+                step.run()

@@ -46,6 +46,14 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def architecture_for(capability: int) -> str:
+    """What to compile for. For a card that NVRTC does not list, the nearest earlier one, whose PTX the card can run."""
+    if capability == 90:
+        return "sm_90a"
+    _, listed = nvrtc().nvrtcGetSupportedArchs()
+    return f"sm_{max(each for each in listed if each <= capability)}"
+
+
 @cache
 def include_folders() -> tuple[Path, ...]:
     """For each landmark, the first folder that has it: a wheel of NVRTC's major version, else a system toolkit."""

@@ -1,18 +1,18 @@
 """`fastest` on cards that are not at hand: what it chooses under their limits, and whether their code is right."""
 
 import dataclasses
-from functools import cache
 
 import numpy as np
 import pytest
 
 import gpt2lab
+from gpt2lab.model._forward import Pass
 from gpt2lab.model._model import Model
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
 from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._target import TARGETS, Target
 
 SMALL = gpt2lab.Config(layers=2, heads=2, width=128, context=96, vocabulary=203)
 IDS = np.random.default_rng(0).integers(203, size=(2, 90))
@@ -41,20 +41,48 @@ def test_choosing_wgmma_for_another_card_says_why_not(architecture, message):
         Planner(Settings("float16").changed(None, {"matmul": "wgmma"}), gpt2lab.Config(), Target(architecture))
 
 
+def named(architecture, name, **changes):
+    return Target(architecture, dataclasses.replace(TARGETS[architecture], name=name, **changes))
+
+
+def test_a_b200_gets_the_kernels_for_roomy_multiprocessors():
+    b200 = named("sm_90a", "NVIDIA B200", capability=100, multiprocessors=148)
+    plan = Planner(Settings("float16", decoder="graph"), gpt2lab.Config(), b200).plan()
+    assert (plan.prefill["matmul"], plan.prefill["attention"]) == ("rasterized", "flash")
+    assert (plan.decode["matvec"], plan.batch_decode["matvec"]) == ("normed", "staged")
+    assert plan.decode["decode_attention"] == "staged"
+
+
+def test_turing_cards_without_tensor_cores_are_known_by_name():
+    without = [
+        "NVIDIA GeForce GTX 1660 Ti",
+        "GeForce GTX 1650 SUPER",
+        "GeForce MX450",
+        "Quadro T2000",
+        "NVIDIA T400 4GB",
+    ]
+    others = ["Tesla T4", "NVIDIA T4G", "NVIDIA GeForce RTX 2060", "Quadro RTX 4000", "NVIDIA TITAN RTX"]
+    assert [name for name in without + others if named("sm_75", name).has_tensor_cores] == others
+
+
+def test_a_gtx_1660_runs_no_tensor_core_instruction_unless_asked():
+    card, checkpoint = named("sm_75", "GeForce GTX 1660"), gpt2lab.random_model(SMALL, device="cpu")._weights.checkpoint
+    planner = Planner(Settings("float16"), SMALL, card)
+    work = Pass(Weights(checkpoint, card), planner)
+    work.layers(IDS.astype(np.int32), np.zeros(2, np.int32), 90)
+    assert not any("mma." in step.launch.kernel.ptx for step in work.program.steps)
+    plan = planner.plan()
+    assert (plan.prefill["matmul"], plan.prefill["attention"]) == ("register", "flash_simt")
+    assert plan.batch_decode["matvec"] == "warp"
+    assert Planner(Settings("float16").changed(None, {"matmul": "mma"}), SMALL, card).plan().prefill["matmul"] == "mma"
+
+
 def posing_as(target):
     """This GPU with the target's limits. Kernels are compiled for the target, and the driver translates their PTX."""
     from gpt2lab.runtime._cuda import Cuda
 
-    @cache
-    def as_ptx(kernel):
-        assert f".target {target.architecture}" in kernel.ptx
-        return dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
-
-    class Posing(Cuda):
-        def load(self, kernel):
-            return super().load(as_ptx(kernel))
-
-    device = Posing()
+    device = Cuda()
+    device.runs_ptx = True
     device.description, device.capability = target.description, target.capability
     device.architecture, device.shared_bytes = target.architecture, min(target.shared_bytes, device.shared_bytes)
     device.multiprocessors = min(target.multiprocessors, device.multiprocessors)
@@ -62,9 +90,8 @@ def posing_as(target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_86", "sm_89"])
-def test_another_cards_whole_plan_is_right_on_this_one(architecture):
-    target = Target(architecture)
+@pytest.mark.parametrize("target", [*map(Target, ["sm_75", "sm_86", "sm_89"]), named("sm_75", "GeForce GTX 1660")])
+def test_another_cards_whole_plan_is_right_on_this_one(target):
     if gpu().capability < target.capability:
         pytest.skip(f"this GPU cannot run the PTX of {target.description}")
     expected = gpt2lab.random_model(SMALL, device="cpu")

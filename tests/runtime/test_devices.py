@@ -7,9 +7,12 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
+import gpt2lab
 from gpt2lab import LabError, _install
 from gpt2lab._paths import KERNELS
 from gpt2lab.cli import _arguments
+from gpt2lab.measure import _check
+from gpt2lab.model import _load
 from gpt2lab.runtime import _devices, _toolkit
 from gpt2lab.runtime._target import Target
 
@@ -18,11 +21,17 @@ from gpt2lab.runtime._target import Target
 def reason(monkeypatch):
     """`why_no_gpu` on a machine with that driver and those packages."""
 
-    def reason(*, status=0, gpus=1, driver=13000, cupy=(12,), nvrtc=12, compiler=None):
+    def reason(*, status=0, gpus=1, driver=13000, cupy=(12,), nvrtc=12, compiler=None, cards=(90, 90), current=None):
         def giving(value):
             return lambda reference: setattr(reference._obj, "value", value) or 0
 
         calls = {"cuDeviceGetCount": giving(gpus), "cuDriverGetVersion": giving(driver)}
+        calls |= {
+            "cuCtxGetDevice": (lambda _: 201) if current is None else giving(current),
+            "cuDeviceGet": lambda reference, index: giving(index)(reference),
+            "cuDeviceGetAttribute": lambda into, key, card: giving(divmod(cards[card.value], 10)[key - 75])(into),
+            "cuDeviceGetName": lambda name, size, card: setattr(name, "value", b"Old Card"),
+        }
         versions = {"cuda-bindings": f"{nvrtc}.0"} | {f"cupy-cuda{major}x": "14" for major in cupy}
         monkeypatch.setattr(_devices.ctypes, "CDLL", lambda name: SimpleNamespace(cuInit=lambda _: status, **calls))
         monkeypatch.setattr(_devices, "find_spec", lambda name: name != "cupy" or cupy)
@@ -44,6 +53,10 @@ def test_a_driver_serves_its_own_major_version_and_earlier_ones(reason, machine)
     [
         ({"gpus": 0}, ["finds no GPU"]),
         ({"status": 803}, ["Restart"]),
+        ({"cards": [70]}, ["Old Card is sm_70", "sm_75"]),
+        ({"cards": [61], "cupy": (), "driver": 11080}, ["sm_61"]),  # no installation would mend it
+        ({"cards": [61, 90], "gpus": 2}, ["sm_61", "CUDA_VISIBLE_DEVICES"]),
+        ({"cards": [90, 70], "gpus": 2, "current": 1}, ["sm_70"]),
         ({"driver": 11080}, ["CUDA 11.8", "525"]),
         ({"cupy": ()}, ["CuPy", "[cu12]"]),
         ({"cupy": (), "nvrtc": 13}, ["CuPy", "[cu13]"]),
@@ -55,6 +68,19 @@ def test_a_driver_serves_its_own_major_version_and_earlier_ones(reason, machine)
 def test_a_gpu_that_cannot_be_used_says_why(reason, machine, words):
     said = reason(**machine)
     assert [word for word in words if word not in said] == []
+
+
+def test_an_old_card_leaves_text_to_the_cpu_and_checks_to_the_emulator(reason, monkeypatch, capsys):
+    assert reason(cards=[75]) is None
+    said = reason(cards=[70])
+    monkeypatch.undo()
+    for module in _devices, _load, _check:
+        monkeypatch.setattr(module, "why_no_gpu", lambda: said)
+    assert gpt2lab.random_model(gpt2lab.Config(layers=1, heads=1, width=8, context=4, vocabulary=8)).device == "cpu"
+    assert said in capsys.readouterr().err
+    assert _check.checking_device("auto").name == "emulator"
+    with pytest.raises(LabError, match="sm_70"):
+        _devices.gpu.__wrapped__()
 
 
 @pytest.mark.parametrize(("platform", "words"), [("darwin", "no NVRTC for macOS"), ("linux", r"install .*\[nvrtc\]")])
