@@ -124,7 +124,7 @@ def settings_from_shapes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, 
 
 def _without_prefixes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """GPT-2's own tensors by their bare names. Causal masks, and heads for other tasks, are left out."""
-    saved = {}
+    saved: dict[str, np.ndarray] = {}
     for full_name, tensor in stored:
         name = _bare_name(full_name)
         if not name and _ADAPTER.search(full_name):
