@@ -116,7 +116,7 @@ def _outputs(request: Request) -> dict[str, Any]:
 
 
 def _options(source: str, headers: Mapping[str, str], architecture: str, defines: Macros) -> list[str]:
-    options = [f"-arch={architecture}", "-std=c++17", "-lineinfo", "--no-source-include"]
+    options = [f"-arch={architecture}", "-std=c++17", "-lineinfo"]
     if architecture.startswith("sm_"):
         # With a driver, NVRTC has a cache of its own, and a hit there comes without ptxas's report.
         options += ["--ptxas-options=-v", *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]

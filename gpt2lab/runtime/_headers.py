@@ -1,7 +1,7 @@
 """Finds every header of a source that is not the toolkit's.
 
-NVRTC does not say which files it read. So the lab reads them, hands over their texts, and lets NVRTC search only the
-toolkit. What was compiled is then exactly what the caches and fingerprints know of.
+NVRTC does not say which files it read. So the lab looks wherever NVRTC would, and hands over the texts, which NVRTC takes
+before any file. What was compiled is then exactly what the caches and fingerprints know of.
 """
 
 import os
@@ -57,12 +57,13 @@ class Headers:
     def _find(self, spelling: str, includer: str) -> str | None:
         """The header's name, or None if it is the toolkit's or is missing."""
         path, beside = spelling[1:-1], self._folders[includer]
+        nvrtcs = Path(includer).parent  # NVRTC takes a header's name for a path, and looks beside that
         if spelling.startswith("<"):
             folders = [self._lab] if _in_toolkit(path) else [self._lab, Path()]
         elif _is_labs(includer):
-            folders = [self._lab, beside, Path()]
+            folders = [self._lab, beside, Path(), nvrtcs]
         else:
-            folders = [beside, self._lab, Path()]
+            folders = [beside, self._lab, Path(), nvrtcs]
         for candidate in (folder / path for folder in folders):
             file = self.files[str(candidate)] = self.files.get(str(candidate)) or Watched(str(candidate))
             if file.text is not None:

@@ -53,6 +53,7 @@ def value(includes):
         ('#include "common/value.cuh"', "../lab/common/value.cuh"),
         ("#include <common/value.cuh>", "../lab/common/value.cuh"),
         ('#include "common/outer.cuh"', "../lab/common/value.cuh"),
+        ('#include "common/outer.cuh"', "common/value.cuh"),
         ('#define HEADER "value.h"\n#include HEADER', "value.h"),
         ("#define HEADER <common/value.cuh>\n#include HEADER", "../lab/common/value.cuh"),
         (QUOTE + "#define STEM value\n#include NAME(STEM.h)", "value.h"),
@@ -117,6 +118,12 @@ def test_the_working_folder_never_replaces_a_header_of_the_lab_or_the_toolkit():
         save(name, "#error not this one\n")
     assert fingerprint(GELU) == before
     assert value("#include <cuda_fp16.h>\n#define VALUE sizeof(__half)") == 2
+
+
+def test_the_toolkits_headers_find_their_own():
+    for name in "mma.hpp", "cuda_fp16.h", "crt/mma.h":
+        save(name, "#error not this one\n")
+    assert value("#include <mma.h>\n#define VALUE 1") == 1
 
 
 def test_one_spelling_may_mean_two_files_and_two_spellings_one():
