@@ -1,7 +1,7 @@
 """Finds every header of a source that is not the toolkit's.
 
-NVRTC does not say which files it read. So the lab looks wherever NVRTC would, and hands over the texts, which NVRTC takes
-before any file. What was compiled is then exactly what the caches and fingerprints know of.
+NVRTC does not say which files it read. So the lab looks wherever NVRTC would, and hands over the texts, which
+NVRTC takes before any file. What was compiled is then exactly what the caches and fingerprints know of.
 """
 
 import os
