@@ -67,7 +67,7 @@ def rehearse(job: str) -> None:
         for variant in op.variants:
             for precision in variant.precisions if variant.source else ():
                 resources(variant, precision=precision)
-                for shape in map(op.shape, [op.teaching_shape, *op.awkward_shapes]):
+                for shape in map(op.shape, [op.teaching_shape, *op.awkward_shapes, *op.large_shapes]):
                     if not why_not_on(variant, emulator) and not why_not_at(variant, shape):
                         dry_run(Case(variant, shape, precision), emulator)
 

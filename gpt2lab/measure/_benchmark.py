@@ -4,10 +4,9 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from gpt2lab._errors import KernelError, LabError
-from gpt2lab.measure._check import TOLERANCES, check
+from gpt2lab.measure._check import check, tolerance_for
+from gpt2lab.measure._output_error import WrongResultError, relative_error
 from gpt2lab.measure._problem import Problem, ShapeLike
 from gpt2lab.measure._trial import Trial, trial_for
 from gpt2lab.ops._call import why_not_on
@@ -58,7 +57,7 @@ def benchmark(
     l2: str | None = None,
     alignment: int | None = None,
 ) -> Benchmark:
-    """Time a kernel on random data, after checking it on the same data.
+    """Time a kernel on random data, after checking it on the same data, and an edited one in the emulator too.
 
     By default the shape is the op's first real one, and L2 is as the model finds it: cold in decode, else warm.
     With an `alignment`, every array starts at an odd multiple of that many bytes.
@@ -127,11 +126,11 @@ def median_and_spread(values: list[float]) -> tuple[float, float]:
 def _check_as_aligned(trial: Trial, problem: Problem, program: Program, arrays: dict[str, Array]) -> None:
     """`check` gives a kernel well-aligned arrays, so it says nothing of these."""
     program.run()
-    tolerance = TOLERANCES["float16" if trial.variant.tf32 else trial.precision]
     for name, expected in problem.expected.items():
-        error = np.linalg.norm(program.device.download(arrays[name]) - expected)
-        if not error <= tolerance * np.linalg.norm(expected):
-            raise KernelError(f"A wrong kernel gets no time. {trial} gives a wrong {name}.")
+        try:
+            relative_error(name, program.device.download(arrays[name]), expected, tolerance_for(trial))
+        except WrongResultError as failure:
+            raise KernelError(f"A wrong kernel gets no time. {trial} gives a wrong {name}: {failure}") from None
 
 
 def _add_cold_copies(program: Program, variant: Variant, problem: Problem, first: dict[str, Array]) -> int:

@@ -5,13 +5,18 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2lab._errors import LabError
+from gpt2lab._errors import LabError, TooLargeError
 from gpt2lab._install import install_command
+from gpt2lab.measure._layouts import elements
 from gpt2lab.measure._problem import Problem, ShapeLike, precision_for, problem_for
 from gpt2lab.ops._call import why_not_at
 from gpt2lab.ops._catalogue import op_named, op_of
 from gpt2lab.ops._op import is_whole
 from gpt2lab.ops._variant import Variant
+
+# Past either of these, the emulator refuses a shape before any array is made.
+_MOST_EMULATED_ELEMENTS = 1 << 26
+_MOST_EMULATED_FLOPS = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,18 @@ class Case:
     def identity(self) -> dict[str, Any]:
         """The fields that every instrument's result starts with."""
         return {"op": self.variant.op, "variant": self.variant.name, "shape": self.shape, "precision": self.precision}
+
+    def is_within(self, most_elements: int, most_flops: int) -> bool:
+        """A window does not count as a saving, because the reference scores every key."""
+        op = op_of(self.variant)
+        return elements(op, self.shape) <= most_elements and op.flops(self.shape | {"window": None}) <= most_flops
+
+    def refuse_if_too_large_to_emulate(self) -> None:
+        if not self.is_within(_MOST_EMULATED_ELEMENTS, _MOST_EMULATED_FLOPS):
+            raise TooLargeError(
+                f"{self} is too large to emulate: the limits are {_MOST_EMULATED_ELEMENTS:,} elements and "
+                f"{_MOST_EMULATED_FLOPS:,} FLOPs. Use a smaller shape or a GPU."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the constraints, which are lambdas and have been checked."""

@@ -1,31 +1,32 @@
 """Is a kernel right?"""
 
+import dataclasses
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from gpt2lab._errors import KernelError, LabError
-from gpt2lab.measure._case import Case
-from gpt2lab.measure._isolated import Outcome, is_edited, run_isolated
-from gpt2lab.measure._problem import Problem, ShapeLike, precision_for
+from gpt2lab._errors import KernelError, LabError, NotEmulatedError, TooLargeError
+from gpt2lab.measure._case import Case, case_for
+from gpt2lab.measure._guarded_program import GuardedProgram, Run
+from gpt2lab.measure._isolated import Outcome, is_edited, outcome_key, run_isolated
+from gpt2lab.measure._output_error import WrongResultError
+from gpt2lab.measure._problem import ShapeLike, precision_for
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_of
 from gpt2lab.ops._variant import Variant
-from gpt2lab.runtime._device import Array, Device
+from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._devices import open_device, why_no_gpu
 from gpt2lab.runtime._emulated import Emulator
 from gpt2lab.runtime._program import Program
 
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3}  # of the relative L2 error
-_ELEMENT_SLACK = 10  # one element may be off by this many tolerances of its own size plus its row's typical size
-_GUARD_BYTES = 512
-_POISON = 0xFF  # bytes of this make a NaN in every float type
-_CHUNK_ELEMENTS = 1 << 20
+
+# Beside a GPU, the emulator takes a shape that was asked for only up to these, and else its default shapes.
+_QUICK_ELEMENTS = 1 << 22
+_QUICK_FLOPS = 1 << 26
+
+_emulated: dict[tuple[object, ...], Outcome] = {}  # beside a GPU, where each benchmark of a kernel checks it again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,59 +50,51 @@ class Check:
         return self.message
 
 
-class _WrongResultError(Exception):
-    def __init__(self, message: str, error: float = math.nan) -> None:
-        super().__init__(message)
-        self.error = error
-
-
 def check(
     variant: Variant, device: str = "auto", *, shape: ShapeLike | None = None, precision: str | None = None
 ) -> Check:
     """Compare a kernel with its op's float64 reference. A wrong kernel is a result, not an exception.
 
-    With no `shape`, it runs each of the op's awkward shapes that the variant allows, and on a GPU GPT-2's real ones
-    too. `auto` is the GPU where there is one, and else the emulator, which also looks for races.
-    On a GPU an edited kernel runs in another process, so a fault or an endless loop costs this one nothing.
+    With no `shape`, it runs each of the op's awkward and large shapes that the variant allows, and on a GPU GPT-2's
+    real ones too. `auto` is the GPU where there is one, and else the emulator, which also looks for races and for
+    undefined values. A shape that is too large to emulate raises a LabError.
+    On a GPU an edited kernel must pass in the emulator too. It runs in another process, so a fault or an endless
+    loop costs this one nothing.
     """
-    op, precision = op_of(variant), precision_for(variant, precision)
+    *others, last = check_on_each_device(variant, device, shape=shape, precision=precision)
+    if last and others:
+        return dataclasses.replace(last, message=f"{last.message} It passes in the emulator too.")
+    return last
+
+
+def check_on_each_device(
+    variant: Variant, device: str = "auto", *, shape: ShapeLike | None = None, precision: str | None = None
+) -> list[Check]:
+    """The verdicts that `check` rests on. The last decides; the emulator's comes before a GPU's."""
+    op_of(variant)  # refuses what is no variant
+    precision = precision_for(variant, precision)
     target = checking_device(device)
     if reason := why_not_on(variant, target):
         raise LabError(reason)
-    if shape is not None:
-        shapes = [op.shape(shape)]
-    else:
-        real = op.checked_shapes or op.real_shapes.values()
-        given = [*op.awkward_shapes, *(real if target.name == "cuda" else ())]
-        shapes = [each for each in map(op.shape, given) if not why_not_at(variant, each)]
-    if reason := why_not_at(variant, shapes[0]):
-        raise LabError(reason)
+    asked = None if shape is None else case_for(variant, shape, precision)
+    cases = [asked] if asked else _default_cases(variant, precision, target)
+    if target.name != "cuda" or not is_edited(variant):
+        return [_verdict(target, zip(cases, (run_case(target, case) for case in cases), strict=True))]
 
-    def verdict(passed: bool, what: str, at: dict[str, Any], error: float, cases: int) -> Check:
-        return Check(
-            op=op.name,
-            variant=variant.name,
-            device=target.name,
-            precision=precision,
-            passed=passed,
-            message=f"{op.name}/{variant.name} in {precision} on {target.description} {what}",
-            shape=at,
-            error=error,
-            cases=cases,
-        )
+    def on_gpu() -> Check:
+        return _verdict(target, zip(cases, run_isolated(cases, target.name), strict=False))
 
-    cases = [Case(variant, each, precision) for each in shapes]
-    isolate = target.name == "cuda" and is_edited(variant)
-    outcomes = run_isolated(cases, target.name) if isolate else (run_case(target, case) for case in cases)
-    errors: list[float] = []
-    for each, (error, failure) in zip(shapes, outcomes, strict=True):
-        if failure is not None:
-            return verdict(False, f"fails at {op.describe(each)}: {failure}", each, error, len(errors) + 1)
-        errors.append(error)
-    worst = int(np.argmax(errors))
-    counted = "1 shape" if len(shapes) == 1 else f"{len(shapes)} shapes"
-    what = f"passes on {counted}; the largest relative error is {errors[worst]:.1e}."
-    return verdict(True, what, shapes[worst], errors[worst], len(shapes))
+    # The device that was named goes first. Else the emulator does, because it names the line of a fault.
+    live = on_gpu() if device == "cuda" else None
+    if live is not None and not live:
+        return [live]
+    emulated, unseen = _emulate_beside_gpu(variant, precision, asked)
+    if emulated is not None and not emulated:
+        return [emulated]
+    live = on_gpu() if live is None else live
+    if live and unseen:
+        live = dataclasses.replace(live, message=f"{live.message} {unseen}")
+    return [live] if emulated is None or unseen else [emulated, live]
 
 
 def checking_device(name: str) -> Device:
@@ -110,82 +103,91 @@ def checking_device(name: str) -> Device:
     return open_device(name)
 
 
-class _GuardedProgram(Program):
-    """Every array, scratch memory too, starts as NaN and lies between guard bytes."""
-
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        self._guards: list[tuple[Array, Array, Array]] = []
-
-    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        memory = self.device.empty((math.prod(shape) * np.dtype(dtype).itemsize + 2 * _GUARD_BYTES,), np.uint8)
-        self.device.fill_bytes(memory, _POISON)
-        array = memory[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape(shape)
-        self._guards.append((array, memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:]))
-        return array
-
-    def check_guards(self, arrays: dict[str, Array]) -> None:
-        for array, before, after in self._guards:
-            name = next((name for name, each in arrays.items() if each is array), "its scratch memory")
-            for where, guard in ("before the start", before), ("past the end", after):
-                if (self.device.download(guard) != _POISON).any():
-                    raise _WrongResultError(f"it wrote {where} of {name}.")
+def tolerance_for(case: Case) -> float:
+    return TOLERANCES["float16" if case.variant.tf32 else case.precision]
 
 
-def run_case(device: Device, case: Case, run: Callable[[Program], None] = Program.run) -> Outcome:
+def run_case(device: Device, case: Case, run: Run = Program.run) -> Outcome:
+    if device.name == "emulator":
+        case.refuse_if_too_large_to_emulate()
     try:
-        return Outcome(_largest_error(device, case.variant, case.problem, run))
-    except (KernelError, _WrongResultError) as failure:
-        return Outcome(getattr(failure, "error", math.nan), str(failure))
+        program = GuardedProgram(device, case)
+    except KernelError as failure:
+        return Outcome(math.nan, str(failure), refused=True)
+    try:
+        return Outcome(program.largest_error(tolerance_for(case), run))
+    except (KernelError, WrongResultError) as failure:
+        return Outcome(getattr(failure, "error", math.nan), str(failure), isinstance(failure, NotEmulatedError))
+    except TooLargeError as error:
+        raise TooLargeError(f"{case} has no verdict. {error}") from None
 
 
-def _largest_error(device: Device, variant: Variant, problem: Problem, run: Callable[[Program], None]) -> float:
-    """The largest relative error of an output."""
-    program = _GuardedProgram(device)
-    arrays = problem.add_to(program, variant)
-    run(program)
-    program.check_guards(arrays)
-    for name, given in problem.arrays.items():
-        if name not in problem.outputs and not np.array_equal(_bytes(device.download(arrays[name])), _bytes(given)):
-            raise _WrongResultError(f"it changed its input {name}.")
-    tolerance = TOLERANCES["float16" if variant.tf32 else problem.precision]
-    return max(
-        _compare(name, device.download(arrays[name]), expected, tolerance)
-        for name, expected in problem.expected.items()
+def _default_cases(variant: Variant, precision: str, device: Device) -> list[Case]:
+    op = op_of(variant)
+    real = (op.checked_shapes or op.real_shapes.values()) if device.name == "cuda" else ()
+    shapes = [op.shape(each) for each in (*op.awkward_shapes, *op.large_shapes, *real)]
+    if cases := [Case(variant, shape, precision) for shape in shapes if not why_not_at(variant, shape)]:
+        return cases
+    raise LabError(f"No default shape suits the variant, so give `shape`. {why_not_at(variant, shapes[-1])}")
+
+
+def _emulate_beside_gpu(variant: Variant, precision: str, asked: Case | None) -> tuple[Check | None, str | None]:
+    """The emulator's verdict on the shapes that it can run, and what to say if there are any that it cannot.
+
+    A kernel that it refuses to start may be right: it may use a newer card's instructions or shared memory.
+    """
+    emulator = checking_device("emulator")
+    unseen = "The emulator cannot run it{}, so the GPU alone decides, and races go unseen: {}"
+    if reason := why_not_on(variant, emulator):
+        return None, unseen.format("", reason)
+
+    if asked and asked.is_within(_QUICK_ELEMENTS, _QUICK_FLOPS):
+        cases = [asked]
+    else:
+        try:
+            cases = _default_cases(variant, precision, emulator)
+        except LabError:
+            return None, unseen.format("", "the variant allows none of the shapes that are small enough.")
+    outcomes = list(_remembered_outcomes(emulator, cases))
+    ran = [(case, outcome) for case, outcome in outcomes if not outcome.refused]
+    verdict = _verdict(emulator, ran) if ran else None
+    for case, outcome in outcomes:
+        if outcome.refused:
+            where = f" at {op_of(variant).describe(case.shape)}" if ran else ""
+            return verdict, unseen.format(where, outcome.failure)
+    return verdict, None
+
+
+def _remembered_outcomes(emulator: Device, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
+    """Up to the first fault."""
+    for case in cases:
+        if (key := outcome_key(case, emulator.name)) not in _emulated:
+            try:
+                _emulated[key] = run_case(emulator, case)
+            except TooLargeError as error:
+                _emulated[key] = Outcome(math.nan, str(error), refused=True)
+        yield case, (outcome := _emulated[key])
+        if outcome.failure is not None and not outcome.refused:
+            return
+
+
+def _verdict(device: Device, outcomes: Iterable[tuple[Case, Outcome]]) -> Check:
+    """Takes no more outcomes after a failure."""
+    seen = []
+    for case, outcome in outcomes:
+        seen.append((case, outcome))
+        if outcome.failure is not None:
+            what = f"fails at {op_of(case.variant).describe(case.shape)}: {outcome.failure}"
+            break
+    else:
+        case, outcome = max(seen, key=lambda each: each[1].error)
+        counted = "1 shape" if len(seen) == 1 else f"{len(seen)} shapes"
+        what = f"passes on {counted}; the largest relative error is {outcome.error:.1e}."
+    return Check(
+        **case.identity,
+        device=device.name,
+        passed=outcome.failure is None,
+        message=f"{case.variant.op}/{case.variant.name} in {case.precision} on {device.description} {what}",
+        error=outcome.error,
+        cases=len(seen),
     )
-
-
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).view(np.uint8)
-
-
-def _compare(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float) -> float:
-    """The relative L2 error, if it and every single element are within bounds. Integers must be equal."""
-    slack = _ELEMENT_SLACK * tolerance if got.dtype.kind == "f" else 0
-    width = got.shape[-1]
-    got_rows, expected_rows = got.reshape(-1, width), expected.reshape(-1, width)
-    step = max(1, _CHUNK_ELEMENTS // width)
-
-    def compare_rows(first: int) -> tuple[float, float, int, int]:
-        """The squared error, the squared size, how many elements are out of bounds, and the first of them."""
-        right = expected_rows[first : first + step].astype(np.float64, copy=False)
-        with np.errstate(all="ignore"):
-            difference = np.abs(got_rows[first : first + step] - right)
-            squares = np.square(right).sum(axis=1, keepdims=True)
-            wrong = ~(difference <= slack * (np.abs(right) + np.sqrt(squares / width)))  # so that NaN is wrong
-            return np.square(difference).sum(), squares.sum(), int(wrong.sum()), first * width + int(wrong.argmax())
-
-    with ThreadPoolExecutor() as pool:  # GPT-2's logits are 200 million numbers
-        parts = list(pool.map(compare_rows, range(0, len(got_rows), step)))
-    error = math.sqrt(sum(part[0] for part in parts) / (sum(part[1] for part in parts) or 1))
-    if wrong_count := sum(part[2] for part in parts):
-        index = np.unravel_index(next(part[3] for part in parts if part[2]), got.shape)
-        note = " (an output starts as NaN, so it may never have been written)" if np.isnan(got[index]) else ""
-        raise _WrongResultError(
-            f"{name}[{', '.join(map(str, index))}] is {got[index]:.6g}{note}, and should be {expected[index]:.6g}. "
-            f"{wrong_count:,} of {got.size:,} elements are wrong.",
-            error,
-        )
-    if not error <= tolerance:
-        raise _WrongResultError(f"the relative error of {name} is {error:.1e}, above {tolerance:.0e}.", error)
-    return error

@@ -11,6 +11,7 @@ from gpt2lab._errors import LabError
 from gpt2lab._paths import DATA
 from gpt2lab.measure._check import check
 from gpt2lab.measure._traffic import Traffic, traffic
+from gpt2lab.ops._call import why_not_at
 from gpt2lab.ops._catalogue import op_named, op_of
 from gpt2lab.ops._launch_shape import Reshaped
 from gpt2lab.ops._variant import Variant
@@ -44,7 +45,7 @@ class Exercise:
     hint: str
     variant: Variant  # the starter
     precision: str
-    shapes: tuple[dict[str, Any], ...]  # an answer must be right at each
+    shapes: tuple[dict[str, Any], ...]  # an answer must be right at each, and at the op's large shapes
     budget: Mapping[str, int]  # the most of each of these counts of `Traffic`, at the first shape
 
     def grade(self, variant: Variant) -> Grade:
@@ -55,21 +56,23 @@ class Exercise:
             for shape in self.shapes:
                 if not (result := check(variant, "emulator", shape=shape, precision=self.precision)):
                     return self._verdict(False, result.message)
-            right = f"{variant.op}/{variant.name} is right on all {len(self.shapes)} shapes, in the emulator."
-            if not self.budget:
-                return self._verdict(True, right)
-            counted = traffic(variant, "emulator", shape=self.shapes[0], precision=self.precision)
+            counted = None
+            if self.budget:
+                counted = traffic(variant, "emulator", shape=self.shapes[0], precision=self.precision)
+            passed = all(getattr(counted, count) <= most for count, most in self.budget.items())
+            large = self._large_shapes if passed else []  # they take longest, so they come last
+            for shape in large:
+                if not (result := check(variant, "emulator", shape=shape, precision=self.precision)):
+                    return self._verdict(False, result.message)
         except LabError as error:
             return self._verdict(False, str(error))
 
-        lines, passed = [f"{right} At {self._budget_shape}:"], True
+        text = f"{variant.op}/{variant.name} is right on all {len(self.shapes) + len(large)} shapes, in the emulator."
+        text += f" At {self._budget_shape}:" if self.budget else ""
         for count, most in self.budget.items():
             spent = getattr(counted, count)
-            passed &= spent <= most
-            lines.append(
-                f"  {_words(count)}: {spent:,}, {'within' if spent <= most else 'OVER'} the budget of {most:,}"
-            )
-        return self._verdict(passed, "\n".join(lines), counted)
+            text += f"\n  {_words(count)}: {spent:,}, {'within' if spent <= most else 'OVER'} the budget of {most:,}"
+        return self._verdict(passed, text, counted)
 
     def __repr__(self) -> str:
         return f"{self.title}\n\n{self.task}\n\n{self._terms}"
@@ -83,8 +86,21 @@ class Exercise:
         )
 
     @property
+    def _large_shapes(self) -> list[dict[str, Any]]:
+        """The op's, where the starter allows them, without the options that the exercise's own shapes leave out."""
+        op = op_of(self.variant)
+        unused = {
+            name: option.default
+            for name, option in op.options.items()
+            if name != "data" and all(shape[name] == option.default for shape in self.shapes)
+        }
+        shapes = [op.shape({**given, **unused}) for given in op.large_shapes]
+        return [shape for shape in shapes if not why_not_at(self.variant, shape)]
+
+    @property
     def _terms(self) -> str:
-        right = f"An answer must pass the check in {self.precision} on {len(self.shapes)} shapes"
+        shapes = len(self.shapes) + len(self._large_shapes)
+        right = f"An answer must pass the check in {self.precision} on {shapes} shapes"
         limits = ", ".join(f"{most:,} {_words(count)}" for count, most in self.budget.items())
         return f"{right}. Its budget at {self._budget_shape}: {limits}." if limits else f"{right}."
 

@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
 
     error: float
     failure: str | None = None
+    refused: bool = False  # the device could not compile, start or interpret it, which another device might
 
 
 _remembered: dict[tuple[object, ...], Outcome] = {}
@@ -34,11 +35,15 @@ def is_edited(variant: Variant) -> bool:
     return all((each.source, each.launch) != (variant.source, variant.launch) for each in op_of(variant).variants)
 
 
+def outcome_key(case: Case, device: str) -> tuple[object, ...]:
+    """All that an outcome depends on, with the headers as they are now."""
+    kernel = pickle.dumps(Case(case.variant, {}, case.precision))
+    return device, kernel, *project_headers(case.variant.source or "").items(), *case.shape.items()
+
+
 def run_isolated(cases: Sequence[Case], device: str) -> list[Outcome]:
     """The outcomes of one variant's cases, up to the first failure. No case is run twice."""
-    variant = cases[0].variant
-    kernel = pickle.dumps(Case(variant, {}, cases[0].precision)), *project_headers(variant.source or "").items()
-    keys = [(device, kernel, *case.shape.items()) for case in cases]
+    keys = [outcome_key(case, device) for case in cases]
     outcomes = []
     for index, key in enumerate(keys):
         if key not in _remembered:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpt2lab._errors import LabError
+from gpt2lab._host_memory import check_room
+from gpt2lab.measure._layouts import elements
 from gpt2lab.ops._call import add_op
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._variant import PRECISIONS, Shape, Variant
@@ -15,12 +17,16 @@ from gpt2lab.runtime._program import Program
 
 ShapeLike = Shape | Sequence[int] | str
 
+_MOST_REDRAWN_ELEMENTS = 1 << 22
+
 
 class Problem:
-    def __init__(self, op: Op, shape: Shape, precision: str) -> None:
+    def __init__(self, op: Op, shape: Shape, precision: str, seed: int = 0) -> None:
         self.op, self.shape, self.precision = op, shape, precision
+        needed = elements(op, shape) * np.dtype(precision).itemsize
+        check_room(f"{op.name} at {op.describe(shape)}", needed, "Use a smaller shape.")
         try:
-            self.arrays = op.arguments(shape, np.dtype(precision), np.random.default_rng(0))
+            self.arrays = op.arguments(shape, np.dtype(precision), np.random.default_rng(seed))
         except MemoryError:
             raise LabError(f"{op.name} at {op.describe(shape)} does not fit in memory. Use a smaller shape.") from None
         self.outputs = [name for name in op.outputs if name in self.arrays]
@@ -34,6 +40,14 @@ class Problem:
         }
         self.op.reference(**wide, **self.shape)
         return {name: wide[name] for name in self.outputs}
+
+    @cached_property
+    def _redrawn(self) -> "Problem":
+        return Problem(self.op, self.shape, self.precision, seed=1)
+
+    def with_other_values(self) -> "Problem":
+        """The same shape with other random inputs. A large problem gives itself, as its reference takes seconds."""
+        return self._redrawn if elements(self.op, self.shape) <= _MOST_REDRAWN_ELEMENTS else self
 
     def add_to(self, program: Program, variant: Variant, arrays: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Add the variant's launches to a program: on `arrays`, or else on fresh copies of the inputs."""

@@ -7,66 +7,12 @@ import numpy as np
 
 from gpt2lab.measure._case import teaching_case
 from gpt2lab.measure._draft import Draft
+from gpt2lab.measure._layouts import LAYOUTS
 from gpt2lab.ops._call import C_TYPES, Call
 from gpt2lab.ops._catalogue import op_of
 from gpt2lab.runtime._emulated import Emulator
 from gpt2lab.runtime._program import Program
 
-_LINEAR = {
-    "y": ("M, N", "Out is float for the logits and the residual stream, and else Real"),
-    "x": ("M, K", ""),
-    "w": ("N, K", "a row for each column of y"),
-    "bias": ("N", ""),
-}
-_QKV = "B * T, 3 * H * D", "a row holds one token's H queries, then its H keys, then its H values"
-_CACHE = "B, H, S, D", ""
-
-# Each array's dimensions, and what they do not say.
-LAYOUTS = {
-    "embed": {
-        "x": ("B * T, C", ""),
-        "tokens": ("B, S", ""),
-        "starts": ("B", "row b embeds the T tokens from position starts[b] on"),
-        "wte": ("V, C", "a row a token"),
-        "wpe": ("S, C", "a row a position"),
-    },
-    "layernorm": {"y": ("M, C", ""), "x": ("M, C", ""), "gain": ("C", ""), "bias": ("C", "")},
-    "matmul": _LINEAR,
-    "matvec": _LINEAR,
-    "softmax": {
-        "probabilities": ("H, T, T", "0 for a hidden key"),
-        "scores": ("H, T, T", "a row a query; a hidden key's score may be NaN"),
-    },
-    "attention": {"y": ("B * T, H * D", ""), "qkv": _QKV},
-    "gelu": {"y": ("N", ""), "x": ("N", "")},
-    "residual": {"x": ("N", "read too"), "branch": ("N", "")},
-    "store_kv": {"keys": _CACHE, "values": _CACHE, "qkv": _QKV},
-    "decode_attention": {
-        "y": ("B * T, H * D", ""),
-        "keys": ("B, H, S, D", "read too"),
-        "values": ("B, H, S, D", "read too"),
-        "qkv": _QKV,
-        "starts": ("B", "how many tokens each row has in the cache already"),
-    },
-    "classifier": {
-        "losses": ("M", ""),
-        "token_probabilities": ("M, P", "only if PROBABILITIES; 0 from V on"),
-        "logit_gradients": ("M, P", "only if GRADIENTS; 0 from V on"),
-        "logits": ("M, P", "the first V of a row are real; Logit is float or Real"),
-        "targets": ("M", ""),
-    },
-    "sample": {
-        "tokens": ("B, S", "read too"),
-        "positions": ("B", "of each row's last token; read too"),
-        "logits": ("B, P", "the first V of a row are real"),
-    },
-    "adamw": {
-        "parameters": ("N", "read too"),
-        "first_moments": ("N", "read too"),
-        "second_moments": ("N", "read too"),
-        "gradients": ("N", ""),
-    },
-}
 _TYPES = {**C_TYPES, "int32": "int"}
 
 

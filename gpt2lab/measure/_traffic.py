@@ -129,6 +129,7 @@ def traffic_many(cases: Sequence[Case]) -> list[Traffic]:
 
 def emulated_traffic(case: Case, multiprocessors: int = Emulator.multiprocessors) -> Traffic:
     """Some variants size their grid by the number of multiprocessors: give a GPU's to get its launches."""
+    case.refuse_if_too_large_to_emulate()
     device = Emulator(count=True)
     device.multiprocessors = multiprocessors
     program = Program(device, case.alignment)

@@ -6,16 +6,15 @@ from typing import Any
 
 from gpt2lab._errors import LabError
 from gpt2lab.measure._benchmark import Benchmark, benchmark
-from gpt2lab.measure._check import Check, check, checking_device
+from gpt2lab.measure._check import Check, check_on_each_device, checking_device
 from gpt2lab.measure._progress import with_progress
 from gpt2lab.measure._traffic import traffic
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_of
 from gpt2lab.ops._variant import Variant
+from gpt2lab.runtime._compiler import project_headers
 from gpt2lab.runtime._devices import why_no_gpu
 
-# A failure with these words may be the emulator's, such as an instruction of Hopper's, so a GPU has the last word.
-_NOT_EMULATED = ("The emulator ", "does not compile", "bytes of shared memory a block")
 _SLOW_TO_COMPILE = "cutlass"
 
 
@@ -79,24 +78,18 @@ class Tryout:
 
 def try_out(variant: Variant, *, progress: bool = False) -> Tryout:
     """The emulator goes first even where there is a GPU: it finds races, and names the line of a fault."""
-    no_gpu, notes = why_no_gpu(), []
-    checks = [] if not no_gpu and why_not_on(variant, checking_device("emulator")) else [check(variant, "emulator")]
-    if not no_gpu and all(not each and any(words in each.message for words in _NOT_EMULATED) for each in checks):
-        checks = [check(variant, "cuda")]
-        notes += ["The emulator cannot run it, so it has no counts, and races go unseen."] if checks[0] else []
-    elif not no_gpu and checks[0]:
-        checks.append(check(variant, "cuda"))
+    checks = check_on_each_device(variant)
     if not all(checks):
         return Tryout(variant=variant, checks=tuple(checks))
 
     (precision,) = variant.precisions
-    op, rungs = op_of(variant), []
+    op, no_gpu, rungs, notes = op_of(variant), why_no_gpu(), [], []
     shape = next(name for name in op.real_shapes if not why_not_at(variant, op.shape(name)))
     for each in with_progress(_ladder(variant, precision, op.shape(shape)), "ranking", progress):
         emulated = not why_not_on(each, checking_device("emulator"))
         counted = emulated and (each is not variant or checks[0].device == "emulator")
         try:
-            rungs.append(_rung(each, precision, shape, counted))
+            rungs.append(_rung(each, precision, shape, counted, tuple(project_headers(each.source or "").items())))
         except LabError as error:
             if each is variant:
                 raise
@@ -121,7 +114,8 @@ def _ladder(variant: Variant, precision: str, shape: dict[str, Any]) -> list[Var
 
 
 @lru_cache(maxsize=128)
-def _rung(variant: Variant, precision: str, shape: str, counted: bool) -> Rung:
+def _rung(variant: Variant, precision: str, shape: str, counted: bool, headers: tuple[tuple[str, str], ...]) -> Rung:
+    """The headers are an argument so that the cache forgets a kernel when one of them is edited."""
     try:
         timed = benchmark(variant, shape=shape, precision=precision)
     except LabError:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, blank, random
+from gpt2lab.ops._data import PEAK, SCORE_DATA, blank, peak_index, random
 from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, visible_pairs, window_and_sinks
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._softmax import SOFTMAX
@@ -31,7 +31,7 @@ def reference(
 
 
 def random_qkv(shape: Shape, real: np.dtype, generator: np.random.Generator) -> np.ndarray:
-    """`outliers` and `negative` describe the scores, so they are planted in one dimension of queries and keys."""
+    """The kind of data describes the scores, so it is planted in one dimension of queries and keys."""
     B, T, H, D = (shape[size] for size in "BTHD")
     qkv = random(generator, (B * T, 3, H, D), real)
     if shape["data"] != "normal":
@@ -40,6 +40,11 @@ def random_qkv(shape: Shape, real: np.dtype, generator: np.random.Generator) -> 
         qkv[::37, 1, :, 0] = 6 * math.sqrt(D)  # a score of 96, whose exponential overflows float32
     if shape["data"] == "negative":
         qkv[:, 1, :, 0] = -7 * math.sqrt(D)
+    if shape["data"] == "peaks":
+        qkv[::2, 0, :, 0] = 0
+        qkv[:, 1, :, 0] = 0
+        if T > 8:  # a few tokens are a decode step's new ones, whose peak lies in the cache
+            qkv[peak_index(T) :: T, 1, :, 0] = PEAK / 16 * math.sqrt(D)
     return qkv.reshape(B * T, 3 * H * D)
 
 
@@ -106,7 +111,7 @@ ATTENTION = Op(
     name="attention",
     summary="Causal self-attention over B sequences of T tokens, with H heads of size D.",
     sizes=("B", "T", "H", "D"),
-    options={**MASK_OPTIONS, "data": DATA},
+    options={**MASK_OPTIONS, "data": SCORE_DATA},
     outputs=("y",),
     reference=reference,
     arguments=arguments,
@@ -121,6 +126,14 @@ ATTENTION = Op(
         {"B": 1, "T": 129, "H": 1, "D": 64, "data": "outliers"},
         {"B": 1, "T": 270, "H": 1, "D": 16, "window": 40},
         {"B": 1, "T": 270, "H": 1, "D": 16, "window": 5, "sinks": 4},
+    ],
+    large_shapes=[
+        {"B": 2, "T": 70, "H": 3, "D": 64},
+        {"B": 1, "T": 3, "H": 25, "D": 64},
+        {"B": 33, "T": 2, "H": 1, "D": 16},
+        {"B": 1, "T": 200, "H": 2, "D": 64, "window": 20, "sinks": 70},
+        {"B": 1, "T": 420, "H": 1, "D": 16, "window": 130, "sinks": 133},
+        {"B": 1, "T": 1024, "H": 1, "D": 16, "data": "peaks"},
     ],
     real_shapes={
         "prefill": {"B": 4, "T": 1024, "H": 12, "D": 64},

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, blank, random
+from gpt2lab.ops._data import PEAK, SCORE_DATA, blank, peak_index, random
 from gpt2lab.ops._op import Op, choice
 from gpt2lab.ops._variant import Shape, Variant, multiple_of
 from gpt2lab.runtime._compiler import Defines
@@ -48,6 +48,11 @@ def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> d
     logits[:, V:] = 0
     targets = generator.integers(V, size=(M,)).astype(np.int32)
     targets[-1] = V - 1  # next to the padding
+    if shape["data"] == "peaks":
+        logits[-1, V - 1] = 15  # most of the row's probability, so that the loss shows a sum that stops short
+        # The target is near the peak, or else its loss would dwarf the errors of the other rows.
+        logits[1:-1:2, V - 1], targets[1:-1:2] = PEAK - 10, V - 1
+        logits[1:-1:2, peak_index(V - 1)] = PEAK
     optional = {name: blank((M, P), dtype) for option, name in _OPTIONAL_OUTPUTS.items() if shape[option]}
     return {"losses": blank((M,), np.float32), "logits": logits, "targets": targets, **optional}
 
@@ -94,7 +99,7 @@ CLASSIFIER = Op(
         "probabilities": choice(False, True),
         "gradients": choice(False, True),
         "wide": choice(False, True),  # float32 logits in either precision
-        "data": DATA,
+        "data": SCORE_DATA,
     },
     valid=lambda shape: "V must be at most P" if shape["V"] > shape["P"] else None,
     outputs=("losses", *_OPTIONAL_OUTPUTS.values()),
@@ -111,6 +116,11 @@ CLASSIFIER = Op(
         {"M": 3, "V": 1000, "P": 1000, "data": "outliers"},
         {"M": 9, "V": 203, "P": 256, "wide": True, "data": "negative"},
         {"M": 2, "V": 17003, "P": 17024, "probabilities": True, "gradients": True},
+    ],
+    large_shapes=[
+        {"M": 260, "V": 9, "P": 16, "gradients": True},
+        {"M": 3, "V": 50257, "P": 50304, "wide": True, "data": "peaks"},
+        {"M": 3, "V": 50257, "P": 50304, "probabilities": True, "gradients": True, "data": "peaks"},
     ],
     real_shapes={
         "loss": {"M": 4096, "V": 50257, "P": 50304},

@@ -7,6 +7,14 @@ from gpt2lab.ops._op import choice
 
 # GPT-2 has both: a few activations in the thousands, and rows of logits that are all near -90.
 DATA = choice("normal", "outliers", "negative")
+# For rows of scores. With "peaks" some rows are normal, and in others one score far along the row is so much the
+# largest that its exponential overflows, unless that very score is subtracted first. So one long shape tests both.
+SCORE_DATA = choice("normal", "outliers", "negative", "peaks")
+PEAK = 112
+
+
+def peak_index(length: int) -> int:
+    return 7 * length // 8
 
 
 def blank(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpt2lab.ops._attention import random_qkv, split_heads
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, blank
+from gpt2lab.ops._data import SCORE_DATA, blank
 from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, window_and_sinks
 from gpt2lab.ops._op import Op, choice
 from gpt2lab.ops._variant import Shape, Variant, one_of
@@ -41,10 +41,13 @@ def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> d
     B, T, S, H, D = (shape[size] for size in "BTSHD")
     _, keys, values = split_heads(random_qkv({**shape, "T": S}, real, generator), B, S, H, D)
     starts = np.linspace(S - T, 0 if shape["ragged"] else S - T, B).astype(np.int32)
+    keys, values = keys.copy(), values.copy()
+    for b, start in enumerate(starts):  # nobody clears a cache, so a weight of 0 does not make its unused end harmless
+        keys[b, :, start:] = values[b, :, start:] = np.nan
     return {
         "y": blank((B * T, H * D), real),
-        "keys": keys.copy(),
-        "values": values.copy(),
+        "keys": keys,
+        "values": values,
         "qkv": random_qkv(shape, real, generator),
         "starts": starts,
     }
@@ -103,7 +106,7 @@ DECODE_ATTENTION = Op(
     name="decode_attention",
     summary="Append T new tokens a row to a KV cache with room for S, and let them attend to it.",
     sizes=("B", "T", "S", "H", "D"),
-    options={**MASK_OPTIONS, "data": DATA, "ragged": choice(False, True)},
+    options={**MASK_OPTIONS, "data": SCORE_DATA, "ragged": choice(False, True)},
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
     outputs=("y", "keys", "values"),
     reference=reference,
@@ -120,6 +123,15 @@ DECODE_ATTENTION = Op(
         {"B": 2, "T": 1, "S": 600, "H": 1, "D": 64, "ragged": True, "data": "outliers"},
         {"B": 2, "T": 2, "S": 100, "H": 1, "D": 16, "ragged": True, "window": 40, "sinks": 4},
         {"B": 3, "T": 1, "S": 100, "H": 2, "D": 16, "ragged": True, "window": 40, "sinks": 4, "data": "negative"},
+    ],
+    large_shapes=[
+        {"B": 2, "T": 1, "S": 20, "H": 25, "D": 64, "ragged": True},
+        {"B": 260, "T": 1, "S": 20, "H": 1, "D": 64, "ragged": True},
+        {"B": 2, "T": 1, "S": 1024, "H": 2, "D": 64, "data": "peaks"},
+        {"B": 3, "T": 1, "S": 300, "H": 3, "D": 64, "ragged": True, "window": 37, "sinks": 4},
+        {"B": 3, "T": 1, "S": 1024, "H": 2, "D": 64, "ragged": True, "window": 450, "sinks": 133},
+        {"B": 2, "T": 5, "S": 514, "H": 2, "D": 64, "ragged": True},
+        {"B": 1, "T": 40, "S": 60, "H": 1, "D": 32, "window": 9, "sinks": 2},
     ],
     real_shapes={
         "batch 1": {"B": 1, "T": 1, "S": 256, "H": 12, "D": 64},

@@ -17,11 +17,15 @@ def reference(
 
 
 def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+    """The last row ends at the last position, with the last token of the vocabulary."""
     B, T, S, C, V = (shape[size] for size in "BTSCV")
+    tokens = generator.integers(V, size=(B, S), dtype=np.int32)
+    starts = generator.integers(S - T + 1, size=B, dtype=np.int32)
+    tokens[-1, -1], starts[-1] = V - 1, S - T
     return {
         "x": blank((B * T, C), np.float32),
-        "tokens": generator.integers(V, size=(B, S), dtype=np.int32),
-        "starts": generator.integers(S - T + 1, size=B, dtype=np.int32),
+        "tokens": tokens,
+        "starts": starts,
         "wte": random(generator, (V, C), real),
         "wpe": random(generator, (S, C), np.float32),
     }
@@ -56,6 +60,12 @@ EMBED = Op(
         {"B": 1, "T": 1, "S": 1, "C": 7, "V": 3},
         {"B": 3, "T": 1, "S": 9, "C": 768, "V": 65},
         {"B": 2, "T": 33, "S": 40, "C": 104, "V": 65},
+    ],
+    large_shapes=[
+        {"B": 2, "T": 33, "S": 40, "C": 1600, "V": 65},
+        {"B": 2, "T": 9, "S": 12, "C": 8, "V": 50257},
+        {"B": 4, "T": 1024, "S": 1024, "C": 8, "V": 65},
+        {"B": 260, "T": 1, "S": 1024, "C": 8, "V": 65},
     ],
     real_shapes={"prefill": {"B": 4, "T": 1024, "S": 1024, "C": 768, "V": 50257}},
     variants=[

@@ -3,9 +3,13 @@
 import numpy as np
 
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, blank, random
-from gpt2lab.ops._op import Op, Option
+from gpt2lab.ops._data import blank, random
+from gpt2lab.ops._op import Op, Option, choice
 from gpt2lab.ops._variant import Constraint, Shape, Variant, multiple_of
+
+# A mean of this many deviations costs a variance taken as E[x^2] - E[x]^2 more digits than the precision can spare,
+# and one taken around the mean fewer.
+_OFFSETS = {"float32": 30, "float16": 1000}
 
 
 def reference(y: np.ndarray, x: np.ndarray, gain: np.ndarray, bias: np.ndarray, *, epsilon: float, **_: object) -> None:
@@ -16,9 +20,12 @@ def reference(y: np.ndarray, x: np.ndarray, gain: np.ndarray, bias: np.ndarray, 
 
 def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     M, C = shape["M"], shape["C"]
+    x = random(generator, (M, C), np.float32, 20 if shape["data"] == "negative" else 1, shape["data"])
+    if shape["data"] == "offset":
+        x += _OFFSETS[real.name]
     return {
         "y": blank((M, C), real),
-        "x": random(generator, (M, C), np.float32, 20 if shape["data"] == "negative" else 1, shape["data"]),
+        "x": x,
         "gain": random(generator, (C,), np.float32),
         "bias": random(generator, (C,), np.float32),
     }
@@ -54,7 +61,10 @@ LAYERNORM = Op(
     name="layernorm",
     summary="Give each of M rows of C floats a mean of 0 and a variance of 1, then a gain and a bias.",
     sizes=("M", "C"),
-    options={"epsilon": Option(1e-5, "above 0", lambda value: isinstance(value, float) and value > 0), "data": DATA},
+    options={
+        "epsilon": Option(1e-5, "above 0", lambda value: isinstance(value, float) and value > 0),
+        "data": choice("normal", "outliers", "negative", "offset"),
+    },
     outputs=("y",),
     reference=reference,
     arguments=arguments,
@@ -65,7 +75,14 @@ LAYERNORM = Op(
         {"M": 1, "C": 7},
         {"M": 33, "C": 100, "epsilon": 0.1},
         {"M": 129, "C": 100, "data": "negative"},
+        {"M": 33, "C": 100, "data": "offset"},
         {"M": 3, "C": 768, "data": "outliers"},
+    ],
+    large_shapes=[
+        {"M": 4100, "C": 8},
+        {"M": 2, "C": 1024},
+        {"M": 2, "C": 1280},
+        {"M": 5, "C": 1600},
     ],
     real_shapes={"prefill": {"M": 4096, "C": 768}, "decode": {"M": 1, "C": 768}, "beyond L2": {"M": 65536, "C": 768}},
     variants=[

@@ -39,6 +39,7 @@ RESIDUAL = Op(
     least_bytes=lambda shape, real: (8 + real) * shape["N"],
     teaching_shape={"N": 8192},
     awkward_shapes=[{"N": 1}, {"N": 768}, {"N": 5003}, {"N": 1000, "data": "outliers"}],
+    large_shapes=[{"N": 300_003}],
     real_shapes={"prefill": {"N": 4096 * 768}, "beyond L2": {"N": 49152 * 768}},
     variants=[
         Variant(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, random
+from gpt2lab.ops._data import PEAK, SCORE_DATA, peak_index, random
 from gpt2lab.ops._op import Op, Option, count, is_whole
 from gpt2lab.ops._variant import Constraint, Shape, Variant
 
@@ -64,11 +64,11 @@ def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> d
     B, S, V, P = (shape[size] for size in "BSVP")
     logits = random(generator, (B, P), np.float32, 3, shape["data"])
     logits[:, V:] = 0  # as the padding of the real head is, and above every real logit where those are negative
-    return {
-        "tokens": np.full((B, S), -1, np.int32),
-        "positions": np.arange(B, dtype=np.int32) % S,
-        "logits": logits,
-    }
+    positions = np.arange(B, dtype=np.int32) % S
+    if shape["data"] == "peaks":
+        logits[1::3, peak_index(V)] = logits[2::3, V - 1] = PEAK
+        positions = (S - 2 - positions) % S  # the tokens go far along their rows too
+    return {"tokens": np.full((B, S), -1, np.int32), "positions": positions, "logits": logits}
 
 
 def _operands(call: Call) -> tuple[Any, ...]:
@@ -125,7 +125,7 @@ SAMPLE = Op(
         "top_k": Option(None, "a whole number of 1 or more", lambda value: value is None or is_whole(value, 1)),
         "top_p": Option(1.0, "from 0 to 1", lambda value: 0 <= _number(value) <= 1),
         "seed": count(0),
-        "data": DATA,
+        "data": SCORE_DATA,
     },
     valid=lambda shape: "V must be at most P" if shape["V"] > shape["P"] else None,
     outputs=("tokens", "positions"),
@@ -143,6 +143,12 @@ SAMPLE = Op(
         {"B": 8, "S": 9, "V": 65, "P": 128, "temperature": 3.0, "top_p": 0.5},
         {"B": 8, "S": 9, "V": 2500, "P": 2560, "temperature": 4.0, "top_k": 40, "top_p": 0.3},
         {"B": 2, "S": 9, "V": 65, "P": 128, "temperature": 1e-8, "top_k": 1000, "top_p": 0.0},
+    ],
+    large_shapes=[
+        {"B": 40, "S": 1024, "V": 65, "P": 128},
+        {"B": 4, "S": 1024, "V": 50257, "P": 50304, "data": "peaks"},
+        {"B": 4, "S": 1024, "V": 50257, "P": 50304, "temperature": 2.0, "seed": 1, "data": "peaks"},
+        {"B": 4, "S": 1024, "V": 50257, "P": 50304, "temperature": 2.0, "top_k": 50, "top_p": 0.9, "data": "peaks"},
     ],
     real_shapes={
         "greedy": {"B": 1, "S": 8192, "V": 50257, "P": 50304},

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, blank, random
+from gpt2lab.ops._data import PEAK, SCORE_DATA, blank, random
 from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, visible_pairs, window_and_sinks
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._variant import Shape, Variant
@@ -19,6 +19,9 @@ def reference(
 def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     H, T = shape["H"], shape["T"]
     scores = random(generator, (H, T, T), np.float32, 2, shape["data"])
+    if shape["data"] == "peaks":
+        queries = np.arange(1, T, 2)
+        scores[:, queries, generator.integers(queries + 1)] += PEAK
     scores[:, ~visible(np.arange(T), T, shape["window"], shape["sinks"])] = np.nan
     return {"probabilities": blank((H, T, T), real), "scores": scores}
 
@@ -46,7 +49,7 @@ SOFTMAX = Op(
     name="softmax",
     summary="Turn H matrices of T x T float32 scores into probabilities over the keys that each query sees.",
     sizes=("H", "T"),
-    options={**MASK_OPTIONS, "data": DATA},
+    options={**MASK_OPTIONS, "data": SCORE_DATA},
     outputs=("probabilities",),
     reference=reference,
     arguments=arguments,
@@ -59,6 +62,11 @@ SOFTMAX = Op(
         {"H": 1, "T": 40, "data": "outliers"},
         {"H": 1, "T": 132, "window": 17, "sinks": 3},
         {"H": 2, "T": 9, "window": 0},
+    ],
+    large_shapes=[
+        {"H": 1, "T": 1024, "data": "peaks"},
+        {"H": 100, "T": 5},
+        {"H": 2, "T": 330, "window": 140, "sinks": 133},
     ],
     real_shapes={"prefill": {"H": 48, "T": 1024}},
     variants=[

@@ -42,6 +42,12 @@ STORE_KV = Op(
     least_bytes=lambda shape, real: 4 * real * shape["B"] * shape["T"] * shape["H"] * shape["D"],
     teaching_shape={"B": 1, "T": 16, "S": 32, "H": 2, "D": 64},
     awkward_shapes=[{"B": 1, "T": 1, "S": 1, "H": 1, "D": 7}, {"B": 3, "T": 33, "S": 40, "H": 2, "D": 64}],
+    large_shapes=[
+        {"B": 2, "T": 3, "S": 5, "H": 25, "D": 64},
+        {"B": 2, "T": 1024, "S": 1024, "H": 2, "D": 16},
+        {"B": 2, "T": 3, "S": 1024, "H": 2, "D": 64},
+        {"B": 260, "T": 2, "S": 3, "H": 1, "D": 16},
+    ],
     real_shapes={"prompt": {"B": 32, "T": 128, "S": 384, "H": 12, "D": 64}},
     variants=[
         Variant(

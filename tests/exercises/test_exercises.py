@@ -66,6 +66,12 @@ def test_the_ring_needs_both_of_its_faults_mended(mended):
     assert "fails at M=16 N=16 K=160" in exercise.grade(exercise.variant.replace(source=source)).message
 
 
+def test_an_answer_must_be_right_at_the_sizes_of_the_real_models_too():
+    answer = solved("02_reductions")
+    narrow = answer.replace(source=answer.source.replace("c < C;", "c < min(C, 768);"))
+    assert "fails at M=2 C=1024" in gpt2lab.exercise("02_reductions").grade(narrow).message
+
+
 def test_leaving_shared_memory_out_is_no_cure_for_conflicts():
     grade = gpt2lab.exercise("06_bank_conflicts").grade(gpt2lab.variant("matmul", "naive"))
     assert not grade

@@ -10,7 +10,8 @@ import gpt2lab
 from gpt2lab.measure._case import Case
 from gpt2lab.measure._draft import MARK, read_draft
 from gpt2lab.measure._exercise import declarations
-from gpt2lab.measure._template import LAYOUTS, template
+from gpt2lab.measure._layouts import LAYOUTS
+from gpt2lab.measure._template import template
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._launch_shape import Reshaped
 

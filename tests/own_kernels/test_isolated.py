@@ -8,7 +8,6 @@ import gpt2lab
 from gpt2lab.measure import _check, _isolated
 from gpt2lab.measure._case import case_for
 from gpt2lab.measure._isolated import is_edited, run_isolated
-from gpt2lab.runtime._target import Target
 
 GELU = gpt2lab.variant("gelu", "naive")
 ENDLESS = "while (float(((volatile unsigned short*)x)[0]) < 1e9f) { y[index] = Real(float(y[index]) + 1.0f); }\n"
@@ -53,12 +52,9 @@ def test_a_worker_that_dies_is_an_error_and_no_verdict():
         run_isolated(cases(GELU.replace(launch=lambda call: os._exit(3)), 7), "emulator")
 
 
-def test_check_sends_an_edited_kernel_away_on_a_gpu(monkeypatch):
-    card = Target("sm_80")  # it refuses to run anything, so a verdict can only come from the worker
-    card.name = "cuda"
-    monkeypatch.setattr(_check, "checking_device", lambda name: card)
+def test_check_sends_an_edited_kernel_away_on_a_gpu(monkeypatch, sent_to_gpu):
     monkeypatch.setattr(_check, "run_isolated", lambda cases, device: run_isolated(cases, "emulator"))
-    verdict = gpt2lab.check(edited("0.5f", "0.6f"), shape=(64,))
+    verdict = gpt2lab.check(edited("0.5f", "0.6f"), "cuda", shape=(64,))
     assert (verdict.passed, verdict.device, verdict.cases) == (False, "cuda", 1)
     assert verdict.error == pytest.approx(0.2, abs=0.01)
 

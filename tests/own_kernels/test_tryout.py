@@ -7,33 +7,25 @@ import pytest
 import gpt2lab
 from gpt2lab.measure import _tryout
 from gpt2lab.measure._draft import MARK, read_draft
+from gpt2lab.ops._catalogue import op_of
 
 SOURCE = f"{MARK} gelu --like naive\n" + gpt2lab.variant("gelu", "naive").source
 
 
 @pytest.fixture
-def sent_to_gpu(monkeypatch):
-    sent = []
-
-    def check(variant, device):
-        if device == "emulator":
-            return gpt2lab.check(variant, device)
-        sent.append(variant)
-        return dataclasses.replace(gpt2lab.check(gpt2lab.variant("gelu", "naive"), "emulator"), device=device)
-
+def sent_to_gpu(sent_to_gpu, monkeypatch):
     def benchmark(variant, shape, precision):
         time = {"naive": 30.0, "vector": 10.0, "mine": 20.0}[variant.name]
         figures = {"microseconds": time, "spread": 0.0, "gigabytes_per_second": 1.0, "teraflops": 1.0}
-        shape = {"N": 8, "data": "normal"}
+        shape = op_of(variant).shape((8,))
         return gpt2lab.Benchmark(
             op="gelu", variant=variant.name, shape=shape, precision=precision, l2="warm", gpu="Fake", **figures
         )
 
-    monkeypatch.setattr(_tryout, "check", check)
     monkeypatch.setattr(_tryout, "benchmark", benchmark)
     monkeypatch.setattr(_tryout, "why_no_gpu", lambda: None)
     _tryout._rung.cache_clear()
-    yield sent
+    yield sent_to_gpu
     _tryout._rung.cache_clear()
 
 
@@ -54,7 +46,7 @@ def test_what_the_emulator_cannot_run_is_left_to_the_gpu(sent_to_gpu):
     result = _tryout.try_out(read_draft(source).variant)
     assert [each.device for each in result.checks] == ["cuda"]
     assert result.rows()[1]["global sectors"] == "-"
-    assert "races go unseen" in result.findings()[-1]
+    assert "races go unseen" in result.checks[0].message
 
 
 def test_a_kernel_declared_for_hopper_goes_straight_to_the_gpu(sent_to_gpu):
