@@ -1,6 +1,6 @@
 """The decoders: four ways to make the next token of every row of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,18 @@ from gpt2lab._errors import KernelError
 from gpt2lab.model._forward import Pass
 from gpt2lab.model._kv_cache import KVCache
 from gpt2lab.model._megakernel import MOMENTS
+from gpt2lab.model._overflow import guard_logits, overflow_error
+from gpt2lab.model._own_kernels import is_own
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
+from gpt2lab.ops._call import blocks_for
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._mask import clamped_mask
 from gpt2lab.ops._sample import inverse_temperature
 from gpt2lab.runtime._device import Action, Array
 from gpt2lab.runtime._program import Program
+
+_ALIGNED_WORDS = 64  # 256 bytes, the alignment of an array of its own
 
 
 class Recompute:
@@ -34,24 +39,45 @@ class Recompute:
         self._weights, self._planner, self._sampling = weights, planner, sampling
         self._device = weights.device
         self._lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        tokens = np.zeros((len(prompts), capacity), np.int32)
+        self._shape = len(prompts), capacity
+        self._row_words = _ALIGNED_WORDS * blocks_for(len(prompts), _ALIGNED_WORDS)  # room for a word a row
+        state = np.zeros(2 * self._row_words + len(prompts) * capacity, np.int32)
+        tokens, positions, limits = self._parts(state)
         for row, prompt in zip(tokens, prompts, strict=True):
             row[: len(prompt)] = prompt
-        self.tokens = self._device.upload(tokens)
-        self.positions = self._device.upload(self._lengths - 1)  # of each row's last token; `sample` moves them on
+        positions[:], limits[:] = self._lengths - 1, capacity
+        self._state = self._device.upload(state)
+        # A position is that of the row's last token, and `sample` moves it on. Tokens after a row's limit are void.
+        self.tokens, self.positions, self._limits = self._parts(self._state)
+        self._overflowed: set[int] = set()  # rows
         self.logits: Array | None = None  # of the latest step
         self._steps_done = 0
 
-    def advance(self, steps: int) -> list[list[int]]:
-        """Each row's next tokens. A row that reaches the capacity gets fewer."""
-        starts = self._lengths + self._steps_done
+    def advance(self, steps: int, finished: Container[int] = ()) -> list[list[int]]:
+        """Each row's next tokens. A row that reaches the capacity gets fewer, and so does one that overflows.
+
+        The tokens before an overflow may end the row. So it raises only once a row that is not `finished` gets none.
+        """
+        starts = (self._lengths + self._steps_done).tolist()
         self._run(steps)
-        tokens = self._device.download(self.tokens)
-        return [row[start : start + steps].tolist() for row, start in zip(tokens, starts, strict=True)]
+        tokens, positions, limits = self._parts(self._device.download(self._state))
+        new_tokens = []
+        for row, (start, last) in enumerate(zip(starts, np.minimum(positions, limits).tolist(), strict=True)):
+            new_tokens.append([] if row in self._overflowed else tokens[row, start : last + 1].tolist())
+            if last + 1 < min(start + steps, self._shape[1]):
+                self._overflowed.add(row)
+        if any(row not in finished and not new_tokens[row] for row in self._overflowed):
+            raise overflow_error(self._planner.precision)
+        return new_tokens
 
     def step_program(self) -> Program:
         """The launches of the next step."""
         return self._whole_pass()
+
+    def _parts(self, state: Array) -> tuple[Array, Array, Array]:
+        """The tokens, positions and limits. They are one array, so that one copy brings them all to the host."""
+        (B, S), words = self._shape, self._row_words
+        return state[2 * words :].reshape(B, S), state[:B], state[words : words + B]
 
     def _run(self, steps: int) -> None:
         for _ in range(steps):
@@ -74,6 +100,9 @@ class Recompute:
         self.logits = work.head(work.norm("final_norm", x), self.logits)
         arrays = {"tokens": self.tokens, "positions": self.positions, "logits": self.logits}
         (B, S), P = self.tokens.shape, self.logits.shape[1]
+        sampler = self._planner.kernel("sample", {})
+        if sampler is None or is_own(sampler):  # the shipped kernels leave a row that has overflowed where it is
+            guard_logits(work.program, self.logits, self._limits, self.positions, self._sampling["V"])
         work.op("sample", "sample", arrays, B=B, S=S, P=P, **self._sampling)
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpt2lab.model._kv_cache import KVCache
+from gpt2lab.model._overflow import guard_keys
+from gpt2lab.model._own_kernels import is_own, require_exact_gelu
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops import _matmul_fusions as fusions
@@ -13,6 +15,7 @@ from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._device import Array
 from gpt2lab.runtime._program import Program
+from gpt2lab.runtime._target import Target
 
 
 class StoredLogits(NamedTuple):
@@ -38,6 +41,7 @@ class Pass:
         self._weights = weights.in_precision(planner.precision)
         self._config = weights.checkpoint.config
         self._planner, self._decoding = planner, decoding
+        self._guarded_layers = weights.layers_with_large_keys if planner.precision == "float16" else set()
 
     def layers(self, tokens: Array, starts: Array, T: int, cache: KVCache | None = None) -> Array:
         """The residual stream, (B T, C), of the T tokens from each row's start. Both stay on the device."""
@@ -50,6 +54,8 @@ class Pass:
         for layer in range(config.layers):
             cached = cache.layers[layer] if cache else {}
             qkv = self._qkv(f"{layer}.qkv", normed, cached, B, T, S)
+            if layer in self._guarded_layers:
+                guard_keys(self.program, qkv)
             mixed = self._attend(qkv, starts, cached, B, T, S)
             normed = self._add_and_norm(f"{layer}.proj", mixed, x, f"{layer}.norm2")
             hidden = self._linear(f"{layer}.up", normed, gelu=True)
@@ -153,21 +159,30 @@ class Pass:
         """x W^T + bias, then GELU or an add to `residual`: in the product's epilogue if it can, else as a kernel."""
         M, N = len(x.x if isinstance(x, _PendingNorm) else x), len(self._weights[f"{name}.bias"])
         planner, role = self._planner, name.rpartition(".")[2]
-        if planner.fuses(planner.kernel(planner.linear_op(M, self._decoding), {"M": M})):
+        product, exact = planner.kernel(planner.linear_op(M, self._decoding), {"M": M}), self._config.exact_gelu
+        if gelu and exact:
+            self._require_exact_gelu(product if planner.fuses(product) else planner.kernel("gelu", {}))
+        if planner.fuses(product):
             y = self._buffer(role, M, N) if residual is None else residual
-            self._product(name, y, x, epilogue="gelu" if gelu else "none" if residual is None else "residual")
+            activation = "exact_gelu" if exact else "gelu"
+            self._product(name, y, x, epilogue=activation if gelu else "none" if residual is None else "residual")
             return y
 
         y = self._buffer(role, M, N)
         self._product(name, y, x)
         if gelu:
             activated = self._buffer("activated", M, N)
-            self.op("gelu", "gelu", {"y": activated, "x": y}, N=M * N)
+            self.op("gelu", "gelu", {"y": activated, "x": y}, N=M * N, exact=exact)
             return activated
         if residual is not None:
             self.op("residual", "residual", {"x": residual, "branch": y}, N=M * N)
             return residual
         return y
+
+    def _require_exact_gelu(self, variant: Variant | None) -> None:
+        device, config = self.program.device, self._config
+        if variant and is_own(variant) and not isinstance(device, Target):  # which only compiles
+            require_exact_gelu(variant, device, self._planner.precision, config.mlp_width, config.width)
 
     def _product(self, name: str, y: Array, x: Array | _PendingNorm, **options: Any) -> None:
         arrays = {"y": y, "x": x, "w": self._weights[f"{name}.weight"], "bias": self._weights[f"{name}.bias"]}

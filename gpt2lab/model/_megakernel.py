@@ -6,6 +6,7 @@ from typing import Any
 from gpt2lab._paths import KERNELS
 from gpt2lab.model._config import Config
 from gpt2lab.ops._call import blocks_for
+from gpt2lab.ops._gelu import gelu_defines
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._compiler import Kernel, compile_kernel
 from gpt2lab.runtime._device import Device
@@ -120,6 +121,7 @@ class Sizing:
             "CONTEXT": config.context,
             "VOCABULARY": config.vocabulary,
             "EPSILON": config.epsilon,
+            **gelu_defines(config.exact_gelu),
             "BLOCKS": self.blocks,
             "SLOTS": self.slots,
             "BULK": int(self.uses_copy_engine),

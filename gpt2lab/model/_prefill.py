@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gpt2lab.model._forward import Pass, StoredLogits
+from gpt2lab.model._overflow import overflow_error
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
 from gpt2lab.runtime._device import Action, Array, Device
@@ -14,20 +15,21 @@ from gpt2lab.runtime._program import Program
 
 _KEPT_GRAPHS = 2  # in a loop, the result of the last call is still held while the next is made
 _KEPT_SHARE = 32  # logits that take more of the device's memory than one part in so many are not kept
+_BAND_LOGITS = 1 << 20  # go to the host together, and stay in its cache while they are widened and looked at
 
 
 class DeviceLogits:
     """Logits that are still on the device, where their work may still be running."""
 
-    def __init__(self, device: Device, stored: StoredLogits, shape: tuple[int, ...]) -> None:
-        self._device, self._stored = device, stored
+    def __init__(self, device: Device, stored: StoredLogits, shape: tuple[int, ...], precision: str) -> None:
+        self._device, self._stored, self._precision = device, stored, precision
         self.shape = shape
 
     def __repr__(self) -> str:
         return f"<DeviceLogits {self.shape} on {self._device.name}>"
 
     def numpy(self) -> np.ndarray:
-        """Wait for them, and copy them to the host as float32."""
+        """Wait for them, and copy them to the host as float32. Logits that are not finite raise a LabError."""
         result = np.empty(self.shape, np.float32)
         self._copy_to(result)
         return result
@@ -35,10 +37,16 @@ class DeviceLogits:
     def _copy_to(self, result: np.ndarray) -> None:
         V, (padded, offsets, width) = self.shape[-1], self._stored
         rows = result.reshape(-1, V)
-        rows[...] = self._device.download(padded)[:, :V]
-        if offsets is not None:
-            for tile, offset in enumerate(self._device.download(offsets)):
-                rows[:, tile * width : (tile + 1) * width] += offset[:, None]
+        offsets = None if offsets is None else self._device.download(offsets).T
+        step = max(1, _BAND_LOGITS // V)
+        for first in range(0, len(rows), step):
+            band = rows[first : first + step]
+            band[...] = self._device.download(padded[first : first + step])[:, :V]
+            if offsets is not None:
+                with np.errstate(invalid="ignore"):
+                    band += offsets[first : first + step].repeat(width, axis=1)[:, :V]
+            if not np.isfinite(band).all():
+                raise overflow_error(self._precision)
 
 
 @dataclass
@@ -70,13 +78,13 @@ class Prefill:
         for graph in self._graphs:
             if graph.result() is None:
                 graph.replay()
-                result = DeviceLogits(device, graph.logits, shape)
+                result = DeviceLogits(device, graph.logits, shape, self._planner.precision)
                 graph.result = weakref.ref(result)
                 return result
 
         head = Pass(self._weights, self._planner)
         stored = head.stored_logits(self._normed)
-        result = DeviceLogits(device, stored, shape)
+        result = DeviceLogits(device, stored, shape, self._planner.precision)
         small = stored.padded.nbytes * _KEPT_SHARE <= device.memory_bytes
         if device.has_graphs and small and len(self._graphs) < _KEPT_GRAPHS:
             self._graphs.append(_Graph(device.capture(self._with(head).run), stored, weakref.ref(result)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab.model._batches import in_parts
+from gpt2lab.model._overflow import overflow_error
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._prefill import Prefill
 from gpt2lab.model._weights import Weights
@@ -45,6 +46,8 @@ def perplexity(weights: Weights, planner: Planner, ids: np.ndarray, stride: int 
             prefill = Prefill(weights, planner, batch.shape)
         for window, losses in zip(windows[part], prefill.losses(batch), strict=True):
             scored = losses[window.first_scored - window.start - 1 : -1]
+            if not np.isfinite(scored).all():
+                raise overflow_error(planner.precision)
             total, count = total + scored.sum(dtype=np.float64), count + len(scored)
 
     together = most = _GPU_WINDOWS if device.name == "cuda" else 1

@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab.model._checkpoint import Checkpoint
+from gpt2lab.model._overflow import keys_could_overflow
 from gpt2lab.runtime._device import Array, Device
 
 _CHUNK_ROWS = 256
 _ALIGNMENT = 128
+_SAMPLE = 32  # values, whose range stands for that of a whole vector
+_BRANCH_ENDS = ("proj.weight", "proj.bias", "down.weight", "down.bias")
 # In the order of `Layer` in kernels/megakernel/shape.cuh.
 _LAYER_TENSORS = [
     f"{part}.{tensor}"
@@ -41,6 +45,12 @@ class Weights:
             self._converted[precision] = arrays
         return self._converted[precision]
 
+    @cached_property
+    def layers_with_large_keys(self) -> set[int]:
+        """Those whose keys could overflow float16. GPT-2 has none."""
+        layers = [int(name.partition(".")[0]) for name in self.checkpoint.tensors if name.endswith(".qkv.weight")]
+        return {layer for layer in layers if keys_could_overflow(self.checkpoint, layer)}
+
     def _make_room(self, precision: str) -> dict[str, Array]:
         config, tensors = self.checkpoint.config, self.checkpoint.tensors
 
@@ -65,6 +75,10 @@ class Weights:
 
     def _convert(self, name: str, array: Array, pool: ThreadPoolExecutor) -> None:
         tensor, host = self.checkpoint.tensors[name], np.zeros(array.shape, array.dtype)
+        if name == "wpe":
+            tensor = _centred(tensor.T).T
+        elif name.endswith(_BRANCH_ENDS):
+            tensor = _centred(tensor)
 
         def convert_rows(first: int) -> None:
             chunk = tensor[first : first + _CHUNK_ROWS]
@@ -78,3 +92,17 @@ class Weights:
                 f'The tensor {name} has values too large for {array.dtype}. Use precision="float32".'
             ) from None
         self.device.write(array, host)
+
+
+def _centred(tensor: np.ndarray) -> np.ndarray:
+    """Of vectors along axis 0 that are added to the residual stream: each less its mean, if that dwarfs its range.
+
+    Only LayerNorms read the stream, and they take its mean out, so the model is the same. But a large mean would use up
+    the digits of every number on the way there.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        sample = tensor[:_SAMPLE].astype(np.float32)
+        large = np.abs(sample.mean(axis=0)) > np.ptp(sample, axis=0)
+        if not large.any():
+            return tensor
+        return tensor.astype(np.float64) - np.where(large, tensor.mean(axis=0, dtype=np.float64), 0)

@@ -7,12 +7,12 @@ import numpy as np
 
 from gpt2lab.ops._call import Call
 from gpt2lab.ops._data import DATA, blank, random
-from gpt2lab.ops._gelu import gelu
+from gpt2lab.ops._gelu import TELLING_INPUT, exact_gelu, gelu, gelu_defines
 from gpt2lab.ops._op import choice
 from gpt2lab.ops._variant import Shape
 from gpt2lab.runtime._compiler import Defines
 
-_EPILOGUES = ("none", "gelu", "residual")  # in the order of kernels/common/epilogue.cuh
+_EPILOGUES = {"none": 0, "gelu": 1, "residual": 2, "exact_gelu": 1}  # the numbers of kernels/common/epilogue.cuh
 
 # The rows of x vary; these are GPT-2's five matrices.
 _MATRICES: dict[str, Shape] = {
@@ -33,6 +33,8 @@ def reference(y: np.ndarray, x: np.ndarray, w: np.ndarray, bias: np.ndarray, *, 
     product += bias
     if epilogue == "residual":
         y += product
+    elif epilogue == "exact_gelu":
+        y[...] = exact_gelu(product)
     else:
         y[...] = gelu(product) if epilogue == "gelu" else product
 
@@ -45,16 +47,23 @@ def writes_float32(shape: Shape) -> bool:
 def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     M, N, K = (shape[size] for size in "MNK")
     out = np.dtype(np.float32) if writes_float32(shape) else real
-    return {
+    arrays = {
         "y": random(generator, (M, N), out) if shape["epilogue"] == "residual" else blank((M, N), out),
         "x": random(generator, (M, K), real, data=shape["data"]),
         "w": random(generator, (N, K), real, 1 / math.sqrt(K)),
         "bias": random(generator, (N,), np.float32),
     }
+    if shape["epilogue"] == "exact_gelu":  # even rows tell the two forms apart, and odd rows reach far to both sides
+        arrays["bias"] *= 0.1
+        arrays["bias"] += TELLING_INPUT
+        arrays["x"][::2] *= 0.25
+        arrays["x"][1::2] *= 3
+    return arrays
 
 
 def defines(shape: Shape) -> Defines:
-    return {"Out": "float" if writes_float32(shape) else "Real", "EPILOGUE": _EPILOGUES.index(shape["epilogue"])}
+    out, epilogue = "float" if writes_float32(shape) else "Real", shape["epilogue"]
+    return {"Out": out, "EPILOGUE": _EPILOGUES[epilogue], **gelu_defines(epilogue == "exact_gelu")}
 
 
 def least_bytes(shape: Shape, real: int) -> int:

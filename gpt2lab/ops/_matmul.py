@@ -32,6 +32,12 @@ MATMUL = Op(
         {"M": 33, "N": 72, "K": 40, "epilogue": "gelu"},
         {"M": 33, "N": 72, "K": 40, "epilogue": "residual"},
     ],
+    large_shapes=[
+        {"M": 2, "N": 8, "K": 1600},
+        {"M": 2, "N": 8, "K": 6400},
+        {"M": 2, "N": 50304, "K": 8, "logits": True},
+        {"M": 4100, "N": 8, "K": 8},
+    ],
     real_shapes=real_shapes(4096),
     checked_shapes=[*real_shapes(257).values()],
     variants=[

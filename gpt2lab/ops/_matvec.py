@@ -71,6 +71,12 @@ MATVEC = Op(
         {"M": 18, "N": 21, "K": 2064, "epilogue": "residual"},
         {"M": 17, "N": 2201, "K": 40, "logits": True},
     ],
+    large_shapes=[
+        {"M": 1, "N": 8, "K": 1600},
+        {"M": 2, "N": 8, "K": 6400, "epilogue": "residual"},
+        {"M": 1, "N": 50304, "K": 8, "logits": True},
+        {"M": 64, "N": 8, "K": 8},
+    ],
     real_shapes=real_shapes(1) | real_shapes(32, ", batch 32"),
     cold=True,
     variants=[

@@ -35,8 +35,12 @@ using MainLoop =
 
 using Element = cuda::std::conditional_t<sizeof(Out) == 2, half_t, float>;  // CUTLASS has its own type for half
 constexpr int PACK = 16 / sizeof(Element);
-using Activation = cuda::std::conditional_t<EPILOGUE == GELU_EPILOGUE, thread_level::GELU_taylor<float>,
-                                            thread_level::Identity<float>>;
+#if EXACT_GELU
+using Gelu = thread_level::GELU<float>;
+#else
+using Gelu = thread_level::GELU_taylor<float>;
+#endif
+using Activation = cuda::std::conditional_t<EPILOGUE == GELU_EPILOGUE, Gelu, thread_level::Identity<float>>;
 using Finish = thread_level::LinearCombinationBiasElementwise<Element, float, float, Element, Element, PACK, Activation,
                                                               cutlass::plus<float>, false, float>;
 using Epilogue =

@@ -2,6 +2,7 @@
 // at a time, and a lane 8 of its dimensions. The old keys and values are in registers before the query arrives.
 // The sender sees to the new key. The tiles are merged by whoever receives them, on the way into the next product.
 #pragma once
+#include "common/overflow.cuh"
 #include "common/reduce.cuh"
 #include "megakernel/cache.cuh"
 #include "megakernel/linear.cuh"
@@ -152,7 +153,8 @@ __device__ inline void send_part(const PartMail& parts, const QkvMail& qkv, cons
 
   // The loader reads these for the next token. The ring is shorter than a token's work, so it cannot do so early.
   if (has_new && owns) {
-    *reinterpret_cast<unsigned*>(tile.keys + tile.count * D + d) = pack_halves(key.at[0], key.at[1]);
+    unsigned key_pair = pack_halves(overflow_as_nan(key.at[0]), overflow_as_nan(key.at[1]));
+    *reinterpret_cast<unsigned*>(tile.keys + tile.count * D + d) = key_pair;
     *reinterpret_cast<unsigned*>(tile.values + tile.count * D + d) = pack_halves(value.at[0], value.at[1]);
 #if BULK
     asm volatile("fence.proxy.async.global;" ::: "memory");  // the copy engine sees ordinary stores only after this

@@ -96,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(32 * (WORKERS + 2), 1)
     }
     crew.stopwatch.note(OUTPUTS_SENT, 0);
 
-    if (blockIdx.x == 0 && threadIdx.x == 0 && position + 1 < S) {
+    // After an overflow the row stays where it is, which tells the host. The laps go on, as the loader expects.
+    if (blockIdx.x == 0 && threadIdx.x == 0 && position + 1 < S && !sampler.has_overflowed) {
       tokens[position + 1] = token;
       *last_position = position + 1;
     }

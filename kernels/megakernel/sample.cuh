@@ -2,6 +2,7 @@
 // The method is that of sample/threshold.cu. Each of its sums over the vocabulary is a vote here: every block sends
 // two words, and reads those of all the others. So every block learns the token, and nobody has to announce it.
 #pragma once
+#include "common/overflow.cuh"
 #include "common/random.cuh"
 #include "common/reduce.cuh"
 #include "megakernel/crew.cuh"
@@ -31,13 +32,16 @@ struct Cut {
 // For the workers alone.
 class Sampler {
  public:
+  bool has_overflowed = false;  // at any token so far. Every block finds the same
+
   __device__ Sampler(Mail& mail, const Sampling& options, Crew& crew)
       : best_mail{mail.bests}, cut_mail{mail.cuts}, options(options), crew(crew) {
   }
 
   __device__ int choose(int position) {
-    Best likeliest = best([](float logit, int) { return logit; });
-    if (options.inverse_temperature == 0.0f) {
+    Best likeliest = best([](float logit, int) { return nan_as_infinity(logit); });
+    has_overflowed |= !isfinite(likeliest.value);
+    if (options.inverse_temperature == 0.0f || has_overflowed) {
       return likeliest.token;
     }
     maximum = likeliest.value;

@@ -12,7 +12,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   Best best;
 #pragma unroll
   for (int slot = 0; slot < PER_THREAD; ++slot) {
-    best.consider(row[slot], slot);
+    best.consider(nan_as_infinity(row[slot]), slot);
+  }
+  if (!isfinite(block_max(best.value))) {
+    hold_row(tokens, position, S);
+    return;
   }
   if (position < S) {
     best.append(tokens, positions, position, S);

@@ -71,9 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   float own_maximum = MINUS_INFINITY;
 #pragma unroll
   for (float logit : row) {
-    own_maximum = fmaxf(own_maximum, logit);
+    own_maximum = fmaxf(own_maximum, nan_as_infinity(logit));
   }
   float maximum = block_max(own_maximum);
+  if (!isfinite(maximum)) {
+    hold_row(tokens, position, S);
+    return;
+  }
   float lowest_logit = top_k < V ? top_k_threshold(row, own_maximum, maximum, top_k) : MINUS_INFINITY;
 
   // From here on the row holds weights. The best token's is 1, so it survives any top_p.
@@ -107,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (float weight : row) {
       heavier += weight > winning_weight ? weight : 0.0f;
     }
-    if (block_sum(heavier) < goal || winning_weight <= cut) {  // the second ends the loop on logits that are NaN
+    if (block_sum(heavier) < goal || winning_weight <= cut) {  // the cut must rise, so the loop ends
       break;
     }
     cut = winning_weight;

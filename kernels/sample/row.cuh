@@ -1,5 +1,6 @@
 // One row of logits, held in the registers of a block of 1024 threads. A thread owns every 1024th token.
 #pragma once
+#include "common/overflow.cuh"
 #include "common/reduce.cuh"
 
 constexpr int THREADS = 1024;
@@ -15,6 +16,13 @@ __device__ inline void load_row(Row& row, const float* logits, int V, int P) {
 #pragma unroll
   for (int slot = 0; slot < PER_THREAD; ++slot) {
     row[slot] = token_of(slot) < V ? own[slot * THREADS] : MINUS_INFINITY;
+  }
+}
+
+// For logits that have overflowed. The row gets a valid token but keeps its position, which is how the host finds out.
+__device__ inline void hold_row(int* tokens, int position, int S) {
+  if (threadIdx.x == 0 && position < S) {
+    tokens[size_t(blockIdx.x) * S + position] = 0;
   }
 }
 

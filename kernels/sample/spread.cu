@@ -1,6 +1,7 @@
 // A block owns a run of THREADS x PER_THREAD tokens of one row, and the last block to finish owns the result.
 // New since threshold.cu: with no top-k and no top-p, the race needs nothing of the row as a whole. Any two tokens can
 // be compared by themselves, so it runs in heats, and a row's random numbers are drawn on many multiprocessors.
+#include "common/overflow.cuh"
 #include "common/overlap.cuh"
 #include "common/random.cuh"
 #include "common/reduce.cuh"
@@ -51,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int slot = 0; slot < PER_THREAD; ++slot) {
     int token = min((blockIdx.y * PER_THREAD + slot) * THREADS + threadIdx.x, V - 1);
-    runners[slot] = {logits[b * P + token], 0.0f, token};
+    runners[slot] = {nan_as_infinity(logits[b * P + token]), 0.0f, token};
   }
   if (!greedy) {
 #pragma unroll
@@ -85,7 +86,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     best = list_winner(heats + b * gridDim.y, gridDim.y, inverse_temperature);
     if (threadIdx.x == 0 && position < S) {
       tokens[b * S + position] = best.token;
-      positions[b] = position;
+      if (isfinite(best.logit)) {  // a row that has overflowed keeps its position, which is how the host finds out
+        positions[b] = position;
+      }
     }
   }
 }

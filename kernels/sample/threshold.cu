@@ -46,9 +46,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   float maximum = MINUS_INFINITY;
 #pragma unroll
   for (float logit : row) {
-    maximum = fmaxf(maximum, logit);
+    maximum = fmaxf(maximum, nan_as_infinity(logit));
   }
   maximum = block_max(maximum);
+  if (!isfinite(maximum)) {
+    hold_row(tokens, position, S);
+    return;
+  }
   float lowest_logit = top_k < V ? find_threshold<true>(row, top_k) : MINUS_INFINITY;
 
   // From here on the row holds weights. The best token's is 1, so it survives any top_p.

@@ -74,7 +74,7 @@ def test_an_op_is_absorbed_unless_a_variant_was_chosen_for_it(on_cpu, settings, 
 def test_centred_logits_get_their_offsets_back():
     padded = -np.arange(16, dtype=np.float16).reshape(2, 8)
     offsets = np.array([[100, 200], [300, 400]], np.float32)
-    logits = DeviceLogits(Device(), StoredLogits(padded, offsets, 4), (1, 2, 5)).numpy()
+    logits = DeviceLogits(Device(), StoredLogits(padded, offsets, 4), (1, 2, 5), "float16").numpy()
     assert logits.dtype == np.float32
     assert logits.tolist() == [[[100, 99, 98, 97, 296], [192, 191, 190, 189, 388]]]
 

@@ -144,3 +144,17 @@ def test_cublas_runs_in_a_graph_and_sums_in_float32(precision, logits, tolerance
     program, y, problem = program_of(rung("cublas"), device, {"M": 65, "N": 192, "K": 768, "logits": logits}, precision)
     device.capture(program.run)()
     np.testing.assert_allclose(device.download(y), problem.expected["y"], atol=tolerance)
+
+
+@pytest.mark.parametrize(("op", "name"), [("matmul", "naive"), ("matvec", "warp")])
+@pytest.mark.parametrize("size", ["M", "N", "K"])
+def test_a_kernel_that_breaks_only_at_the_real_models_largest_size_fails(op, name, size):
+    largest = {"M": 4096 if op == "matmul" else 64, "N": 50304, "K": 6400}[size]
+    shipped = gpt2lab.variant(op, name)
+
+    def launch(call):
+        if getattr(call, size) < largest:
+            shipped.launch(call)
+
+    verdict = gpt2lab.check(shipped.replace(launch=launch), "emulator")
+    assert not verdict and verdict.shape[size] >= largest
