@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     comparison = _compare_models(draft, arguments.model) if passed else None
     if comparison:
         report(str(comparison))
-        if not (passed := comparison.mean_kl <= _MOST_KL):
+        if not (passed := comparison.mean_kl is None or comparison.mean_kl <= _MOST_KL):
             report(f"FAIL  The model's predictions have changed: the mean KL should be at most {_MOST_KL:.0e}.")
     if arguments.json:
         parts = {"checks": list(map(asdict, result.checks)), "ladder": list(map(asdict, result.rungs))}

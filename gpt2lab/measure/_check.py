@@ -78,6 +78,8 @@ def check_on_each_device(
         raise LabError(reason)
     asked = None if shape is None else case_for(variant, shape, precision)
     cases = [asked] if asked else _default_cases(variant, precision, target)
+    if not cases:
+        raise LabError(f"{variant.op}/{variant.name} allows none of the default shapes. Give a `shape`.")
     if target.name != "cuda" or not is_edited(variant):
         return [_verdict(target, zip(cases, (run_case(target, case) for case in cases), strict=True))]
 
@@ -126,9 +128,7 @@ def _default_cases(variant: Variant, precision: str, device: Device) -> list[Cas
     op = op_of(variant)
     real = (op.checked_shapes or op.real_shapes.values()) if device.name == "cuda" else ()
     shapes = [op.shape(each) for each in (*op.awkward_shapes, *op.large_shapes, *real)]
-    if cases := [Case(variant, shape, precision) for shape in shapes if not why_not_at(variant, shape)]:
-        return cases
-    raise LabError(f"No default shape suits the variant, so give `shape`. {why_not_at(variant, shapes[-1])}")
+    return [Case(variant, shape, precision) for shape in shapes if not why_not_at(variant, shape)]
 
 
 def _emulate_beside_gpu(variant: Variant, precision: str, asked: Case | None) -> tuple[Check | None, str | None]:
@@ -141,14 +141,12 @@ def _emulate_beside_gpu(variant: Variant, precision: str, asked: Case | None) ->
     if reason := why_not_on(variant, emulator):
         return None, unseen.format("", reason)
 
-    if asked and asked.is_within(_QUICK_ELEMENTS, _QUICK_FLOPS):
-        cases = [asked]
-    else:
-        try:
-            cases = _default_cases(variant, precision, emulator)
-        except LabError:
-            return None, unseen.format("", "the variant allows none of the shapes that are small enough.")
-    outcomes = list(_remembered_outcomes(emulator, cases))
+    quick = [asked] if asked and asked.is_within(_QUICK_ELEMENTS, _QUICK_FLOPS) else []
+    outcomes = list(_remembered_outcomes(emulator, quick))
+    if all(outcome.refused for _, outcome in outcomes):
+        outcomes = list(_remembered_outcomes(emulator, _default_cases(variant, precision, emulator)))
+    if not outcomes:
+        return None, unseen.format("", "the variant allows none of the default shapes.")
     ran = [(case, outcome) for case, outcome in outcomes if not outcome.refused]
     verdict = _verdict(emulator, ran) if ran else None
     for case, outcome in outcomes:

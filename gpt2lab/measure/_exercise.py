@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from gpt2lab._errors import LabError
+from gpt2lab._errors import LabError, TooLargeError
 from gpt2lab._paths import DATA
 from gpt2lab.measure._check import check
 from gpt2lab.measure._traffic import Traffic, traffic
@@ -64,6 +64,8 @@ class Exercise:
             for shape in large:
                 if not (result := check(variant, "emulator", shape=shape, precision=self.precision)):
                     return self._verdict(False, result.message)
+        except TooLargeError:
+            raise
         except LabError as error:
             return self._verdict(False, str(error))
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from gpt2lab._errors import LabError
 from gpt2lab.measure._case import Case
 from gpt2lab.ops._catalogue import op_of
+from gpt2lab.ops._fingerprint import variant_headers
 from gpt2lab.ops._variant import Variant
-from gpt2lab.runtime._compiler import project_headers
 
 KERNEL_SECONDS = 20.0  # for the launches of one shape
 _PROCESS_SECONDS = 600  # for everything, compiling and the references too
@@ -38,7 +38,7 @@ def is_edited(variant: Variant) -> bool:
 def outcome_key(case: Case, device: str) -> tuple[object, ...]:
     """All that an outcome depends on, with the headers as they are now."""
     kernel = pickle.dumps(Case(case.variant, {}, case.precision))
-    return device, kernel, *project_headers(case.variant.source or "").items(), *case.shape.items()
+    return device, kernel, *variant_headers(case.variant).texts.items(), *case.shape.items()
 
 
 def run_isolated(cases: Sequence[Case], device: str) -> list[Outcome]:

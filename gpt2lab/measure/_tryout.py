@@ -11,8 +11,8 @@ from gpt2lab.measure._progress import with_progress
 from gpt2lab.measure._traffic import traffic
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_of
+from gpt2lab.ops._fingerprint import variant_headers
 from gpt2lab.ops._variant import Variant
-from gpt2lab.runtime._compiler import project_headers
 from gpt2lab.runtime._devices import why_no_gpu
 
 _SLOW_TO_COMPILE = "cutlass"
@@ -89,7 +89,7 @@ def try_out(variant: Variant, *, progress: bool = False) -> Tryout:
         emulated = not why_not_on(each, checking_device("emulator"))
         counted = emulated and (each is not variant or checks[0].device == "emulator")
         try:
-            rungs.append(_rung(each, precision, shape, counted, tuple(project_headers(each.source or "").items())))
+            rungs.append(_rung(each, precision, shape, counted, tuple(variant_headers(each).texts.items())))
         except LabError as error:
             if each is variant:
                 raise

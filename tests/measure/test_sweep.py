@@ -1,4 +1,5 @@
 import json
+import sys
 import types
 
 import pytest
@@ -6,7 +7,6 @@ import pytest
 from gpt2lab import KernelError, LabError, variant
 from gpt2lab.measure import _sweep
 from gpt2lab.measure._sweep import sweep
-from gpt2lab.ops import _fingerprint
 from gpt2lab.ops._fingerprint import fingerprint
 from gpt2lab.ops._winners import save_winner, tuned
 from gpt2lab.runtime._devices import gpu
@@ -61,7 +61,8 @@ def test_nothing_runs_after_a_fault(fake_gpu):
     assert "Not run" in result.rows[-1].failure
 
 
-def test_progress_goes_to_standard_error(fake_gpu, capsys):
+def test_progress_goes_to_a_terminal_on_standard_error(fake_gpu, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     sweep(GELU, shape=(1 << 20,))
     out, err = capsys.readouterr()
     assert out == "" and "compiling" in err and "timing" in err
@@ -143,13 +144,15 @@ def test_the_hash_ignores_only_comments_and_white_space(first, second, same):
     assert (fingerprint(GELU.replace(source=first)) == fingerprint(GELU.replace(source=second))) == same
 
 
-def test_the_hash_covers_settings_and_headers(monkeypatch):
-    before = fingerprint(GELU)
-    assert fingerprint(GELU.replace(THREADS=128)) != before
-    monkeypatch.setattr(_fingerprint, "_source_hash", _fingerprint._source_hash.__wrapped__)
-    assert fingerprint(GELU) == before
-    monkeypatch.setattr(_fingerprint, "project_headers", lambda source: {"common/gelu.cuh": "int other;"})
-    assert fingerprint(GELU) != before
+def test_the_hash_covers_settings_and_headers(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    header, mine = tmp_path / "mine.cuh", GELU.replace(source='#include "mine.cuh"\n' + GELU.source)
+    header.write_text("int one;")
+    before = fingerprint(mine)
+    assert fingerprint(mine.replace(THREADS=128)) != before
+    assert fingerprint(mine) == before
+    header.write_text("int other;")
+    assert fingerprint(mine) != before
 
 
 @pytest.mark.gpu
