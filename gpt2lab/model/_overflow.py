@@ -26,7 +26,7 @@ def overflow_error(precision: str) -> LabError:
     if precision == "float16":
         return LabError(
             "The model's logits are not finite: its activations overflow float16, whose largest value is 65,504. "
-            'Use precision="float32", or --precision float32 on the command line.'
+            'Use precision="float32", or --use precision=float32 on the command line.'
         )
     return LabError(
         "The model's logits are not finite, even in float32. Look for NaN or huge values in its weights, as a training "

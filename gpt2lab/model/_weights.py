@@ -75,8 +75,13 @@ class Weights:
 
     def _convert(self, name: str, array: Array, pool: ThreadPoolExecutor) -> None:
         tensor, host = self.checkpoint.tensors[name], np.zeros(array.shape, array.dtype)
-        if name == "wpe":
+        if name == "wpe" or (name == "wte" and "head" in self.checkpoint.tensors):
             tensor = _centred(tensor.T).T
+        elif name in ("wte", "head") and array.dtype == np.float16 and _is_mostly_mean(tensor):
+            raise LabError(
+                f"The values of the tensor {name} lie so close around a large mean that float16 would lose their "
+                'differences. Use precision="float32".'
+            )
         elif name.endswith(_BRANCH_ENDS):
             tensor = _centred(tensor)
 
@@ -92,6 +97,13 @@ class Weights:
                 f'The tensor {name} has values too large for {array.dtype}. Use precision="float32".'
             ) from None
         self.device.write(array, host)
+
+
+def _is_mostly_mean(head: np.ndarray) -> bool:
+    """The head's mean is part of the logits, so it cannot be taken out. At 64 deviations it costs a half 6 bits."""
+    sample = head[:_SAMPLE].astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return bool(0 < 64 * sample.std() < abs(sample.mean()))
 
 
 def _centred(tensor: np.ndarray) -> np.ndarray:

@@ -17,9 +17,12 @@ extern "C" __global__ void layernorm(Real* y, const float* x, const float* gain,
   float mean = sum / C;
 
   float squares = 0.0f;
+  float missed = 0.0f;  // one long sum of large values rounds off the mean's last digits, and this finds them again
   for (int c = 0; c < C; ++c) {
     squares += (x[c] - mean) * (x[c] - mean);
+    missed += x[c] - mean;
   }
+  mean += missed / C;
   float scale = rsqrtf(squares / C + epsilon);
 
   for (int c = 0; c < C; ++c) {

@@ -148,11 +148,12 @@ def test_one_logit_that_is_no_number_stops_float32_too(device, temperature):
             call([1, 2])
 
 
-def test_a_weight_too_large_for_float16_is_named():
+@pytest.mark.parametrize(("name", "added"), [("1.up.weight", -7e4), ("wte", 500)])
+def test_weights_that_float16_cannot_hold_are_named(name, added):
     def edit(tensors):
-        tensors["1.up.weight"][3, 3] = -7e4
+        tensors[name] += added
 
-    with pytest.raises(gpt2lab.LabError, match=r"1\.up\.weight.*float32"):
+    with pytest.raises(gpt2lab.LabError, match=f"{name}.*float32"):
         edited("cpu", edit).logits([1])
 
 
@@ -174,6 +175,12 @@ def test_the_kernels_normalize_a_stream_whose_mean_is_large(tiny, kernel_device,
     running = decoder_of(model, [[5, 6]])
     ((token, _),) = running.advance(2)
     np.testing.assert_allclose(device.download(running.logits)[0, :203], tiny.logits([5, 6, token])[-1], atol=3e-2)
+
+
+@pytest.mark.parametrize("variant", [each for each in gpt2lab.variants() if each.op == "layernorm"], ids=repr)
+def test_every_layernorm_keeps_the_digits_of_a_wide_row_with_a_large_mean(kernel_device, variant):
+    verdict = gpt2lab.check(variant, kernel_device, shape={"M": 4, "C": 1600, "data": "offset"}, precision="float32")
+    assert verdict, verdict.message
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-13), (np.float32, 3e-6)])
