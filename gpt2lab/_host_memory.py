@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from gpt2lab._errors import OutOfMemoryError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -20,6 +22,13 @@ def host_bytes() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_bytes()))
     return min(limits)
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    """The allocation that a view lies in."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 def check_room(what: str, needed: int, fix: str, available: int | None = None, place: str = "this machine") -> None:

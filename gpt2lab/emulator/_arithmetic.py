@@ -8,25 +8,20 @@ import numpy as np
 from gpt2lab.emulator._batch import Batch, reader
 from gpt2lab.emulator._decoding import Action, Decoders, elementwise
 from gpt2lab.emulator._floats import NARROW, flushed, halves, narrow, on_narrow, packed, rounded, saturated, widen
+from gpt2lab.emulator._rounding import directed, fused_multiply_add
 from gpt2lab.emulator._syntax import TYPES, Instruction, UnsupportedError, leaves
 
 decoders = Decoders()
 _Function = Callable[..., Any]
 _PREDICATE = TYPES["pred"]
 
-
-def _fused_multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """In the next wider type, where the product of two float32 values is exact."""
-    return np.multiply(a, b, dtype=np.float64 if a.itemsize == 4 else np.longdouble) + c
-
-
 _ON_FLOATS: dict[str, _Function] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "fma": _fused_multiply_add,
-    "mad": _fused_multiply_add,
+    "fma": fused_multiply_add,
+    "mad": fused_multiply_add,
     "neg": np.negative,
     "abs": np.abs,
     "min": np.fmin,
@@ -116,17 +111,27 @@ def float_function(instruction: Instruction) -> _Function:
         exact = np.minimum if name == "min" else np.maximum
     function = exact
     if mode := instruction.which("rz", "rm", "rp"):
-        wide = np.float64 if kind == "f32" else np.longdouble
-        function = _then(lambda a, *others: exact(a.astype(wide), *others), lambda value: rounded(value, dtype, mode))
-    elif exact is _fused_multiply_add and kind not in NARROW:
+        function = directed(name, exact, mode)
+    elif exact is fused_multiply_add and kind not in NARROW:
         function = _then(exact, lambda value: value.astype(dtype))
-    function = _with_clamps(instruction, function, may_flush=kind == "f32")
-    return on_narrow(function, kind) if kind in NARROW else function
+    function = _with_clamps(instruction, function)
+    function = on_narrow(function, kind) if kind in NARROW else function
+    return _flushing(instruction, function, kind, kind)
 
 
-def _with_clamps(instruction: Instruction, function: _Function, may_flush: bool) -> _Function:
-    if instruction.has("ftz") and may_flush:
-        function = _then(function, flushed)
+def _flushing(instruction: Instruction, function: _Function, source: str | None, target: str | None) -> _Function:
+    """With .ftz, subnormal operands of the type `source` count as zero, and so does such a result of type `target`."""
+    if not instruction.has("ftz"):
+        return function
+
+    def flushing(*operands: np.ndarray) -> np.ndarray:
+        result = function(*(flushed(each, source) if source else each for each in operands))
+        return flushed(result, target) if target else result
+
+    return flushing
+
+
+def _with_clamps(instruction: Instruction, function: _Function) -> _Function:
     if instruction.has("sat"):
         function = _then(function, saturated)
     if instruction.has("relu"):
@@ -150,6 +155,8 @@ def _comparison(instruction: Instruction) -> _Function:
     logic = instruction.which(*_LOGIC)
 
     def function(a: np.ndarray, b: np.ndarray, other: np.ndarray | None = None, negate: bool = False) -> np.ndarray:
+        if instruction.has("ftz"):
+            a, b = flushed(a, kind.removesuffix("x2")), flushed(b, kind.removesuffix("x2"))
         if kind in NARROW:
             a, b = widen(a, kind.removesuffix("x2")), widen(b, kind.removesuffix("x2"))
         outcome = ~compare(a, b) if negate else compare(a, b)
@@ -211,6 +218,11 @@ def _test(instruction: Instruction) -> Action:
 def _convert(instruction: Instruction) -> Action:
     if len(instruction.types) != 2:
         raise UnsupportedError
+    target, source = (kind if kind == "f32" else None for kind in instruction.types)  # .ftz concerns floats alone
+    return elementwise(instruction, _flushing(instruction, _conversion(instruction), source, target))
+
+
+def _conversion(instruction: Instruction) -> _Function:
     target, source = instruction.types
     dtype, mode = TYPES[target], instruction.which("rna", "rz", "rm", "rp")
     function: _Function = (lambda bits: widen(bits, source)) if source in NARROW else (lambda value: value)
@@ -218,24 +230,28 @@ def _convert(instruction: Instruction) -> Action:
         function = _then(function, _TO_WHOLE[whole])
     if target[0] in "su":
         if whole or instruction.has("sat"):
-            return elementwise(instruction, _then(function, lambda value: _clamped(value, dtype)))
-        return elementwise(instruction, lambda value: value.astype(dtype))
+            return _then(function, lambda value: _clamped(value, dtype))
+        return lambda value: value.astype(dtype)
     if mode and source[0] in "su":
         function = _then(function, lambda value: value.astype(np.longdouble))
-    function = _with_clamps(instruction, function, may_flush=source == "f32")
+    function = _with_clamps(instruction, function)
     if dtype.kind == "f":
-        return elementwise(instruction, _then(function, lambda value: rounded(value, dtype, mode)))
+        return _then(function, lambda value: rounded(value, dtype, mode))
     to_bits = _then(function, lambda value: narrow(value, target.removesuffix("x2"), mode))
     if target.endswith("x2"):
-        return elementwise(instruction, lambda high, low: packed(to_bits(low), to_bits(high)))
-    return elementwise(instruction, to_bits)
+        return lambda high, low: packed(to_bits(low), to_bits(high))
+    return to_bits
 
 
 def _clamped(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Whole numbers as an integer type. What does not fit becomes the nearest that does, and NaN becomes 0."""
+    """Whole numbers as an integer type. What does not fit becomes the nearest that does.
+
+    NaN becomes 0. But where either type has 64 bits, it becomes the number with only its top bit set.
+    """
     limits = np.iinfo(dtype)
     if value.dtype.kind != "f":
         own = np.iinfo(value.dtype)
         return value.clip(max(limits.min, own.min), min(limits.max, own.max)).astype(dtype)
-    inside = np.where(np.isnan(value), 0, np.maximum(value, limits.min)).astype(dtype)
+    of_nan = (limits.min or limits.max // 2 + 1) if 8 in (value.itemsize, dtype.itemsize) else 0
+    inside = np.where(np.isnan(value), dtype.type(of_nan), np.maximum(value, limits.min).astype(dtype))
     return np.where(value >= float(limits.max), dtype.type(limits.max), inside)

@@ -2,15 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt2lab.emulator._lanes import EVERYONE, LANE, WARP, compact, uniform
 from gpt2lab.emulator._memory import Memory
+from gpt2lab.emulator._shadow import Origin
 from gpt2lab.emulator._syntax import Instruction, Operand, Register, Symbol, UnsupportedError
 
 UNSET = uniform(0, np.uint64)
+
+
+class Undefined(NamedTuple):
+    """The undefined bits of a register."""
+
+    bits: np.ndarray
+    origin: Origin
 
 
 class Batch:
@@ -19,6 +27,7 @@ class Batch:
     ) -> None:
         self.shape = shape  # blocks, warps, 32
         self.registers = [UNSET] * register_count
+        self.undefined: dict[int, Undefined] = {}  # by register, for those that have any; see _undefined.py
         self.symbols = symbols
         self.memory = memory
         self.mask = EVERYONE  # the threads that run the current instruction

@@ -43,4 +43,4 @@ def passing_counted_barriers(
         if met.any():
             batch.meetings += 1
             if batch.memory.races:
-                batch.memory.races.barrier(met)
+                batch.memory.races.counted_barrier(met)

@@ -31,6 +31,8 @@ def _printf(instruction: Instruction) -> Action:
     readers = [reader(operand, TYPES["u64"]) for operand in instruction.operands[-2:]]
 
     def printf(batch: Batch) -> None:
+        if batch.memory.is_quiet:
+            return
         for thread in np.argwhere(spread(batch.mask, batch.shape)):
             print(_formatted(batch, tuple(thread), *(read(batch).item() for read in readers)), end="")
 

@@ -1,6 +1,8 @@
 """What goes wrong in a running kernel, and how it is told."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +21,64 @@ class KernelFaultError(KernelError):
     thread: Triple
 
 
+class Site(NamedTuple):
+    """A thread at an instruction. The block is numbered through the grid, and the thread through the block."""
+
+    block: int
+    thread: int
+    instruction: Instruction
+
+
+@dataclass
+class Finding(Exception):
+    """A fault, before anyone has looked up the source. Raising it ends the launch."""
+
+    kind: str
+    detail: str
+    site: Site
+    other: Site | None = None  # a second thread that has a part in it
+    origin: Instruction | None = None  # where an undefined value came from
+    rank: int | None = None  # see `Findings`
+
+    def explained(self, grid: Triple, block: Triple, sources: Mapping[str, str]) -> KernelFaultError:
+        instruction = self.site.instruction
+        where = coordinates(self.site.block, grid), coordinates(self.site.thread, block)
+        lines = [
+            f"{self.kind.capitalize()} at {place(instruction)}, block {where[0]}, thread {where[1]}: {self.detail}",
+            *quoted(instruction, sources),
+        ]
+        if other := self.other:
+            of_block = f" of block {coordinates(other.block, grid)}" * (other.block != self.site.block)
+            lines += [f"The other is thread {coordinates(other.thread, block)}{of_block}, at:"]
+            lines += quoted(other.instruction, sources)
+        if self.origin and self.origin.locations != instruction.locations:
+            lines += ["The value comes from:", *quoted(self.origin, sources)]
+        error = KernelFaultError("\n".join(lines))
+        error.kind = self.kind
+        error.location = next(iter(instruction.locations), None)
+        error.block, error.thread = where
+        return error
+
+
+class Findings:
+    """The first sign of a fault does not always name its cause, so a finding with a rank lets the launch go on.
+
+    An undefined value may be one that a missing barrier let a thread read too soon. A race within a warp may go on to
+    cross warps, where __syncwarp() would not mend it. Of those that are held, the first of the highest rank is told.
+    """
+
+    def __init__(self) -> None:
+        self.held: Finding | None = None
+
+    def add(self, finding: Finding) -> None:
+        if finding.rank is None:
+            raise finding
+        if self.held is None or finding.rank > (self.held.rank or 0):
+            self.held = finding
+
+
 class FaultError(Exception):
-    """A fault as it is found: among the threads of a batch, before anyone has looked up the source."""
+    """A fault as an instruction finds it: among the threads of a batch."""
 
     def __init__(
         self,
@@ -38,22 +96,11 @@ class FaultError(Exception):
         self.instruction = instruction
         self.other = other
 
-    def explained(self, first_block: int, grid: Triple, block: Triple, sources: Mapping[str, str]) -> KernelFaultError:
+    def finding(self, first_block: int) -> Finding:
         assert self.instruction is not None
-        where = coordinates(first_block + self.block, grid), coordinates(self.thread, block)
-        lines = [
-            f"{self.kind.capitalize()} at {place(self.instruction)}, block {where[0]}, thread {where[1]}: "
-            f"{self.detail}",
-            *quoted(self.instruction, sources),
-        ]
-        if self.other:
-            thread, instruction = self.other
-            lines += [f"The other is thread {coordinates(thread, block)}, at:", *quoted(instruction, sources)]
-        error = KernelFaultError("\n".join(lines))
-        error.kind = self.kind
-        error.location = next(iter(self.instruction.locations), None)
-        error.block, error.thread = where
-        return error
+        block = first_block + self.block
+        other = Site(block, *self.other) if self.other else None
+        return Finding(self.kind, self.detail, Site(block, self.thread, self.instruction), other)
 
 
 def coordinates(index: int, extents: Triple) -> Triple:

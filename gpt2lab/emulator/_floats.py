@@ -50,9 +50,12 @@ def rounded(exact: np.ndarray, dtype: np.dtype, mode: str | None) -> np.ndarray:
     return np.where(overshot, np.nextafter(nearest, dtype.type(towards)), nearest)
 
 
-def flushed(value: np.ndarray) -> np.ndarray:
-    """With zero in place of each subnormal number."""
-    return value * (np.abs(value) >= np.finfo(value.dtype).tiny)
+def flushed(value: np.ndarray, kind: str) -> np.ndarray:
+    """With a zero of the same sign in place of each subnormal number. A narrow kind comes and goes as its bits."""
+    if kind not in NARROW:
+        return value * (np.abs(value) >= np.finfo(value.dtype).tiny)
+    bits, exponent = halves(value), 0x7F80 if kind.startswith("bf16") else 0x7C00
+    return np.ascontiguousarray(np.where(bits & exponent, bits, bits & 0x8000)).view(value.dtype)[..., 0]
 
 
 def saturated(value: np.ndarray) -> np.ndarray:

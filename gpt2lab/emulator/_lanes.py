@@ -9,6 +9,7 @@ import numpy as np
 
 WARP = 32
 LANE: np.ndarray = np.arange(WARP, dtype=np.int32).reshape(1, 1, WARP)
+ALL_LANES = 0xFFFFFFFF
 EVERYONE = np.ones((1, 1, 1), bool)
 
 

@@ -11,7 +11,6 @@ from gpt2lab.emulator._batch import Batch, Reader, reader
 from gpt2lab.emulator._decoding import Action, Decoders
 from gpt2lab.emulator._faults import FaultError
 from gpt2lab.emulator._lanes import any_along, compact, first_of, spread
-from gpt2lab.emulator._ordering import Ordering
 from gpt2lab.emulator._regions import Access, select
 from gpt2lab.emulator._syntax import TYPES, Instruction, Operand, UnsupportedError
 from gpt2lab.emulator._transfers import address_of
@@ -104,10 +103,10 @@ def arrive(instruction: Instruction, result: Operand, barrier: Operand) -> Actio
         named.words[places] = np.where(ended, after + (expected << _PENDING_SHIFT) ^ (_PARITY | _UNSEEN), after)
         batch.memory.changes += 1
         batch.meetings += bool(ended.any())
-        if isinstance(ordering := batch.memory.races, Ordering):
+        if races := batch.memory.races:
             flipped = (named.words.take(named.index) ^ states) & _PARITY != 0
             for key, threads in named.by_address(batch.mask):
-                ordering.arrive(key, threads, any_along(threads & flipped, (1, 2)), for_copies=instruction.name == "cp")
+                races.arrive(key, threads, any_along(threads & flipped, (1, 2)), for_copies=instruction.name == "cp")
         batch.write(result, states & _PARITY)
 
     return arrive
@@ -123,9 +122,9 @@ def _test(instruction: Instruction) -> Action:
         passing = batch.mask & ended
         if passing.any():
             named.words[select(passing, named.index)[0]] &= ~_UNSEEN
-            if isinstance(ordering := batch.memory.races, Ordering):
+            if races := batch.memory.races:
                 for key, threads in named.by_address(passing):
-                    ordering.pass_wait(key, threads)
+                    races.pass_wait(key, threads)
         batch.polls[instruction] = b""
         batch.is_polling |= bool((batch.mask & ~ended).any())
         batch.write(result, compact(ended))

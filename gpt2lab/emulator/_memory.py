@@ -1,14 +1,15 @@
-"""Loads, stores and atomics. Each is checked, and shown to the traffic counter and the race detector."""
+"""Loads, stores and atomics. Each is checked, and shown to the traffic counter, the race detector and the shadows."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
-from gpt2lab.emulator._faults import FaultError
+from gpt2lab.emulator._faults import FaultError, Findings
 from gpt2lab.emulator._lanes import common_shape, first_of, spread
 from gpt2lab.emulator._races import RaceDetector
+from gpt2lab.emulator._racy_reads import RacyShadow
 from gpt2lab.emulator._regions import Access, Pointer, Region, element_type, select, slot_of
-from gpt2lab.emulator._team_races import TeamRaceDetector
+from gpt2lab.emulator._shadow import Origin, Shadow
 from gpt2lab.emulator._traffic import TrafficCounter
 
 _POINTERS_KEPT = 64
@@ -22,30 +23,29 @@ class Memory:
         self,
         regions: list[Region],
         blocks: range,
-        traffic: TrafficCounter | None,
-        races: RaceDetector | TeamRaceDetector | None,
+        traffic: TrafficCounter | None = None,
+        races: RaceDetector | None = None,
+        shadows: Mapping[Region, Shadow | RacyShadow] | None = None,
+        findings: Findings | None = None,
+        is_quiet: bool = False,
     ) -> None:
         self.regions = {slot_of(region.start).start: region for region in regions}
         self.blocks = blocks
         self.traffic = traffic
         self.races = races
+        self.findings = findings or Findings()
+        self.is_quiet = is_quiet  # a launch that is run again has printed already
         self.changes = 0  # how many instructions may have changed it
+        self.visited: set[int] = set()  # the lowest address of each access to global memory
+        self.met_undefined: Origin | None = None  # set by a load or an atomic that finds undefined bits
+        self._shadows = shadows or {}
         self._pointers: dict[Hashable, Pointer] = {}
 
     def load(self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray) -> np.ndarray:
         """Each thread's bytes, as one element along a fourth axis of length 1."""
         loaded = None
         for pointer in self._pointer(base, mask).parts():
-            region = self._admit(access, pointer, offset)
-            if region.space == "shared" and len(pointer.relative) == 1:  # the same addresses in every block
-                rows = region.data[:, 0, 0].view(element_type(access.width))
-                first = (pointer.lowest + offset - region.origin) // access.width
-                part = rows.take(pointer.elements(access.width)[0] + first, axis=1)
-            elif access.unread:
-                part = _load_leading_bytes(access, region, pointer.relative + pointer.lowest + offset)
-            else:
-                elements, index = pointer.locate(region, offset, access.width)
-                part = elements.take(index)
+            part = pointer.read(self._admit(access, pointer, offset), offset, access)
             loaded = part if loaded is None else np.where(pointer.mask, part, loaded)
         assert loaded is not None
         return loaded[..., None]
@@ -54,10 +54,7 @@ class Memory:
         """Write each thread's bytes, which lie along the fourth axis of `vector`."""
         value = vector.view(element_type(access.width))[..., 0]
         for pointer in self._pointer(base, mask).parts():
-            region = self._admit(access, pointer, offset, value)
-            elements, index = pointer.locate(region, offset, access.width)
-            places, values = select(pointer.mask, index, value)
-            elements[places] = values
+            pointer.write(self._admit(access, pointer, offset, value), offset, value)
         self.changes += 1
 
     def update(
@@ -98,6 +95,31 @@ class Memory:
             self.races.record(access, region, pointer, offset, None)
         return region, *pointer.locate(region, offset, access.width)
 
+    def load_undefined(self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray) -> np.ndarray:
+        """The undefined bits of what `load` gives."""
+        bits = np.zeros((1, 1, 1), element_type(access.width))
+        for pointer in self._pointer(base, mask).parts():
+            if shadow := self._shadows.get(self._check(access, pointer, offset)):
+                bits = np.where(pointer.mask, shadow.read(access, pointer, offset), bits)
+        return bits[..., None]
+
+    def store_undefined(
+        self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray, bits: np.ndarray, origin: Origin
+    ) -> list[tuple[Region, np.ndarray]]:
+        """Note the undefined bits of a store. Gives each global array that some went to, with the threads at fault."""
+        escaped = []
+        for pointer in self._pointer(base, mask).parts():
+            region, threads = self._check(access, pointer, offset), pointer.mask & bits.any(axis=3)
+            shadow = self._shadows.get(region)
+            if not threads.any():
+                if shadow:
+                    shadow.define(access, pointer, offset)
+            elif region.is_private and isinstance(shadow, Shadow):
+                shadow.undefine(pointer, offset, bits.view(element_type(access.width))[..., 0], origin)
+            else:
+                escaped.append((region, threads))
+        return escaped
+
     def region_at(self, address: int) -> Region | None:
         return self.regions.get(slot_of(address).start)
 
@@ -115,8 +137,15 @@ class Memory:
         region = self._check(access, pointer, offset)
         if self.traffic:
             self.traffic.record(access, region, pointer, offset, self.blocks)
-        if self.races and region.space == "shared":
+        if region.space == "global":
+            self.visited.add(pointer.lowest + offset)
+        if self.races:
             self.races.record(access, region, pointer, offset, value)
+        if shadow := self._shadows.get(region):
+            if value is not None:
+                shadow.define(access, pointer, offset)
+            elif not shadow.is_defined(access, pointer, offset):
+                self.met_undefined = shadow.origin(access.instruction)
         return region
 
     def _check(self, access: Access, pointer: Pointer, offset: int) -> Region:
@@ -140,13 +169,6 @@ def _identity(value: np.ndarray) -> Hashable:
     For any other value its identity will do: it never changes, and the pointer keeps it alive.
     """
     return (value.shape, value.tobytes()) if len(value) == 1 and value.itemsize < 8 else id(value)
-
-
-def _load_leading_bytes(access: Access, region: Region, addresses: np.ndarray) -> np.ndarray:
-    count = access.width - access.unread
-    data = np.zeros((*addresses.shape, access.width), np.uint8)
-    data[..., :count] = region.data[addresses[..., None] - region.start + np.arange(count)]
-    return data.view(element_type(access.width))[..., 0]
 
 
 def _turns(index: np.ndarray) -> list[np.ndarray]:

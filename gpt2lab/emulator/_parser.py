@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpt2lab._errors import KernelError
+from gpt2lab._errors import KernelError, NotEmulatedError
 from gpt2lab.emulator._syntax import (
     TYPES,
     Address,
@@ -22,7 +22,7 @@ from gpt2lab.emulator._syntax import (
 )
 
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_HEADER = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?[^{;]*([{;])")
+_HEADER = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)([{;])")
 _VARIABLE = re.compile(
     r"\.(?P<space>global|const|shared|local|param)\s+(?:\.align\s+(?P<alignment>\d+)\s+)?\.(?P<type>\w+)\s+"
     r"(?:\.\w+\s+(?:\d+\s+)?)*(?P<name>[\w$%]+)(?P<extents>(?:\[\d*\])*)(?:\s*=(?P<initial>[^;]*))?"
@@ -39,6 +39,7 @@ _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,]+")
 class _Definition:
     is_entry: bool
     parameters: list[Variable]  # the result, if there is one, comes first
+    directives: str  # such as .maxntid
     body: str
 
 
@@ -56,6 +57,8 @@ def parse(ptx: str, entry: str, source_names: Collection[str]) -> Function:
     parameters = definitions[entry].parameters
     variables = [*map(_variable, _VARIABLE.finditer(outside)), *parameters]
     function = Function(parameters, {variable.name: variable for variable in variables}, [], 0)
+    if bound := re.search(r"\.maxntid([\d\s,]+)", definitions[entry].directives):
+        function.most_threads = math.prod(map(int, bound[1].split(",")))
     _Body(function, definitions, files, (entry,), ()).read({}, end=Instruction("exit"))
     return function
 
@@ -66,7 +69,7 @@ def _split(ptx: str) -> tuple[dict[str, _Definition], str]:
     while header := _HEADER.search(ptx, position):
         outside.append(ptx[position : header.start()])
         position = header.end()
-        kind, result, name, parameters, opening = header.groups("")
+        kind, result, name, parameters, directives, opening = header.groups("")
         if opening == ";":
             continue
         depth = 1
@@ -76,7 +79,7 @@ def _split(ptx: str) -> tuple[dict[str, _Definition], str]:
                 position = brace.end()
                 break
         declared = [_variable(match) for match in _VARIABLE.finditer(f"{result},{parameters}")]
-        definitions[name] = _Definition(kind == "entry", declared, ptx[header.end() : position - 1])
+        definitions[name] = _Definition(kind == "entry", declared, directives, ptx[header.end() : position - 1])
     return definitions, "\n".join([*outside, ptx[position:]])
 
 
@@ -86,7 +89,7 @@ def _variable(match: re.Match[str]) -> Variable:
     initial = b""
     for item in re.findall(r"[^\s{},]+", match["initial"] or ""):
         if not re.fullmatch(r"-?\d\w*", item):
-            raise KernelError(f"The emulator cannot initialise {match['name']} with an address ({item}).")
+            raise NotEmulatedError(f"The emulator cannot initialise {match['name']} with an address ({item}).")
         number = _number(item)
         as_bytes = (number % 2**64).to_bytes(8, "little") if isinstance(number, int) else number.tobytes()
         initial += as_bytes[: dtype.itemsize]
@@ -172,7 +175,7 @@ class _Body:
     def _declare(self, text: str) -> None:
         if registers := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.DOTALL):
             if registers[1] not in TYPES:
-                raise KernelError(f"The emulator has no registers of type .{registers[1]}. Run this kernel on a GPU.")
+                raise NotEmulatedError(f"The emulator has no registers of type .{registers[1]}. Use a GPU.")
             for stem, count in re.findall(r"([\w$%]+)(?:<(\d+)>)?", registers[2]):
                 for name in [f"{stem}{number}" for number in range(int(count))] if count else [stem]:
                     self.names[name] = Register(self.function.register_count, TYPES[registers[1]].itemsize)
@@ -188,7 +191,7 @@ class _Body:
     def _instruction(self, text: str) -> None:
         match = _INSTRUCTION.match(text)
         if match is None:
-            raise KernelError(f"The emulator cannot read the PTX statement {text!r}.")
+            raise NotEmulatedError(f"The emulator cannot read the PTX statement {text!r}.")
         guard = self._operand(match[1]) if match[1] else None
         assert guard is None or isinstance(guard, Register)
         instruction, rest = Instruction(match[2], guard=guard), match[3]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpt2lab._errors import KernelError
+from gpt2lab._errors import NotEmulatedError
 from gpt2lab.emulator import _arithmetic, _bits, _debugging, _mbarriers, _tensor, _transfers, _warps
 from gpt2lab.emulator._batch import Reader, reader, special_registers
 from gpt2lab.emulator._decoding import Action
@@ -55,7 +55,8 @@ def prepare(function: Function) -> list[Step]:
     if refused:
         listed = "; ".join(f"{name} (at {place(instruction)})" for name, instruction in refused.items())
         needs_hopper = any(_HOPPER.intersection(name.split(".")) for name in refused)
-        raise KernelError(f"The emulator does not support {listed}. This kernel needs a {'Hopper ' * needs_hopper}GPU.")
+        needs = f"This kernel needs a {'Hopper ' * needs_hopper}GPU."
+        raise NotEmulatedError(f"The emulator does not support {listed}. {needs}")
     return steps
 
 
@@ -85,7 +86,7 @@ def _decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
 def _decode_barrier(instruction: Instruction) -> tuple[str, Action, Reader | None]:
     operands = instruction.operands
     if instruction.has("warp"):
-        return "warp", _warps.synchronise, reader(operands[0], TYPES["u32"])
+        return "warp", _warps.warp_barrier(instruction), reader(operands[0], TYPES["u32"])
     if instruction.has("sync"):
         return "barrier", _no_action, None
     if instruction.has("red") and len(operands) == 3:

@@ -45,6 +45,11 @@ class Region:
     data: np.ndarray
 
     @property
+    def is_private(self) -> bool:
+        """Whether each block, or each thread, has a copy of its own."""
+        return self.space in ("shared", "local")
+
+    @property
     def origin(self) -> int:
         """The address of the first byte of `data`."""
         return self.start if self.data.ndim == 1 else self.start - self.start % WIDEST_ACCESS
@@ -103,6 +108,24 @@ class Pointer:
             starts = np.arange(0, region.data.size // width, size // width).reshape(copies)
             self.memo[region, width] = starts + self.elements(width)
         return region.data.reshape(-1)[first:].view(element), self.memo[region, width]
+
+    def read(self, region: Region, offset: int, access: Access) -> np.ndarray:
+        """Each thread's bytes, as one element."""
+        width, first = access.width, self.lowest + offset - region.origin
+        if region.space == "shared" and len(self.relative) == 1:  # the same addresses in every block
+            return region.data[:, 0, 0].view(element_type(width)).take(self.elements(width)[0] + first // width, axis=1)
+        if access.unread:
+            count = width - access.unread
+            data = np.zeros((*self.relative.shape, width), np.uint8)
+            data[..., :count] = region.data[self.relative[..., None] + first + np.arange(count)]
+            return data.view(element_type(width))[..., 0]
+        elements, index = self.locate(region, offset, width)
+        return elements.take(index)
+
+    def write(self, region: Region, offset: int, value: np.ndarray) -> None:
+        elements, index = self.locate(region, offset, value.itemsize)
+        places, values = select(self.mask, index, value)
+        elements[places] = values
 
 
 @cache

@@ -4,24 +4,25 @@ Threads at the same instruction form a group, and run as one. A branch may split
 behind runs first, until it catches up with another and joins it, or has to wait.
 """
 
-import time
+from collections.abc import Callable
 
 import numpy as np
 
 from gpt2lab.emulator._batch import UNSET, Batch
 from gpt2lab.emulator._counted_barriers import passing_counted_barriers
 from gpt2lab.emulator._faults import FaultError
-from gpt2lab.emulator._lanes import EVERYONE, any_along, ballot, compact, spread
+from gpt2lab.emulator._lanes import ALL_LANES, EVERYONE, LANE, any_along, ballot, compact, first_of, spread
 from gpt2lab.emulator._program import Step
 from gpt2lab.emulator._syntax import Instruction
 
 _Groups = dict[int, np.ndarray]  # position in the code -> the threads that are there
+_TimeCheck = Callable[["Scheduler", np.ndarray], None]
 _LAPS_BETWEEN_LOOKS_AT_THE_CLOCK = 16
 _LAPS_BETWEEN_TURNS = 1024  # for a loop that may be polling several addresses in turn
 
 
 class Scheduler:
-    def __init__(self, steps: list[Step], batch: Batch, threads: np.ndarray) -> None:
+    def __init__(self, steps: list[Step], batch: Batch, threads: np.ndarray, check_time: _TimeCheck) -> None:
         self.steps = steps
         self.batch = batch
         self.alive = threads
@@ -31,14 +32,12 @@ class Scheduler:
         self.polling: _Groups = {}
         self.position = 0  # of the running instruction
         self.laps = 0
-        self.deadline = 0.0
+        self._check_time = check_time  # raises if the threads that it is given have looped for too long
 
-    def advance(self, deadline: float) -> bool:
+    def advance(self) -> bool:
         """Run until every thread has ended (True), or those left wait for a write from elsewhere (False)."""
-        self.deadline = deadline
         while self.polling:
             _join(self.ready, *self.polling.popitem())
-        races = self.batch.memory.races
         try:
             while self.ready or self._release():
                 position = min(self.ready)
@@ -47,11 +46,7 @@ class Scheduler:
                 raise self._stuck()
         except FaultError as fault:
             fault.instruction = fault.instruction or self.steps[self.position].instruction
-            if races and fault.kind in ("out of bounds", "misaligned access", "trap"):
-                races.check()  # a race before it may be the real cause
             raise
-        if races and not self.polling:
-            races.check()
         return not self.polling
 
     def fingerprint(self) -> int:
@@ -116,8 +111,12 @@ class Scheduler:
             return position + 1
         if self.at_barrier and self.batch.memory.races:
             self._check_no_barrier_skipped(step, taking)
+        if step.kind == "warp":
+            self._check_in_own_mask(step, taking)
         if step.kind == "plain" or (step.kind == "warp" and self._complete(step, taking) is taking):
             self._act(step, position, taking, is_whole_group=skipping is None)
+            if step.kind == "warp" and self.batch.memory.races:
+                self.batch.memory.races.exchange(taking)
             return position + 1
         if step.kind == "branch" and step.operand is None:
             target = step.successors[0]
@@ -151,22 +150,29 @@ class Scheduler:
     def _lap(self, mask: np.ndarray) -> bool:
         """Note a jump backwards. True if the loop is waiting for another thread, which should now get its turn."""
         self.laps += 1
-        if self.laps % _LAPS_BETWEEN_LOOKS_AT_THE_CLOCK == 0 and time.thread_time() > self.deadline:
-            detail = (
-                f"it is still looping after {self.laps:,} laps. If the loop does end, use a smaller problem or a GPU."
-            )
-            raise FaultError("endless loop", detail, mask)
+        if self.laps % _LAPS_BETWEEN_LOOKS_AT_THE_CLOCK == 0:
+            self._check_time(self, mask)
         is_polling, self.batch.is_polling = self.batch.is_polling, False
         return is_polling or (bool(self.batch.polls) and self.laps % _LAPS_BETWEEN_TURNS == 0)
 
     def _branch_by_table(self, step: Step, mask: np.ndarray) -> None:
         assert step.operand is not None
+        step.action(self.batch)
         choice, count = step.operand(self.batch), len(step.instruction.targets)
         if (beyond := mask & (choice >= count)).any():
             raise FaultError("out of bounds", f"it jumps past the end of a table of {count} branches.", beyond)
         self._lap(mask)
         for index in range(count):
             _join(self.ready, step.successors[index], mask & (choice == index))
+
+    def _check_in_own_mask(self, step: Step, mask: np.ndarray) -> None:
+        assert step.operand is not None
+        members = step.operand(self.batch)
+        if (members.size > 1 or members.item() != ALL_LANES) and (outside := mask & (members >> LANE & 1 == 0)).any():
+            detail = (
+                f"its lane is not in the mask {first_of(outside, members):#010x} that it passes. Every lane must be."
+            )
+            raise FaultError("lane outside its mask", detail, outside)
 
     def _complete(self, step: Step, mask: np.ndarray) -> np.ndarray:
         """The threads for which every lane that they name has arrived or ended. If that is all, the mask itself."""
@@ -178,7 +184,7 @@ class Scheduler:
 
     def _pass_barrier(self, position: int, mask: np.ndarray, blocks: np.ndarray) -> None:
         if self.batch.memory.races:
-            self.batch.memory.races.barrier(blocks)
+            self.batch.memory.races.block_barrier(blocks)
         self.batch.meetings += 1
         self.batch.mask = mask
         self.steps[position].action(self.batch)

@@ -116,6 +116,7 @@ class Function:
     variables: dict[str, Variable]  # all that it can name, in the order of their declarations
     instructions: list[Instruction]
     register_count: int
+    most_threads: int | None = None  # of a block, from __launch_bounds__
 
 
 def leaves(operand: Operand) -> list[Operand]:

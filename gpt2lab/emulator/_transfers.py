@@ -99,7 +99,10 @@ def _atomic(instruction: Instruction) -> Action:
     readers = [reader(operand, instruction.dtype) for operand in operands]
     access = _vector_access(instruction, "atomic", 1)
     operation, kind = instruction.which(*_ATOMIC), instruction.types[-1]
-    combine = float_function(Instruction(f"{operation}.{kind}")) if "f16" in kind else _ATOMIC[str(operation)]
+    combine = _ATOMIC[str(operation)]
+    if operation == "add" and ("f16" in kind or kind == "f32"):  # in global memory, a float's subnormals are flushed
+        flushes = kind == "f32" and space_of(instruction) != "shared"
+        combine = float_function(Instruction(f"add{'.ftz' * flushes}.{kind}"))
 
     def update(batch: Batch) -> None:
         base = read_base(batch)
@@ -185,7 +188,18 @@ def _sleep(instruction: Instruction) -> Action:
     return sleep
 
 
-@decoders.register("membar fence prefetch label", _SPACES + _ORDERING + "L1 L2")
+@decoders.register("membar fence", _ORDERING)
+def _fence(instruction: Instruction) -> Action:
+    """Every write is seen by all threads at once. It is the race detector that holds a kernel to its fences."""
+
+    def fence(batch: Batch) -> None:
+        if batch.memory.races and not instruction.has("acquire"):
+            batch.memory.races.fence(batch.mask, whole_gpu=not instruction.has("cta"))
+
+    return fence
+
+
+@decoders.register("prefetch label", _SPACES + "L1 L2")
 def _nothing(instruction: Instruction) -> Action:
-    """Every write is seen by all threads at once, and there is no cache."""
+    """There is no cache."""
     return lambda batch: None

@@ -1,10 +1,12 @@
 """The instructions by which the lanes of a warp exchange values."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from gpt2lab.emulator._batch import Batch, reader
+from gpt2lab.emulator._batch import Batch, Reader, reader
 from gpt2lab.emulator._decoding import Action, Decoders
-from gpt2lab.emulator._lanes import LANE, ballot, by_lane, common_shape, spread
+from gpt2lab.emulator._lanes import ALL_LANES, EVERYONE, LANE, ballot, by_lane, common_shape, spread
 from gpt2lab.emulator._syntax import TYPES, Instruction, leaves
 
 decoders = Decoders()
@@ -22,19 +24,10 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 @decoders.register("shfl", "sync up down bfly idx")
 def _shuffle(instruction: Instruction) -> Action:
     result, *in_range = leaves(instruction.operands[0])
-    read_value, read_lane, read_limits = (reader(operand, TYPES["s32"]) for operand in instruction.operands[1:4])
-    mode = instruction.which("up", "down", "bfly", "idx")
+    read_value, read_sources = reader(instruction.operands[1], TYPES["s32"]), _sources(instruction)
 
     def shuffle(batch: Batch) -> None:
-        given, limits = read_lane(batch) & 31, read_limits(batch)
-        segment_bits = limits >> 8 & 31  # the bits of a lane's number that name its part of the warp
-        bound = LANE & segment_bits | limits & 31 & ~segment_bits
-        if mode == "idx":
-            source = LANE & segment_bits | given & ~segment_bits
-        else:
-            source = LANE - given if mode == "up" else LANE + given if mode == "down" else LANE ^ given
-        valid = source >= bound if mode == "up" else source <= bound
-        source, value = np.where(valid, source, LANE), by_lane(read_value(batch))
+        (source, valid), value = read_sources(batch), by_lane(read_value(batch))
         if source.shape[:2] == (1, 1):
             batch.write(result, value.take(source[0, 0], axis=2))
         else:
@@ -44,6 +37,38 @@ def _shuffle(instruction: Instruction) -> Action:
             batch.write(register, valid)
 
     return shuffle
+
+
+def _sources(shuffle: Instruction) -> Callable[[Batch], tuple[np.ndarray, np.ndarray]]:
+    """A reader of the lane that each thread takes from, and of whether that is in range. If not, it is its own."""
+    read_lane, read_limits = (reader(operand, TYPES["s32"]) for operand in shuffle.operands[2:4])
+    mode = shuffle.which("up", "down", "bfly", "idx")
+
+    def read(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        given, limits = read_lane(batch) & 31, read_limits(batch)
+        segment_bits = limits >> 8 & 31  # the bits of a lane's number that name its part of the warp
+        bound = LANE & segment_bits | limits & 31 & ~segment_bits
+        if mode == "idx":
+            source = LANE & segment_bits | given & ~segment_bits
+        else:
+            source = LANE - given if mode == "up" else LANE + given if mode == "down" else LANE ^ given
+        valid = source >= bound if mode == "up" else source <= bound
+        return np.where(valid, source, LANE), valid
+
+    return read
+
+
+def lanes_without_source(shuffle: Instruction) -> Reader:
+    """A reader of the threads that take from a lane which has no part in the shuffle."""
+    read_sources, read_members = _sources(shuffle), reader(shuffle.operands[-1], _WORD)
+
+    def read(batch: Batch) -> np.ndarray:
+        members = read_members(batch)
+        if batch.mask.shape[2] == 1 and (members == ALL_LANES).all():
+            return ~EVERYONE
+        return (ballot(batch.mask) & members) >> read_sources(batch)[0] & 1 == 0
+
+    return read
 
 
 @decoders.register("activemask")
@@ -100,10 +125,15 @@ def _reduce(instruction: Instruction) -> Action:
     return reduce
 
 
-def synchronise(batch: Batch) -> None:
+def warp_barrier(instruction: Instruction) -> Action:
     """The action of __syncwarp, once the scheduler has gathered the lanes."""
-    if batch.memory.races:
-        batch.memory.races.warp_barrier(batch.mask)
+    read_members = reader(instruction.operands[0], _WORD)
+
+    def synchronise(batch: Batch) -> None:
+        if batch.memory.races:
+            batch.memory.races.warp_barrier(batch.mask, read_members(batch))
+
+    return synchronise
 
 
 def block_vote(instruction: Instruction) -> Action:

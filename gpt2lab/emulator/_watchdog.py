@@ -2,9 +2,14 @@
 
 import time
 
+import numpy as np
+
+from gpt2lab._errors import TooLargeError
+from gpt2lab.emulator._faults import FaultError
 from gpt2lab.emulator._scheduler import Scheduler
 
-LAUNCH_PATIENCE = 30  # a whole launch may take this many times as long as one batch may
+_LAUNCH_PATIENCE = 30  # a whole launch may take this many times as long as a loop that gets nowhere
+_BATCH_PATIENCE = 6  # and a batch that keeps reaching new addresses, this many times
 _IDLE_PATIENCE = 0.2  # and threads that do nothing but poll, this many times
 _IDLE_ROUNDS = 300  # on any CPU, a wait that gives up after 256 laps gets to do so
 
@@ -12,20 +17,40 @@ _IDLE_ROUNDS = 300  # on any CPU, a wait that gives up after 256 laps gets to do
 class Watchdog:
     """Looks at the resident batches after each round, in which every thread has run until it had to wait."""
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
-        self.began = self.progressed = self.worked = self.looked = time.thread_time()
+    def __init__(self, name: str, patience: float) -> None:
+        self.name, self.patience = name, patience
+        self.began = self.progressed = self.worked = self.looked = self.explored = time.thread_time()
+        self.visited: dict[range, int] = {}  # how many addresses each batch had reached
         self.fingerprints: list[int] = []
         self.whereabouts: list[int] = []
         self.changes = self.reads = self.idle_rounds = 0
 
-    @property
-    def deadline(self) -> float:
-        """When a loop that is still running counts as endless."""
-        return self.progressed + self.patience
+    def check_loop(self, scheduler: Scheduler, threads: np.ndarray) -> None:
+        """A long loop keeps reaching new addresses. An endless one that stays in bounds soon runs out of them."""
+        now, memory = time.thread_time(), scheduler.batch.memory
+        if len(memory.visited) > self.visited.get(memory.blocks, 0):
+            self.visited[memory.blocks], self.explored = len(memory.visited), now
+        if now > max(self.progressed, self.explored) + self.patience:
+            detail = f"it is still looping after {scheduler.laps:,} laps, and has long reached no new address."
+            raise FaultError("endless loop", detail, threads)
+        if (
+            now > self.progressed + _BATCH_PATIENCE * self.patience
+            or now > self.began + _LAUNCH_PATIENCE * self.patience
+        ):
+            raise self.too_large(f"its blocks are still at work after {now - self.began:,.0f} s")
 
-    def note_progress(self) -> None:
+    def note_progress(self, finished: int, blocks: int) -> None:
+        """A batch has ended, which makes `finished` of the launch's blocks."""
         self.progressed = self.worked = time.thread_time()
+        spent = self.progressed - self.began
+        left = spent * (blocks / finished - 1)
+        if spent > self.patience / 10 and left > _LAUNCH_PATIENCE * self.patience:
+            raise self.too_large(f"its {blocks:,} blocks would take about {left:,.0f} s more")
+
+    def too_large(self, why: str) -> TooLargeError:
+        return TooLargeError(
+            f"The launch of {self.name} is too large to emulate: {why}. Use a smaller problem or a GPU."
+        )
 
     def is_deadlocked(self, resident: list[Scheduler]) -> bool:
         """True if the round changed nothing, or if for a while threads have only polled and counted their laps."""
@@ -38,11 +63,10 @@ class Watchdog:
         self.idle_rounds = self.idle_rounds + 1 if is_idle else 0
         if not is_idle:
             self.worked = now
-        if now - self.began < LAUNCH_PATIENCE * self.patience:
-            if wrote and moved:  # a persistent kernel ends no block, but its threads hand work to each other
-                self.progressed = now
-            elif is_idle:  # waiting ends as a deadlock, not as an endless loop
-                self.progressed += now - max(self.looked, self.progressed)
+        if wrote and moved:  # a persistent kernel ends no block, but its threads hand work to each other
+            self.progressed = now
+        elif is_idle:  # waiting ends as a deadlock, not as an endless loop
+            self.progressed += now - max(self.looked, self.progressed)
         self.looked = now
         before = self.fingerprints
         self.fingerprints = [] if wrote or moved else [scheduler.fingerprint() for scheduler in resident]

@@ -1,15 +1,15 @@
 """Notes which thread wrote each element of an array."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from gpt2lab._launch_limits import Triple
+from gpt2lab.emulator._counts import Trace
 from gpt2lab.emulator._kernel import EmulatedKernel
 from gpt2lab.emulator._lanes import WARP, spread
 from gpt2lab.emulator._regions import Access, Pointer, Region
-from gpt2lab.emulator._scheduler import Scheduler
 from gpt2lab.emulator._traffic import TrafficCounter
 
 NOBODY = -1
@@ -41,16 +41,9 @@ class WatchedKernel(EmulatedKernel):
         """Launch the kernel. Returns the block, and its thread, that last wrote each element of `args[argument]`."""
         warps = -(-math.prod(block) // WARP)
         self._log = _WriterLog(warps, argument, np.asarray(args[argument]))
-        self.run(grid, block, args, shared_bytes, races=False, count=False)
+        self.run(grid, block, args, shared_bytes, races=False)
         blocks, threads = np.divmod(self._log.writers, warps * WARP)
         return blocks, np.where(blocks == NOBODY, NOBODY, threads)
 
-    def _run_batches(
-        self, start: Callable[[range], Scheduler], grid: Triple, block: Triple, size: int, patience: float
-    ) -> None:
-        def start_watched(blocks: range) -> Scheduler:
-            scheduler = start(blocks)
-            scheduler.batch.memory.traffic = self._log
-            return scheduler
-
-        super()._run_batches(start_watched, grid, block, size, patience)
+    def _traffic_counter(self, grid: Triple, warps: int, trace: Trace | None) -> TrafficCounter:
+        return self._log

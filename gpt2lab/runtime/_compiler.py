@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -30,6 +30,7 @@ class Kernel:
 
     name: str
     entry: str  # its name in the PTX and the cubin
+    module: Hashable  # the same for the kernels of one source, which share its __device__ variables
     parameters: tuple[Parameter, ...]
     sources: Mapping[str, str]  # the .cu file and its headers but the toolkit's, by name
     ptx: str
@@ -94,6 +95,7 @@ def _compile(source: str, name: str, architecture: str, file: str, defines: Macr
     return Kernel(
         name=name,
         entry=outputs["entry"].decode(),
+        module=(text, architecture, defines, *request.headers.items()),
         parameters=read_parameters(outputs["signature"].decode(), source, name),
         sources={file: source, **{name.removeprefix("./"): text for name, text in headers.texts.items()}},
         ptx=outputs["ptx"].decode(),

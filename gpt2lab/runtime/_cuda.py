@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -42,6 +42,7 @@ class Cuda(Device):
         self.shared_bytes = self.properties["sharedMemPerBlockOptin"]
         self.multiprocessors = self.properties["multiProcessorCount"]
         self.l2_bytes: int = self.properties["l2CacheSize"]
+        self._modules: dict[Hashable, Any] = {}
         self._loaded: dict[Kernel, tuple[Any, Any]] = {}
         _result(driver.cuInit(0))
         self._context = _result(driver.cuDevicePrimaryCtxRetain(_result(driver.cuDeviceGet(self._index))))
@@ -132,7 +133,10 @@ class Cuda(Device):
         if kernel in self._loaded:
             return self._loaded[kernel]
         with self.current():
-            module = self._module(kernel)
+            module = self._modules.get(kernel.module)
+            if module is None or driver.cuModuleGetFunction(module, kernel.entry.encode())[0] != 0:
+                module = self._module(kernel)  # a template's instance is only in the module that was compiled for it
+                self._modules.setdefault(kernel.module, module)
             function = _result(driver.cuModuleGetFunction(module, kernel.entry.encode()))
             static = _result(driver.cuFuncGetAttribute(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
             dynamic = _ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpt2lab._errors import LabError, OutOfMemoryError
-from gpt2lab._host_memory import host_bytes
+from gpt2lab._host_memory import host_bytes, owner_of
 
 if TYPE_CHECKING:
     from gpt2lab.runtime._launch import Launch
@@ -83,10 +83,7 @@ class Device:
 
     def address(self, array: Array) -> int:
         """Right modulo 256. On the host, an array that owns its memory counts as aligned, as if from cudaMalloc."""
-        owner = array
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        return array.ctypes.data - owner.ctypes.data
+        return array.ctypes.data - owner_of(array).ctypes.data
 
     def prepare(self, launch: Launch) -> Action:
         """A function that starts the launch each time that it is called."""

@@ -1,19 +1,25 @@
 """The `emulator` device: the same kernels, run as PTX on the CPU."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from gpt2lab._errors import LabError
+from gpt2lab._host_memory import owner_of
 from gpt2lab.emulator._counts import Counts, Trace
-from gpt2lab.emulator._kernel import EmulatedKernel
+from gpt2lab.emulator._kernel import EmulatedKernel, Variables
 from gpt2lab.runtime._compiler import Kernel, compile_kernel
-from gpt2lab.runtime._device import Action, Device
+from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Extent, Launch, checked_launch
 
 
 class Emulator(Device):
-    """Has the limits of an A100. Looking for races and counting traffic both cost time, so each is a choice."""
+    """Has the limits of an A100. Counting traffic costs time, so it is a choice. So is `races`, the search for races
+    and undefined values.
+    """
 
     name = "emulator"
     description = "the emulator"
@@ -26,11 +32,33 @@ class Emulator(Device):
     def __init__(self, *, races: bool = False, count: bool = False, trace: Trace | None = None) -> None:
         self._races, self._count, self._trace = races, count, trace
         self.counts = Counts()  # of every launch so far
+        self._undefined: dict[int, np.ndarray] = {}  # by an allocation's id: bytes whose set bits are undefined in it
+
+    def undefine(self, array: Array) -> None:
+        owner = owner_of(array)
+        if self._races and id(owner) not in self._undefined:
+            self._undefined[id(owner)] = np.zeros(owner.nbytes, np.uint8)
+            weakref.finalize(owner, self._undefined.pop, id(owner))
+        self._mark(array, 0xFF)
+
+    def write(self, array: Array, host: np.ndarray) -> None:
+        super().write(array, host)
+        self._mark(array, 0)
+
+    def copy(self, target: Array, source: Array) -> None:
+        super().copy(target, source)
+        self._mark(target, 0)
+
+    def fill_bytes(self, array: Array, byte: int) -> None:
+        super().fill_bytes(array, byte)
+        self._mark(array, 0)
 
     def prepare(self, launch: Launch) -> Action:
         kernel = _load(launch.kernel)
 
         def run() -> None:
+            arrays = {number: each for number, each in enumerate(launch.arguments) if self.holds(each)}
+            undefined = {number: self._undefined_bits(each) for number, each in arrays.items()}
             self.counts += kernel.run(
                 launch.grid,
                 launch.block,
@@ -38,6 +66,7 @@ class Emulator(Device):
                 launch.shared_bytes,
                 names=[parameter.name for parameter in launch.kernel.parameters],
                 constants=launch.constants,
+                undefined={number: bits for number, bits in undefined.items() if bits is not None and bits.any()},
                 races=self._races,
                 count=self._count,
                 trace=self._trace,
@@ -45,10 +74,23 @@ class Emulator(Device):
 
         return run
 
+    def _undefined_bits(self, array: Array) -> np.ndarray | None:
+        bits = self._undefined.get(id(owner_of(array))) if self._undefined else None
+        return None if bits is None else bits[self.address(array) :][: array.nbytes]
+
+    def _mark(self, array: Array, byte: int) -> None:
+        if (bits := self._undefined_bits(array)) is not None:
+            bits[:] = byte
+
 
 @lru_cache(maxsize=128)
 def _load(kernel: Kernel) -> EmulatedKernel:
-    return EmulatedKernel(kernel.ptx, kernel.entry, kernel.sources)
+    return EmulatedKernel(kernel.ptx, kernel.entry, kernel.sources, _variables_of(kernel.module))
+
+
+@lru_cache(maxsize=128)
+def _variables_of(module: Hashable) -> Variables:
+    return {}
 
 
 def emulate(
@@ -56,7 +98,7 @@ def emulate(
 ) -> Counts:
     """Run a kernel of any CUDA source on the CPU, and return its memory traffic.
 
-    The NumPy arrays in `args` change in place. A fault, such as a race or an access out of bounds, raises a
+    The NumPy arrays in `args` change in place. A fault, such as a race or an undefined value, raises a
     KernelError that names the line and the thread.
     """
     if not isinstance(source, str) or not isinstance(kernel_name, str):

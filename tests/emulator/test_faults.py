@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpt2lab._errors import KernelError
+from gpt2lab._errors import KernelError, NotEmulatedError, TooLargeError
 from gpt2lab.emulator._faults import KernelFaultError
 from gpt2lab.emulator._kernel import EmulatedKernel
 
@@ -20,9 +20,9 @@ KERNEL(int* y, const int* x, int n) {
 
 @pytest.fixture
 def run(launch):
-    """Runs statements, each on its own line, in two blocks of 64 threads. x counts from 0 to 127, and n is 1."""
+    """Runs statements, each on its own line, in a block of 64 threads. x counts from 0 to 127, and n is 1."""
 
-    def run(*statements, grid=2, **options):
+    def run(*statements, grid=1, **options):
         x, y = np.arange(128, dtype=np.int32), np.zeros(128, np.int32)
         x.flags.writeable = False
         launch(PRELUDE + "\n".join(statements) + "\n}", grid, 64, y, x, np.int32(1), **options)
@@ -52,7 +52,6 @@ FAULTS = {
     "two writers": ("shared-memory race", None, "writes", ["!a[t / 2] = t;", "__syncthreads();", "y[t] = a[t];"]),
     "within a warp": ("shared-memory race", None, "__syncwarp", ["a[t] = x[t];", "!y[t] = a[t ^ 1];"]),
     "across warps": ("shared-memory race", None, "array a", ["a[t] = x[t];", "__syncwarp();", "!y[t] = a[t ^ 32];"]),
-    "in one block alone": ("shared-memory race", None, "block (1,", ["a[t] = x[t];", "!y[t] = a[t ^ blockIdx.x];"]),
     "with an atomic": ("shared-memory race", None, "array a", [FILL, "atomicAdd(a, 1);", "!y[t] = a[n - 1];"]),
     "half a word": ("shared-memory race", None, "array a", ["((short*)a)[t] = x[t];", "!y[t] = a[t / 2];"]),
     "no wait": (
@@ -144,12 +143,17 @@ def test_a_sound_kernel_passes(run, name):
     np.testing.assert_array_equal(run(*statements)[:64], expected)
 
 
+def test_a_race_in_one_block_alone_names_that_block(run):
+    with pytest.raises(KernelFaultError, match=r"Shared-memory race .* block \(1, 0, 0\)"):
+        run("a[t] = x[t];", "y[blockIdx.x * 64 + t] = a[t ^ blockIdx.x];", grid=2)
+
+
 def test_race_detection_can_be_turned_off(run):
     np.testing.assert_array_equal(run("a[t] = x[t]; y[t] = a[63 - t];", races=False)[:64], 63 - THREADS)
 
 
 def test_printf(run, capsys):
-    run(r'if (t < 2) printf("%s %d: %5.2f %lld%%\n", "thread", t, x[t] / 4.0f, -1ll << 40);', 'printf("");', grid=1)
+    run(r'if (t < 2) printf("%s %d: %5.2f %lld%%\n", "thread", t, x[t] / 4.0f, -1ll << 40);', 'printf("");')
     assert capsys.readouterr().out == f"thread 0:  0.00 {-1 << 40}%\nthread 1:  0.25 {-1 << 40}%\n"
 
 
@@ -164,9 +168,15 @@ def test_a_fault_in_a_helper_names_its_caller_too(launch):
         launch(source, 1, 1, np.zeros(1, np.float32))
 
 
-def test_an_oversized_launch_is_given_up(run):
-    with pytest.raises(KernelError, match="too large to emulate: its 2,000,000,000 blocks"):
-        run("y[t] = x[t];", grid=2_000_000_000, patience=0.3)
+def test_an_oversized_launch_is_given_up_and_is_no_fault(run):
+    with pytest.raises(TooLargeError, match="too large to emulate: its 2,000,000,000 blocks"):
+        run("if (x[t] < 0) y[t] = 1;", grid=2_000_000_000, patience=0.3)
+
+
+def test_a_loop_that_keeps_reaching_new_addresses_is_too_large_and_not_endless(launch):
+    source = "KERNEL(int* y, const int* x, int n) { int sum = 0; for (int i = 0; i < n; ++i) sum += x[i]; *y = sum; }"
+    with pytest.raises(TooLargeError, match="still at work"):
+        launch(source, 1, 1, np.zeros(1, np.int32), np.zeros(2**24, np.int32), np.int32(2**24), patience=0.05)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +192,7 @@ def test_an_oversized_launch_is_given_up(run):
     ],
 )
 def test_what_is_not_supported_is_refused_before_anything_runs(build, source, message):
-    with pytest.raises(KernelError, match=message):
+    with pytest.raises(NotEmulatedError, match=message):
         build(source)
 
 

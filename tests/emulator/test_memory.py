@@ -129,7 +129,7 @@ def test_an_address_keeps_its_offset_into_the_owning_array(launch):
     assert out.tolist() == [0, 320 % 256]
 
 
-def test_unwritten_shared_memory_reads_as_nan(launch):
+def test_where_nothing_looks_for_it_unwritten_shared_memory_reads_as_nan(launch):
     out = np.zeros(2, np.float32)
     source = """KERNEL(float* out) {
       __shared__ float tile[2];
@@ -137,7 +137,7 @@ def test_unwritten_shared_memory_reads_as_nan(launch):
       __syncthreads();
       out[threadIdx.x] = tile[threadIdx.x];
     }"""
-    launch(source, 1, 2, out)
+    launch(source, 1, 2, out, races=False)
     np.testing.assert_array_equal(out, [1, np.nan])
 
 

@@ -74,7 +74,7 @@ def test_shared_loads(launch, kind, index, wavefronts, conflicts):
       int t = threadIdx.x;
       y[t] = tile[{index}];
     }}"""
-    counts = launch(source, 1, 32, floats(), shared_bytes=8192)
+    counts = launch(source, 1, 32, floats(), shared_bytes=8192, races=False)
     assert (counts.shared_load_wavefronts, counts.bank_conflicts) == (wavefronts, conflicts)
 
 
@@ -99,7 +99,7 @@ def test_neighbouring_shared_loads_merge_where_their_alignment_is_known(launch, 
       float* row = tile + (t & ~3);
       {statement}
     }}"""
-    accesses = launch(source, 1, 32, floats(), trace=Trace()).accesses
+    accesses = launch(source, 1, 32, floats(), trace=Trace(), races=False).accesses
     assert [each.width for each in accesses if (each.space, each.kind) == ("shared", "load")] == widths
 
 
@@ -129,7 +129,7 @@ def test_ldmatrix_takes_a_wavefront_a_tile_unless_its_rows_share_banks(launch, r
                    : "r"(unsigned(__cvta_generic_to_shared(tile + threadIdx.x * row_bytes))));
       y[threadIdx.x] = d;
     }"""
-    counts = launch(source, 1, 32, floats(), np.int32(row_bytes), shared_bytes=8192)
+    counts = launch(source, 1, 32, floats(), np.int32(row_bytes), shared_bytes=8192, races=False)
     assert (counts.shared_load_wavefronts, counts.bank_conflicts) == (wavefronts, wavefronts - 4)
 
 

@@ -49,9 +49,7 @@ def barriers():
         if not why_not_on(variant, Emulator()):
             for found in re.finditer(r"__syncthreads\(\);", variant.source):
                 line = variant.source.count("\n", 0, found.start()) + 1
-                # One after a fence orders writes to global memory, where the emulator does not look for races.
-                if "__threadfence" not in variant.source.splitlines()[line - 2]:
-                    yield pytest.param(variant, found.span(), id=f"{variant.op}/{variant.name}:{line}")
+                yield pytest.param(variant, found.span(), id=f"{variant.op}/{variant.name}:{line}")
 
 
 @pytest.mark.parametrize(("variant", "span"), list(barriers()))

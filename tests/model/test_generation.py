@@ -36,7 +36,7 @@ def saying(writer, monkeypatch):
             def __init__(self, *_):
                 self.left = iter([*tokens, *[END] * 9])
 
-            def advance(self, steps):
+            def advance(self, steps, finished):
                 return [[next(self.left) for _ in range(steps)]]
 
         monkeypatch.setitem(_decoders.DECODER_CLASSES, "cached", Scripted)
