@@ -11,6 +11,7 @@ from gpt2lab._errors import LabError
 from gpt2lab._paths import DATA
 from gpt2lab._user_files import user_folder
 from gpt2lab.measure._recording import NotRecordedError, Recording, read_recording
+from gpt2lab.measure._recording_file import hashes
 from gpt2lab.measure._trial import shipped
 from gpt2lab.ops._variant import Variant
 
@@ -94,14 +95,15 @@ def _read(path: Path) -> Recording:
         status = path.stat()
     except OSError as error:
         raise LabError(f"Cannot read the recording {path}: {error.strerror}. Check its name.") from None
-    result = _read_once(path.absolute(), status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+    on_disk = status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+    result = _read_once(path.absolute(), on_disk, tuple(hashes().items()))  # what is stale follows the kernels
     if isinstance(result, str):
         raise LabError(result)
     return result
 
 
 @lru_cache(maxsize=64)
-def _read_once(path: Path, *_version_on_disk: int) -> Recording | str:
+def _read_once(path: Path, *_versions: object) -> Recording | str:
     """The recording, or why the file is none: every figure that is looked up goes through all the files."""
     try:
         return read_recording(path)

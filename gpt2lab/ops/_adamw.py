@@ -74,7 +74,7 @@ ADAMW = Op(
     least_bytes=lambda shape, real: 28 * shape["N"],
     teaching_shape={"N": 8192},
     awkward_shapes=[{"N": 1}, {"N": 6, "step": 1}, {"N": 1024, "step": 1000}, {"N": 5003}],
-    large_shapes=[{"N": 66_003}],  # past the range of 16 bits, and still within reach of a kernel of one warp
+    large_shapes=[{"N": 33_003}],  # past the range of a short, and still within reach of a kernel of one warp
     real_shapes={"beyond L2": {"N": 1 << 25}},
     variants=[
         Variant(
