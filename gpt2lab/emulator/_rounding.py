@@ -28,6 +28,7 @@ def fused_multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarra
     product_error = (a_high * b_high - product) + a_high * b_low + a_low * b_high + a_low * b_low
     total, error = _sum_and_error(product, c)
     rest = _to_odd(*_sum_and_error(error, product_error))
+    total = np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, total)  # the product only seems to overflow
     return np.where(np.abs(rest) > 0, total + rest, total)  # past a double's range, the rest is NaN
 
 

@@ -53,7 +53,9 @@ class GuardedProgram(Program):
         if not (self._scratch or self._zeroed or self._has_device_variables()):
             return first
 
-        dirty, problem = self._dirty_scratch(), self._problem.with_other_values()
+        # A library's call may have converted an input once and for all, as cuBLAS's does with the bias.
+        is_library = any(step.launch is None for step in self.steps)
+        dirty, problem = self._dirty_scratch(), self._problem if is_library else self._problem.with_other_values()
         for name, array in self._arrays.items():
             self.device.write(array, problem.arrays[name])
         try:
