@@ -8,7 +8,7 @@ import sys
 from importlib import metadata
 from importlib.util import find_spec
 
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 
 # The checkout that this package runs from, or None if it was installed as a wheel.
 CHECKOUT = KERNELS.parent if (KERNELS.parent / "pyproject.toml").exists() else None

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._paths import DATA
+from gpt2lab._files import DATA
 from gpt2lab.measure._check import checking_device
 from gpt2lab.measure._recording import read_recording
 from gpt2lab.model._forward import Pass

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Callable
 
 from gpt2lab._errors import LabError
+from gpt2lab._files import cache_folder
 from gpt2lab._install import CUPY_BUILDS, cupy_builds, install_command, uninstall_command, version_of
-from gpt2lab._paths import cache_folder
 from gpt2lab.cli._arguments import Commands, add_command, add_json
 from gpt2lab.cli._output import show, show_json
 from gpt2lab.measure._check import check

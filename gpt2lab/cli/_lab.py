@@ -10,10 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gpt2lab._errors import LabError
+from gpt2lab._files import NOTEBOOKS, create_file, read_json, real_path
 from gpt2lab._install import CHECKOUT, install_command
-from gpt2lab._paths import NOTEBOOKS
-from gpt2lab._text_files import read_json
-from gpt2lab._whole_files import create_file, real_path
 from gpt2lab.cli._arguments import Commands, add_command
 from gpt2lab.cli._output import note
 

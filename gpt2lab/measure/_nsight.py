@@ -1,4 +1,4 @@
-"""Runs cases under Nsight Compute, and reads its counters."""
+"""Runs kernels under Nsight Compute, reads its counters, and turns them into the figures of `Traffic`."""
 
 import csv
 import itertools
@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from gpt2lab._errors import KernelError, LabError
 from gpt2lab.measure._case import Case
@@ -22,6 +23,28 @@ _REFUSED = f"The driver keeps the GPU's counters for administrators ({_REFUSAL})
 _QUOTED_LINES = 8
 _NUMBER = re.compile(r"-?\d+([^\w-]\d+)*(e[-+]\d+)?")
 _FRACTION = re.compile(r"\d(\D)(\d{1,2}|\d{5,})(e|$)")  # a number's last group has three digits, or in places four
+
+_WAVEFRONTS = "smsp__sass_l1tex_data_pipe_lsu_wavefronts_mem_shared_op"
+# The hardware's own counters of bank conflicts also count waits for other users of the L1 cache. The difference of
+# these two is what the addresses alone cause, as in the emulator.
+_ALL_WAVEFRONTS, _IDEAL_WAVEFRONTS = "memory_l1_wavefronts_shared", "memory_l1_wavefronts_shared_ideal"
+_L2_HITS, _L2_MISSES = "lts__t_sectors_lookup_hit.sum", "lts__t_sectors_lookup_miss.sum"
+_OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
+_WARP_CYCLES = "smsp__warps_active.sum"
+_DURATION = "gpu__time_duration.sum"
+_STALLS = {
+    reason: f"smsp__warps_issue_stalled_{reason}.sum"
+    for reason in (
+        "long_scoreboard",
+        "short_scoreboard",
+        "barrier",
+        "lg_throttle",
+        "mio_throttle",
+        "math_pipe_throttle",
+        "wait",
+        "not_selected",
+    )
+}
 
 _refused: set[str] = set()  # asking takes seconds, and the answer holds until the driver is loaded again
 
@@ -74,9 +97,9 @@ def run_ncu(cases: Sequence[Case], options: Sequence[str], sources: Path | None 
         _refused.add(ncu)
         raise NoCountersError(_REFUSED)
     if failure:
-        raise KernelError(f"{failure} {last_words(output)}".strip())
+        raise KernelError(f"{failure} {error_summary(output)}".strip())
     if finished.returncode != 0 or "==ERROR==" in everything:
-        raise NsightError(f"Nsight Compute stopped with status {finished.returncode}: {last_words(everything)}")
+        raise NsightError(f"Nsight Compute stopped with status {finished.returncode}: {error_summary(everything)}")
     return command, output
 
 
@@ -86,7 +109,7 @@ def read_counters(cases: Sequence[Case], metrics: Sequence[str]) -> list[list[Co
     groups = parse_csv(output)
     if len(groups) != len(cases):
         raise NsightError(
-            f"Nsight Compute saw the kernels of {len(groups)} of {len(cases)} cases. {last_words(output)}"
+            f"Nsight Compute saw the kernels of {len(groups)} of {len(cases)} cases. {error_summary(output)}"
         )
     return groups
 
@@ -127,9 +150,53 @@ def _text(file: Path) -> str:
     return file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
 
 
-def last_words(output: str) -> str:
-    """The profiler's errors and warnings, and the end of whatever else was said."""
+def error_summary(output: str) -> str:
+    """The profiler's errors and warnings, and the last lines of any other output."""
     lines = [line.strip() for line in output.splitlines() if line.strip() and not line.startswith(('"', "==PROF=="))]
     own = [line for line in lines if line.startswith("==")]
     others = [line for line in lines if not line.startswith("==")]
     return " ".join(own[:_QUOTED_LINES] + others[-_QUOTED_LINES:])
+
+
+def metrics_for(capability: int) -> list[str]:
+    """The metrics to ask for. They are few, because the profiler runs a kernel again for each handful."""
+    sums = [metric for metrics in _sums(capability).values() for metric in metrics]
+    others = [_ALL_WAVEFRONTS, _IDEAL_WAVEFRONTS, _L2_HITS, _L2_MISSES, _OCCUPANCY, _WARP_CYCLES, _DURATION]
+    return [*sums, *others, *_STALLS.values()]
+
+
+def figures_from(launches: Sequence[Counters], capability: int) -> dict[str, Any]:
+    """Fields of `Traffic`, over all the launches of one case. A figure is left out if a counter of it is missing."""
+
+    def known(*metrics: str) -> bool:
+        return all(metric in launch for launch in launches for metric in metrics)
+
+    def total(*metrics: str) -> float:
+        return sum(launch[metric] for launch in launches for metric in metrics)
+
+    figures: dict[str, Any] = {name: round(total(*parts)) for name, parts in _sums(capability).items() if known(*parts)}
+    figures["launches"] = len(launches)
+    if known(_ALL_WAVEFRONTS, _IDEAL_WAVEFRONTS):
+        figures["bank_conflicts"] = round(total(_ALL_WAVEFRONTS) - total(_IDEAL_WAVEFRONTS))
+    elif figures.get("shared_load_wavefronts") == figures.get("shared_store_wavefronts") == 0:
+        figures["bank_conflicts"] = 0
+    if known(_L2_HITS, _L2_MISSES) and total(_L2_HITS, _L2_MISSES):
+        figures["l2_hit_rate"] = total(_L2_HITS) / total(_L2_HITS, _L2_MISSES)
+    if known(_OCCUPANCY, _DURATION) and total(_DURATION):
+        weighted = sum(launch[_OCCUPANCY] * launch[_DURATION] for launch in launches)
+        figures["occupancy"] = weighted / total(_DURATION) / 100
+    if known(_WARP_CYCLES, *_STALLS.values()) and total(_WARP_CYCLES):
+        figures["stalls"] = {reason: total(metric) / total(_WARP_CYCLES) for reason, metric in _STALLS.items()}
+    return figures
+
+
+def _sums(capability: int) -> dict[str, tuple[str, ...]]:
+    dram = "dram__bytes_op" if capability >= 120 else "dram__bytes"
+    return {
+        "global_load_sectors": ("l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum",),
+        "global_store_sectors": ("l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum",),
+        "shared_load_wavefronts": (f"{_WAVEFRONTS}_ld.sum", f"{_WAVEFRONTS}_ldsm.sum"),
+        "shared_store_wavefronts": (f"{_WAVEFRONTS}_st.sum",),
+        "dram_read_bytes": (f"{dram}_read.sum",),
+        "dram_write_bytes": (f"{dram}_write.sum",),
+    }

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gpt2lab._errors import LabError
-from gpt2lab._whole_files import real_path, write_files
+from gpt2lab._files import real_path, write_files
 from gpt2lab.measure._case import Case, case_for
 from gpt2lab.measure._dry_run import dry_run, target_for
-from gpt2lab.measure._nsight import NoCountersError, last_words, run_ncu
+from gpt2lab.measure._nsight import NoCountersError, error_summary, run_ncu
 from gpt2lab.measure._problem import ShapeLike
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._variant import Variant
@@ -57,7 +57,7 @@ def profile(
         except NoCountersError as error:
             raise NoCountersError(f"{error}, so there is no report. gpt2lab.traffic works without counters.") from None
         if not report.exists():
-            raise LabError(f"Nsight Compute saved no report. {last_words(output)}")
+            raise LabError(f"Nsight Compute saved no report. {error_summary(output)}")
         _save(report, destination)
     return Profile(**case.identity, path=str(destination), command=shlex.join(command), gpu=gpu().description)
 

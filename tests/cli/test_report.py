@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 import gpt2lab
-from gpt2lab._paths import DATA
+from gpt2lab._files import DATA
 from gpt2lab.cli import _report
 from gpt2lab.measure._agreement import agreement
 from gpt2lab.measure._document import Table, code, comma_separated, markdown

@@ -14,8 +14,7 @@ from gpt2lab import KernelError, LabError
 from gpt2lab.cli import _profile as profile_command
 from gpt2lab.measure import _nsight, _profile, _traffic
 from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._counters import figures_from, metrics_for
-from gpt2lab.measure._nsight import NoCountersError, parse_csv
+from gpt2lab.measure._nsight import NoCountersError, figures_from, metrics_for, parse_csv
 from gpt2lab.runtime._target import Target
 
 NAIVE = gpt2lab.variant("matmul", "naive")

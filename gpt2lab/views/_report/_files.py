@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gpt2lab._errors import LabError
-from gpt2lab._whole_files import real_path, write_files
+from gpt2lab._files import real_path, write_files
 from gpt2lab.measure._document import Paragraph, Table, comma_separated, markdown
 from gpt2lab.views._report._chromium import draw, find_chromium, print_to_pdf
 from gpt2lab.views._report._page import Part, Picture, live_page, still_page

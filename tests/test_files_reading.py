@@ -4,7 +4,7 @@ import os
 import pytest
 
 from gpt2lab._errors import LabError
-from gpt2lab._text_files import LARGEST_BYTES, read_json, read_text
+from gpt2lab._files import MAX_TEXT_BYTES, read_json, read_text
 
 TEXT = "Café 猫\n\n🦊 end\n"
 
@@ -34,7 +34,7 @@ def test_plain_utf8_is_unchanged(tmp_path, text):
         (b"\xff\xfe\0\1\0\0", "binary"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("plain".encode("utf-16-le"), "UTF-16"),
-        ("cut".encode("utf-16")[:-1], "not valid UTF-16"),
+        ("cut".encode("utf-16")[:-1], "cut off"),
     ],
 )
 def test_what_is_not_unicode_text_is_refused(tmp_path, content, cause):
@@ -66,7 +66,7 @@ def test_a_pipe_is_read():
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (file := tmp_path / "huge.txt").open("wb") as sparse:
-        sparse.truncate(LARGEST_BYTES + 1)
+        sparse.truncate(MAX_TEXT_BYTES + 1)
     with pytest.raises(LabError, match="1,073,741,824 bytes"):
         read_text(file)
 
@@ -77,3 +77,16 @@ def test_json_must_be_one_whole_object(tmp_path, content):
     file.write_text(content)
     with pytest.raises(LabError, match="JSON"):
         read_json(file)
+
+
+@pytest.mark.parametrize("length", [10, 11_000_000])
+def test_one_legacy_byte_is_refused_wherever_it_lies_and_whatever_the_file_declares(tmp_path, length):
+    (file := tmp_path / "text.txt").write_bytes(b"# coding: latin-1\n" + b"a" * length + b"\xe9 " + b"b" * length)
+    with pytest.raises(LabError, match="legacy encoding"):
+        read_text(file)
+
+
+@pytest.mark.parametrize("text", ["+/v8 looks like the mark of UTF-7", "\x1b$B" * 50, "Ã©¿½" * 500, "\1\2\3"])
+def test_utf8_that_looks_like_something_else_is_still_utf8(tmp_path, text):
+    (file := tmp_path / "text.txt").write_bytes(text.encode())
+    assert read_text(file) == text
