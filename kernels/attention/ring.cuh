@@ -2,20 +2,6 @@
 #pragma once
 #include "common/mbarrier.cuh"
 
-// Where one side has got to. Each lap of the ring is one phase of a slot's barriers.
-template <int SLOTS>
-struct Turn {
-  int slot = 0;
-  int parity = 0;
-
-  __device__ void advance() {
-    if (++slot == SLOTS) {
-      slot = 0;
-      parity ^= 1;
-    }
-  }
-};
-
 template <int SLOTS>
 struct Ring {
   MBarrier full[SLOTS];   // the slot's tiles have landed

@@ -1,6 +1,9 @@
 // A query sees itself, the `window` keys before it, and the first `sinks` keys. It never sees a later key.
 #pragma once
 
+// A softmax's running maximum before it has seen a key. It is finite, so that a difference of two is never NaN.
+constexpr float INITIAL_MAXIMUM = -1e30f;
+
 __device__ inline bool is_visible(int key, int query, int window, int sinks) {
   return key <= query && (key >= query - window || key < sinks);
 }

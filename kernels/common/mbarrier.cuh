@@ -55,6 +55,21 @@ struct MBarrier {
   }
 };
 
+// The slot of a ring buffer whose turn it is, for its producer or a consumer. CUTLASS calls this a PipelineState.
+// Each lap of the ring is one phase of a slot's barriers.
+template <int RING_SLOTS>
+struct Turn {
+  int slot = 0;
+  int parity = 0;
+
+  __device__ void advance() {
+    if (++slot == RING_SLOTS) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+};
+
 // __syncthreads for some of a block's warps: THREADS threads meet at the barrier NUMBER, from 1 to 15.
 template <int NUMBER, int THREADS>
 __device__ inline void sync_some() {

@@ -11,7 +11,6 @@ constexpr int D = HEAD_SIZE;
 constexpr int TEAM = D / 8;
 constexpr int TEAMS = THREADS / TEAM;
 constexpr int WARPS = THREADS / 32;
-constexpr float LOWEST = -1e30f;  // the maximum of no scores. It is finite, so that differences are never NaN
 
 // A softmax over some of the keys: the sums of their weights and weighted values, with weights exp(score - maximum).
 struct Part {
@@ -23,7 +22,7 @@ struct Part {
 // Merges parts in a fixed order, for dimension d. The result is (mixed[d], maximum, sum).
 template <class Parts>
 __device__ inline float3 merge(Parts parts, int count, int d) {
-  float maximum = LOWEST;
+  float maximum = INITIAL_MAXIMUM;
   for (int i = 0; i < count; ++i) {
     maximum = fmaxf(maximum, parts[i].maximum);
   }
@@ -51,7 +50,7 @@ __device__ inline void attend(Part& part, const Head& head, const VisibleKeys& v
   int team = threadIdx.x / TEAM;
   int d = threadIdx.x % TEAM * 8;
   Pack<8, Real> query = load_pack<8>(head.query + d);
-  float maximum = LOWEST;
+  float maximum = INITIAL_MAXIMUM;
   float sum = 0.0f;
   float mixed[8] = {};
 

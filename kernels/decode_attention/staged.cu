@@ -7,7 +7,6 @@
 #include "common/streaming.cuh"
 
 constexpr int D = HEAD_SIZE;
-constexpr float LOWEST = -1e30f;  // the maximum of no scores. It is finite, so that differences are never NaN
 
 struct Tile {
   half keys[KEYS * D];
@@ -45,7 +44,7 @@ __device__ inline void fetch(Tile& tile, const half* keys, const half* values, c
 // A warp's part, in registers. The one query fills the upper eight rows of an operand `a`, so every row of lanes gets
 // every score. They lie just as an operand `b` wants them, which the transposed values then multiply.
 struct Softmax {
-  float maximum = LOWEST;
+  float maximum = INITIAL_MAXIMUM;
   float sum = 0.0f;
   float mixed[D / 16][4] = {};
 
@@ -181,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS < 24 ? 24 / WARPS
   __syncthreads();  // every part is there before they are merged
 
   for (int d = warp * 32 + lane; d < D; d += 32 * WARPS) {
-    float maximum = LOWEST;
+    float maximum = INITIAL_MAXIMUM;
 #pragma unroll
     for (const Part& part : parts) {
       maximum = fmaxf(maximum, part.maximum);

@@ -8,8 +8,8 @@ struct CacheTile {
   half* keys;
   half* values;
   int head;
-  int number;  // among its head's tiles
-  int count;   // of its keys from earlier tokens
+  int number;  // the tile's index within its head
+  int count;   // how many of its keys are from earlier tokens
 };
 
 struct Cache {

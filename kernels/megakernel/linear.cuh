@@ -1,36 +1,36 @@
-// y = W x + bias, for this block's rows of W. The workers split the sum over K, so each waits only for its own inputs.
-// While those are on their way, the weights move from the ring into registers. When they arrive, all that is left to
-// do is a few mma instructions, one barrier, and the sender's sum over the workers.
+// y = W x + bias, for this block's rows of W. The consumer warps split the sum over K, so each waits only for its own
+// inputs. While those are on their way, the weights move from the ring into registers. When they arrive, all that is
+// left to do is a few mma instructions, one barrier, and the epilogue warp's sum over the consumers.
 #pragma once
-#include "megakernel/crew.cuh"
+#include "megakernel/state.cuh"
 
-// Of every line, a worker owns CHUNKS adjacent chunks of 32 columns. Its lanes fetch those inputs in packs of four.
-constexpr int CHUNKS = parts_of(C, 32 * WORKERS);
-constexpr int LINE_PACKS = parts_of(8 * CHUNKS, 32);
+// A consumer owns CHUNKS adjacent chunks of 32 columns in every segment. Its lanes fetch those inputs in packs of four.
+constexpr int CHUNKS = ceil_div(C, 32 * CONSUMERS);
+constexpr int SEGMENT_PACKS = ceil_div(8 * CHUNKS, 32);
 
-// The inputs that one lane fetches. The sender's lanes have none.
+// The inputs that one lane fetches. The epilogue warp's lanes have none.
 template <int K>
 struct Inputs {
-  static constexpr int PACKS = K / C * LINE_PACKS;
+  static constexpr int PACKS = K / C * SEGMENT_PACKS;
   Pack<4, float> values[PACKS];
-  int columns[PACKS];  // of each pack's first value, or NOWHERE
+  int columns[PACKS];  // of each pack's first value, or NO_INDEX
 
   __device__ Inputs() {
 #pragma unroll
     for (int p = 0; p < PACKS; ++p) {
-      int pack = p % LINE_PACKS * 32 + lane();
+      int pack = p % SEGMENT_PACKS * 32 + lane();
       int column = 32 * CHUNKS * warp() + 4 * pack;
-      columns[p] = pack < 8 * CHUNKS && column < C ? p / LINE_PACKS * C + column : NOWHERE;
+      columns[p] = pack < 8 * CHUNKS && column < C ? p / SEGMENT_PACKS * C + column : NO_INDEX;
     }
   }
 
   // Of 8 adjacent inputs, the pairs go to shared memory in the order 0, 2, 1, 3, as `Operands` wants them.
-  __device__ void share_with_warp(half (&shared)[MOST_LINES][INPUT_LINE]) const {
+  __device__ void share_with_warp(half (&shared)[MAX_SEGMENTS][INPUT_STRIDE]) const {
 #pragma unroll
     for (int p = 0; p < PACKS; ++p) {
-      if (columns[p] != NOWHERE) {
-        int line = p / LINE_PACKS;
-        unsigned* pairs = reinterpret_cast<unsigned*>(&shared[line][columns[p] - line * C]) - lane() % 2;
+      if (columns[p] != NO_INDEX) {
+        int segment = p / SEGMENT_PACKS;
+        unsigned* pairs = reinterpret_cast<unsigned*>(&shared[segment][columns[p] - segment * C]) - lane() % 2;
         pairs[0] = pack_halves(values[p].at[0], values[p].at[1]);
         pairs[2] = pack_halves(values[p].at[2], values[p].at[3]);
       }
@@ -41,50 +41,50 @@ struct Inputs {
 
 // The simplest source of inputs. The others are in layernorm.cuh and attention.cuh.
 template <int K>
-__device__ inline auto received(const Mailbox<K>& mailbox, Crew& crew) {
+__device__ inline auto received(const Mailbox<K>& mailbox, WarpState& state) {
   return [&](Inputs<K>& inputs) {
-    crew.wait_for_mail_time();
-    mailbox.receive(inputs.values, inputs.columns, crew.patience);
+    state.wait_before_polling();
+    mailbox.receive(inputs.values, inputs.columns, state.spin);
   };
 }
 
-// Of each of its worker's chunks, a lane loads a part from `line`, or zeros past the line's end.
+// A lane loads its part of each of its warp's chunks from `segment`, or zeros past the segment's end.
 template <class Part>
-__device__ inline void load_chunks(Part (&chunks)[CHUNKS], const half* line) {
+__device__ inline void load_chunks(Part (&chunks)[CHUNKS], const half* segment) {
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     int column = 32 * (CHUNKS * warp() + chunk) + lane() % 4 * 8;
-    bool exists = 32 * CHUNKS * WORKERS == C || column < C;
-    chunks[chunk] = exists ? *reinterpret_cast<const Part*>(line + column) : Part{};
+    bool exists = 32 * CHUNKS * CONSUMERS == C || column < C;
+    chunks[chunk] = exists ? *reinterpret_cast<const Part*>(segment + column) : Part{};
   }
 }
 
-// A worker's part of a tile, in registers. Four adjacent lanes share a line. Neighbouring fours take theirs from
+// A consumer's part of a tile, in registers. Four adjacent lanes share a segment. Neighbouring groups of four read
 // different halves of the slot, which lie in different banks.
 struct Tile {
   uint4 chunks[CHUNKS];
 
-  __device__ static int line() {
+  __device__ static int segment() {
     return lane() / 4 % 2 * 4 + lane() / 8;
   }
 
   __device__ void read(const half* slot) {
-    load_chunks(chunks, slot + line() / 4 * SLOT_HALF + line() % 4 * C);
+    load_chunks(chunks, slot + segment() / 4 * SLOT_HALF + segment() % 4 * C);
   }
 };
 
 // The inputs, as mma's second operand. mma multiplies 16 rows of 16 weights by 8 columns of inputs.
-// A chunk is 8 lines of 32 weights, so a lane's pairs 1 and 3 pose as a row 8 further down, with a column of their own.
-// That leaves room for four lines of inputs at once, which is just what the MLP's second matrix needs.
-template <int LINES>
+// A chunk is 8 segments of 32 weights, so a lane's pairs 1 and 3 are treated as a row 8 further down, with a column of
+// their own. That leaves room for four segments of inputs at once, which is what the MLP's second matrix needs.
+template <int SEGMENTS>
 struct Operands {
   uint2 chunks[CHUNKS];
 
-  __device__ Operands(const half (&shared)[MOST_LINES][INPUT_LINE]) {
-    load_chunks(chunks, &shared[lane() / 8 % LINES][lane() / 4 % 2 * 4]);
+  __device__ Operands(const half (&shared)[MAX_SEGMENTS][INPUT_STRIDE]) {
+    load_chunks(chunks, &shared[lane() / 8 % SEGMENTS][lane() / 4 % 2 * 4]);
   }
 
-  // Lane 4 i + j gets its line of weights times line j of the inputs, and keeps the sum if those belong together.
+  // Lane 4 i + j gets its segment of weights times segment j of the inputs, and keeps the sum if those belong together.
   __device__ void multiply(float* sums, const Tile& tile) const {
     float sum = -0.0f;
 #pragma unroll
@@ -94,17 +94,17 @@ struct Operands {
       mma(results, {weights.x, weights.y, weights.z, weights.w}, chunks[chunk].x, chunks[chunk].y);
       sum += results[0] + results[3];
     }
-    if (lane() % 4 == Tile::line() % LINES) {
-      sums[Tile::line()] = sum;
+    if (lane() % 4 == Tile::segment() % SEGMENTS) {
+      sums[Tile::segment()] = sum;
     }
   }
 };
 
-// The workers' side, once the inputs are there. The first EARLY tiles are in registers, and the rest still to come.
-template <int LINES, int TILES, int EARLY>
-__device__ inline void multiply_tiles(const Tile* early, Crew& crew) {
-  Operands<LINES> inputs(crew.shared.inputs);
-  float* sums = crew.next_board().sums[warp()];
+// The consumers run this once the inputs are there. The first EARLY tiles are already in registers.
+template <int SEGMENTS, int TILES, int EARLY>
+__device__ inline void multiply_tiles(const Tile* early, WarpState& state) {
+  Operands<SEGMENTS> inputs(state.shared.inputs);
+  float* sums = state.next_scratch().sums[warp()];
 #pragma unroll
   for (int tile = 0; tile < EARLY; ++tile) {
     inputs.multiply(sums + 8 * tile, early[tile]);
@@ -112,34 +112,34 @@ __device__ inline void multiply_tiles(const Tile* early, Crew& crew) {
 #pragma unroll 1
   for (int tile = EARLY; tile < TILES; ++tile) {
     if (tile > 0 && tile % BAND_TILES == 0) {
-      sync_crew();  // the band's sums are all there before the sender adds them up
-      sums = crew.next_board().sums[warp()];
+      sync_with_epilogue();  // the band's sums are all there before the epilogue warp adds them up
+      sums = state.next_scratch().sums[warp()];
     }
     Tile late;
-    crew.ring.take<1>([&](int, const half* slot) { late.read(slot); }, crew.patience);
+    state.ring.take<1>([&](int, const half* slot) { late.read(slot); }, state.spin);
     inputs.multiply(sums + 8 * (tile % BAND_TILES), late);
   }
-  sync_crew();  // and so are the last band's
+  sync_with_epilogue();  // the last band's sums are all there before they are added up
 }
 
-// The sender's side. A lane finishes one row of each band.
-template <int LINES, int TILES, class Bias, class Finish>
-__device__ inline void finish_rows(int count, float first_bias, Bias bias_of, Finish finish, Crew& crew) {
-  constexpr int BAND_ROWS = 8 * BAND_TILES / LINES;
+// The epilogue warp runs this. A lane finishes one row of each band.
+template <int SEGMENTS, int TILES, class Bias, class Finish>
+__device__ inline void finish_rows(int count, float first_bias, Bias bias_of, Finish finish, WarpState& state) {
+  constexpr int BAND_ROWS = 8 * BAND_TILES / SEGMENTS;
 #pragma unroll 1
-  for (int band = 0; band < parts_of(TILES, BAND_TILES); ++band) {
+  for (int band = 0; band < ceil_div(TILES, BAND_TILES); ++band) {
     int row = band * BAND_ROWS + lane();
     float sum = band == 0 ? first_bias : bias_of(row);
-    auto& sums = crew.next_board().sums;
-    sync_crew();  // every worker's sums are there before they are added up
+    auto& sums = state.next_scratch().sums;
+    sync_with_epilogue();  // every consumer's sums are there before they are added up
     if (lane() < BAND_ROWS && row < count) {
 #pragma unroll
-      for (int worker = 0; worker < WORKERS; ++worker) {
-        float of_worker = -0.0f;
-        for (float part : load_pack<LINES>(&sums[worker][LINES * lane()]).at) {
-          of_worker += part;
+      for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+        float of_consumer = -0.0f;
+        for (float part : load_pack<SEGMENTS>(&sums[consumer][SEGMENTS * lane()]).at) {
+          of_consumer += part;
         }
-        sum += of_worker;
+        sum += of_consumer;
       }
       finish(row, sum);
     }
@@ -148,37 +148,37 @@ __device__ inline void finish_rows(int count, float first_bias, Bias bias_of, Fi
 
 // `fetch` fills a lane's Inputs. `finish` is given each row's number, its number within the block, and its result.
 template <int N, int K, class Fetch, class Finish>
-__device__ inline void product(const float* bias, Fetch fetch, Finish finish, Crew& crew) {
+__device__ inline void product(const float* bias, Fetch fetch, Finish finish, WarpState& state) {
   constexpr int TILES = tiles_of<N, K>;
   constexpr int EARLY = smaller(smaller(TILES, BAND_TILES), smaller(EARLY_CHUNKS / CHUNKS, SLOTS));
-  Share<N> share;
-  auto bias_of = [&](int row) { return bias && row < share.count ? bias[share.first + row] : 0.0f; };
+  OwnRows<N> rows;
+  auto bias_of = [&](int row) { return bias && row < rows.count ? bias[rows.first + row] : 0.0f; };
 
   Tile early[larger(EARLY, 1)];
   float first_bias = 0.0f;
-  if (crew.is_sender) {
+  if (state.is_epilogue) {
     first_bias = bias_of(lane());
   } else if constexpr (EARLY > 0) {
-    crew.ring.take<EARLY>([&](int tile, const half* slot) { early[tile].read(slot); }, crew.patience);
+    state.ring.take<EARLY>([&](int tile, const half* slot) { early[tile].read(slot); }, state.spin);
   }
-  crew.stopwatch.note(WEIGHTS_HERE);
+  state.stopwatch.record(WEIGHTS_READY);
 
   Inputs<K> inputs;
   fetch(inputs);
-  crew.stopwatch.note(INPUTS_HERE);
+  state.stopwatch.record(INPUTS_READY);
 
-  if (crew.is_sender) {
-    auto finish_row = [&](int row, float y) { finish(share.first + row, row, y); };
-    finish_rows<K / C, TILES>(share.count, first_bias, bias_of, finish_row, crew);
+  if (state.is_epilogue) {
+    auto finish_row = [&](int row, float y) { finish(rows.first + row, row, y); };
+    finish_rows<K / C, TILES>(rows.count, first_bias, bias_of, finish_row, state);
   } else {
-    inputs.share_with_warp(crew.shared.inputs);
-    multiply_tiles<K / C, TILES, EARLY>(early, crew);
+    inputs.share_with_warp(state.shared.inputs);
+    multiply_tiles<K / C, TILES, EARLY>(early, state);
   }
-  crew.expect_mail_in(PAUSE);
-  crew.stopwatch.note(OUTPUTS_SENT);
+  state.delay_next_poll(PAUSE);
+  state.stopwatch.record(OUTPUTS_SENT);
 }
 
 template <int N, int K, class Fetch, class Finish>
-__device__ inline void linear(const Linear<N, K>& weights, Fetch fetch, Finish finish, Crew& crew) {
-  product<N, K>(weights.bias, fetch, finish, crew);
+__device__ inline void linear(const Linear<N, K>& weights, Fetch fetch, Finish finish, WarpState& state) {
+  product<N, K>(weights.bias, fetch, finish, state);
 }

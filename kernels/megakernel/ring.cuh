@@ -1,15 +1,15 @@
-// A ring of slots in shared memory. The loader fills them, and the workers empty them in the same order.
-// No weight depends on any activation, so the loader runs as far ahead as the ring allows: across stages, layers and
-// tokens. Memory stays busy while the workers wait for each other.
+// A ring buffer in shared memory. The producer warp fills its slots, and the consumer warps empty them in the same
+// order. No weight depends on any activation, so the producer runs as far ahead as the ring allows: across stages,
+// layers and tokens. Memory stays busy while the blocks wait for each other.
 #pragma once
-#include "common/copy.cuh"
 #include "common/mbarrier.cuh"
-#include "megakernel/patience.cuh"
+#include "common/streaming.cuh"
 #include "megakernel/shape.cuh"
+#include "megakernel/spin.cuh"
 
 // A slot holds a tile of weights, or the keys or the values of one head at KEYS positions.
-constexpr int SLOT_HALF = 4 * C + 32;  // a tile's last four lines start here, which puts them in other banks
-constexpr int SLOT_LENGTH = larger(2 * SLOT_HALF, D* KEYS);
+constexpr int SLOT_HALF = 4 * C + 32;  // a tile's last four segments start here, which puts them in other banks
+constexpr int SLOT_LENGTH = larger(2 * SLOT_HALF, (D * KEYS));
 
 struct Slots {
   alignas(128) half data[SLOTS][SLOT_LENGTH];
@@ -19,38 +19,25 @@ struct Slots {
   __device__ void init() {
     for (int slot = 0; slot < SLOTS; ++slot) {
       full[slot].init(BULK ? 1 : 32);
-      empty[slot].init(WORKERS);
-    }
-  }
-};
-
-// A place in the ring. Each barrier goes through one phase a lap.
-struct Cursor {
-  int slot = 0;
-  int parity = 0;
-
-  __device__ void advance() {
-    if (++slot == SLOTS) {
-      slot = 0;
-      parity ^= 1;
+      empty[slot].init(CONSUMERS);
     }
   }
 };
 
 struct RingReader {
   Slots& slots;
-  Cursor next;
+  Turn<SLOTS> next;
 
   // Waits for the next COUNT slots, and calls `read` with the number and the data of each. Then they are free again.
   template <int COUNT, class Read>
-  __device__ void take(Read read, Patience& patience) {
-    Cursor taken[COUNT];
+  __device__ void take(Read read, SpinLimit& spin) {
+    Turn<SLOTS> taken[COUNT];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       taken[i] = next;
       next.advance();
     }
-    patience.wait_until([&] {
+    spin.wait_until([&] {
       bool full = true;
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) {
@@ -73,18 +60,17 @@ struct RingReader {
 };
 
 #if BULK
-// Hopper's copy engine moves kilobytes for one instruction, and counts the bytes at the barrier. `stays` is whether
-// they should stay in L2, or make way for others as soon as they are read.
-__device__ inline void start_copies(half* target, const half* source, int count, MBarrier& full, bool stays) {
-  unsigned long long passing;
-  unsigned long long staying;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(passing));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(staying));
+// Hopper's TMA moves kilobytes for one instruction, and counts the bytes at the barrier. Unless `keep_in_l2` is set,
+// they are the first that L2 evicts.
+__device__ inline void start_copies(half* target, const half* source, int count, MBarrier& full, bool keep_in_l2) {
+  unsigned long long drop_first = evict_first();
+  unsigned long long keep;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
   if (lane() == 0 && count > 0) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
-        "l"(source), "r"(2 * count), "r"(shared_address(&full)), "l"(stays ? staying : passing)
+        "l"(source), "r"(2 * count), "r"(shared_address(&full)), "l"(keep_in_l2 ? keep : drop_first)
         : "memory");
   }
 }
@@ -95,7 +81,7 @@ __device__ inline void arrive_with(MBarrier& full, int count) {
   }
 }
 #else
-// The portable form: the loader's lanes copy 16 bytes at a time.
+// In the portable form, the producer's lanes copy 16 bytes at a time.
 __device__ inline void start_copies(half* target, const half* source, int count, MBarrier&, bool) {
   for (int i = 8 * lane(); i < count; i += 8 * 32) {
     start_copy(target + i, source + i);
@@ -107,38 +93,38 @@ __device__ inline void arrive_with(MBarrier& full, int) {
 }
 #endif
 
-// A flood of copies would queue up in front of the mail, and the mail is what every block waits for. So only about
-// IN_FLIGHT kilobytes are on their way at once, and a loader asks no faster than its share of what DRAM can give.
+// Too many copies would delay the mailboxes' loads and stores, which every block waits for. So only about IN_FLIGHT
+// kilobytes are in flight at once, and a producer asks no faster than its share of DRAM's bandwidth.
 constexpr int SLOTS_IN_FLIGHT = smaller(larger(1024 * IN_FLIGHT / (2 * SLOT_LENGTH), 1), SLOTS);
 
 struct RingWriter {
   Slots& slots;
   int cycles_a_kilobyte;
-  Patience patience;
+  SpinLimit spin;
   bool paced = true;
   Timer timer;
-  int due = 0;  // how many cycles the last slot should take
-  Cursor next;
-  Cursor oldest;
+  int due = 0;  // the cycles that must pass between the last fill and the next
+  Turn<SLOTS> next;
+  Turn<SLOTS> oldest;
   int in_flight = 0;
 
   // Of the `count` halves at `source`, up to `front` go to the start of the next slot, and up to `back` to its middle.
-  __device__ void fill(const half* source, int count, int front, int back, bool stays) {
+  __device__ void fill(const half* source, int count, int front, int back, bool keep_in_l2) {
     front = max(min(front, count), 0);
     back = max(min(back, count - front), 0);
     if (in_flight == SLOTS_IN_FLIGHT) {
-      patience.wait_until([&] { return slots.full[oldest.slot].has_ended(oldest.parity); });
+      spin.wait_until([&] { return slots.full[oldest.slot].has_ended(oldest.parity); });
       oldest.advance();
       --in_flight;
     }
-    patience.wait_until([&] { return slots.empty[next.slot].has_ended(next.parity ^ 1); });
+    spin.wait_until([&] { return slots.empty[next.slot].has_ended(next.parity ^ 1); });
     timer.wait(paced ? due : 0);
     timer.restart();
     due = 2 * (front + back) * cycles_a_kilobyte / 1024;
-    if (!patience.has_run_out()) {
+    if (!spin.has_timed_out()) {
       MBarrier& full = slots.full[next.slot];
-      start_copies(slots.data[next.slot], source, front, full, stays);
-      start_copies(slots.data[next.slot] + SLOT_HALF, source + front, back, full, stays);
+      start_copies(slots.data[next.slot], source, front, full, keep_in_l2);
+      start_copies(slots.data[next.slot] + SLOT_HALF, source + front, back, full, keep_in_l2);
       arrive_with(full, front + back);
     }
     next.advance();

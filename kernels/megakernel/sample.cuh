@@ -1,11 +1,11 @@
-// Choosing the token, with the logits left where they were made: each block has a few hundred, in shared memory.
-// The method is that of sample/threshold.cu. Each of its sums over the vocabulary is a vote here: every block sends
-// two words, and reads those of all the others. So every block learns the token, and nobody has to announce it.
+// Chooses the next token. The logits stay where they were made: each block has a few hundred, in shared memory.
+// The method is that of sample/threshold.cu. Each of its reductions over the vocabulary is an all-reduce here: every
+// block sends two words, and reads those of all the others. So every block learns the token, with no broadcast.
 #pragma once
 #include "common/overflow.cuh"
 #include "common/random.cuh"
 #include "common/reduce.cuh"
-#include "megakernel/crew.cuh"
+#include "megakernel/state.cuh"
 
 struct Sampling {
   int V;                      // the tokens that may be chosen
@@ -15,7 +15,7 @@ struct Sampling {
   unsigned long long seed;
 };
 
-using Vote = Pack<2, unsigned>;  // 30 bits in each word
+using Message = Pack<2, unsigned>;  // a block's partial result, with 30 bits in each word
 
 struct Best {
   float value;
@@ -29,27 +29,27 @@ struct Cut {
   float weight;
 };
 
-// For the workers alone.
+// Only the consumer warps use this.
 class Sampler {
  public:
-  bool has_overflowed = false;  // at any token so far. Every block finds the same
+  bool has_overflowed = false;  // whether any token so far has overflowed. All blocks agree
 
-  __device__ Sampler(Mail& mail, const Sampling& options, Crew& crew)
-      : best_mail{mail.bests}, cut_mail{mail.cuts}, options(options), crew(crew) {
+  __device__ Sampler(Mailboxes& mailboxes, const Sampling& options, WarpState& state)
+      : best_mailbox{mailboxes.bests}, cut_mailbox{mailboxes.cuts}, options(options), state(state) {
   }
 
   __device__ int choose(int position) {
-    Best likeliest = best([](float logit, int) { return nan_as_infinity(logit); });
-    has_overflowed |= !isfinite(likeliest.value);
+    Best top = best([](float logit, int) { return nan_as_infinity(logit); });
+    has_overflowed |= !isfinite(top.value);
     if (options.inverse_temperature == 0.0f || has_overflowed) {
-      return likeliest.token;
+      return top.token;
     }
-    maximum = likeliest.value;
+    maximum = top.value;
     float lowest = options.top_k < options.V || options.top_p < 1.0f ? lowest_kept() : MINUS_INFINITY;
-    auto speed = [&](float logit, int token) {
+    auto score = [&](float logit, int token) {
       return logit >= lowest ? __fdividef(weight(logit), waiting_time(options.seed, position, token)) : 0.0f;
     };
-    return best(speed).token;
+    return best(score).token;
   }
 
  private:
@@ -57,44 +57,44 @@ class Sampler {
     return __expf((logit - maximum) * options.inverse_temperature);
   }
 
-  template <class Ballot>
-  __device__ Ballot* next_ballots() {
+  template <class Element>
+  __device__ Element* next_scratch() {
     turn ^= 1;
-    return reinterpret_cast<Ballot*>(crew.shared.ballots[turn]);
+    return reinterpret_cast<Element*>(state.shared.sampler_scratch[turn]);
   }
 
   // Goes through the block's logits, from row `first` in steps of STEP.
   template <int STEP, class Work>
   __device__ void for_own_tokens(int first, Work work) const {
-    Share<VOCABULARY> share;
+    OwnRows<VOCABULARY> rows;
 #pragma unroll 4
-    for (int row = first; row < min(share.count, options.V - share.first); row += STEP) {
-      work(crew.shared.logits[row], share.first + row);
+    for (int row = first; row < min(rows.count, options.V - rows.first); row += STEP) {
+      work(state.shared.logits[row], rows.first + row);
     }
   }
 
-  // Sends this block's vote on a question. The caller is a whole warp.
-  template <class Votes>
-  __device__ static void cast(const Votes& votes, int question, Vote vote) {
+  // Sends this block's partial result of a reduction. The whole warp calls this.
+  template <class Box>
+  __device__ static void send(const Box& mailbox, int reduction, Message message) {
     if (lane() < 2) {
-      votes.send_bits(2 * (question * BLOCKS + blockIdx.x) + lane(), lane() == 0 ? vote.at[0] : vote.at[1]);
+      mailbox.send_bits(2 * (reduction * BLOCKS + blockIdx.x) + lane(), lane() == 0 ? message.at[0] : message.at[1]);
     }
   }
 
-  // Goes through the blocks' votes on a question, from block `first` in steps of STEP.
-  template <int STEP, class Votes, class Work>
-  __device__ void for_votes(const Votes& votes, int question, int first, Work work) {
-    constexpr int PACKS = parts_of(BLOCKS, STEP);
-    crew.expect_mail_in(PAUSE);
+  // Receives the blocks' partial results of a reduction, from block `first` in steps of STEP.
+  template <int STEP, class Box, class Work>
+  __device__ void for_messages(const Box& mailbox, int reduction, int first, Work work) {
+    constexpr int PACKS = ceil_div(BLOCKS, STEP);
+    state.delay_next_poll(PAUSE);
     int indices[PACKS];
     for (int p = 0; p < PACKS; ++p) {
-      indices[p] = first + p * STEP < BLOCKS ? 2 * (question * BLOCKS + first + p * STEP) : NOWHERE;
+      indices[p] = first + p * STEP < BLOCKS ? 2 * (reduction * BLOCKS + first + p * STEP) : NO_INDEX;
     }
-    Vote all[PACKS];
-    crew.wait_for_mail_time();
-    votes.receive(all, indices, crew.patience);
+    Message all[PACKS];
+    state.wait_before_polling();
+    mailbox.receive(all, indices, state.spin);
     for (int p = 0; p < PACKS; ++p) {
-      if (indices[p] != NOWHERE) {
+      if (indices[p] != NO_INDEX) {
         work(all[p]);
       }
     }
@@ -107,43 +107,45 @@ class Sampler {
   }
 
   __device__ Best best_of_block(Best own) {
-    Best* bests = next_ballots<Best>();
+    Best* bests = next_scratch<Best>();
     own = best_of_warp(own);
     if (lane() == 0) {
       bests[warp()] = own;
     }
-    sync_workers();  // every warp's best is there before they are compared
+    sync_consumers();  // every warp's best is there before they are compared
     Best all = bests[0];
 #pragma unroll
-    for (int other = 1; other < WORKERS; ++other) {
+    for (int other = 1; other < CONSUMERS; ++other) {
       Best each = bests[other];
       all = each.value > all.value || (each.value == all.value && each.token < all.token) ? each : all;
     }
     return all;
   }
 
-  // The value travels whole: the two bits that the epoch takes from it ride with the token.
+  // Finds the best token of all the blocks. The value stays exact: the two bits that the epoch takes from it are sent
+  // in the token's word.
   template <class Value>
   __device__ Best best(Value value_of) {
     Best seen = {MINUS_INFINITY, 0};
     auto consider = [&](float value, unsigned token) { seen = value > seen.value ? Best{value, token} : seen; };
-    for_own_tokens<32 * WORKERS>(threadIdx.x, [&](float logit, int token) { consider(value_of(logit, token), token); });
+    for_own_tokens<32 * CONSUMERS>(threadIdx.x,
+                                   [&](float logit, int token) { consider(value_of(logit, token), token); });
     Best own = best_of_block(seen);
-    best_mail.next_turn();
+    best_mailbox.next_epoch();
     if (warp() == 0) {
       unsigned bits = __float_as_uint(own.value);
-      cast(best_mail, 0, {bits, own.token << 4 | bits % 4 << 2});
+      send(best_mailbox, 0, {bits, own.token << 4 | bits % 4 << 2});
     }
 
     seen = {MINUS_INFINITY, 0};
-    for_votes<32 * WORKERS>(best_mail, 0, threadIdx.x, [&](Vote vote) {
-      consider(__uint_as_float(vote.at[0] | vote.at[1] / 4 % 4), vote.at[1] >> 4);
+    for_messages<32 * CONSUMERS>(best_mailbox, 0, threadIdx.x, [&](Message message) {
+      consider(__uint_as_float(message.at[0] | message.at[1] / 4 % 4), message.at[1] >> 4);
     });
     Best all = best_of_block(seen);
-    return {all.value, min(all.token, VOCABULARY - 1)};  // once patience has run out, a token could be anything
+    return {all.value, min(all.token, VOCABULARY - 1)};  // after a timeout, a token could be anything
   }
 
-  // Each warp names a logit, and everyone learns all eight cuts.
+  // Each warp proposes a threshold, and every warp gets the cuts at all eight.
   __device__ const Cut* measure(float threshold) {
     int count = 0;
     float sum = 0.0f;
@@ -151,31 +153,31 @@ class Sampler {
       count += logit >= threshold;
       sum += logit >= threshold ? weight(logit) : 0.0f;
     });
-    cut_mail.next_turn();
-    cast(cut_mail, warp(), {unsigned(__reduce_add_sync(ALL_LANES, count)) << 2, __float_as_uint(warp_sum(sum))});
+    cut_mailbox.next_epoch();
+    send(cut_mailbox, warp(), {unsigned(__reduce_add_sync(ALL_LANES, count)) << 2, __float_as_uint(warp_sum(sum))});
 
     count = 0;
     sum = 0.0f;
-    for_votes<32>(cut_mail, warp(), lane(), [&](Vote vote) {
-      count += vote.at[0] >> 2;
-      sum += __uint_as_float(vote.at[1]);
+    for_messages<32>(cut_mailbox, warp(), lane(), [&](Message message) {
+      count += message.at[0] >> 2;
+      sum += __uint_as_float(message.at[1]);
     });
     Cut cut = {threshold, __reduce_add_sync(ALL_LANES, count), warp_sum(sum)};
-    Cut* cuts = next_ballots<Cut>();
+    Cut* cuts = next_scratch<Cut>();
     if (lane() == 0) {
       cuts[warp()] = cut;
     }
-    sync_workers();  // every warp's cut is there before anyone reads it
+    sync_consumers();  // every warp's cut is there before anyone reads it
     return cuts;
   }
 
-  // The highest cut that keeps `goal` tokens, or that much weight. `low` keeps enough, and `high` does not.
-  // A vote cuts the gap into nine, until one token lies in it, or only tokens that tie.
+  // Finds the highest cut that keeps `goal` tokens, or that much weight. `low` keeps enough, and `high` does not.
+  // Each round divides the gap into nine, until one token lies in it, or only tokens that tie.
   __device__ Cut narrow(Cut low, Cut high, bool by_count, float goal) {
     for (int round = 0; round < 64 && low.count - high.count > 1; ++round) {
       float gap = high.logit - low.logit;
-      const Cut* cuts = measure(low.logit + gap * ((warp() + 1.0f) / (WORKERS + 1)));
-      for (int i = 0; i < WORKERS; ++i) {
+      const Cut* cuts = measure(low.logit + gap * ((warp() + 1.0f) / (CONSUMERS + 1)));
+      for (int i = 0; i < CONSUMERS; ++i) {
         if ((by_count ? cuts[i].count : cuts[i].weight) < goal) {
           high = cuts[i];
           break;
@@ -204,10 +206,10 @@ class Sampler {
     return kept.logit;
   }
 
-  BestMail best_mail;
-  CutMail cut_mail;
+  BestMailbox best_mailbox;
+  CutMailbox cut_mailbox;
   Sampling options;
-  Crew& crew;
+  WarpState& state;
   int turn = 0;
   float maximum;
 };

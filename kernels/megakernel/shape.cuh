@@ -6,12 +6,13 @@ constexpr int C = WIDTH;
 constexpr int H = HEADS;
 constexpr int D = C / H;
 
-// A block's warps: eight workers, which multiply; a sender, which adds up their results; and a loader.
-constexpr int WORKERS = 8;
-constexpr int SENDER = WORKERS;
-constexpr int LOADER = WORKERS + 1;
+// A block has eight consumer warps, which multiply; an epilogue warp, which adds up their results and sends them to the
+// other blocks; and a producer warp, which loads the weights.
+constexpr int CONSUMERS = 8;
+constexpr int EPILOGUE_WARP = CONSUMERS;
+constexpr int PRODUCER_WARP = CONSUMERS + 1;
 
-__device__ constexpr int parts_of(int count, int size) {
+__device__ constexpr int ceil_div(int count, int size) {
   return (count + size - 1) / size;
 }
 
@@ -53,19 +54,19 @@ struct alignas(16) Layer {
 };
 static_assert(sizeof(Layer) == LAYER_BYTES, "the host's layers are laid out otherwise");
 
-// This block's rows of a matrix that has N.
+// The rows that this block owns, of a matrix that has N.
 template <int N>
-struct Share {
-  static constexpr int MOST = parts_of(N, BLOCKS);
+struct OwnRows {
+  static constexpr int MAX_COUNT = ceil_div(N, BLOCKS);
   int first = blockIdx.x * N / BLOCKS;
   int count = (blockIdx.x + 1) * N / BLOCKS - first;
 };
 static_assert(BLOCKS <= C, "a block with no rows could fall behind unnoticed");
 
-// A "line" is C adjacent weights: a row of most matrices, and a quarter of a row of the MLP's second. A tile is 8
-// lines. Every block goes through as many tiles as the block with the most rows.
-constexpr int MOST_LINES = HIDDEN / C;
-static_assert(HIDDEN % C == 0 && 4 % MOST_LINES == 0, "a row must be one, two or four lines");
+// A segment is C adjacent weights: a whole row of most matrices, and a quarter of a row of the MLP's second. A tile is
+// 8 segments. Every block goes through as many tiles as the block with the most rows.
+constexpr int MAX_SEGMENTS = HIDDEN / C;
+static_assert(HIDDEN % C == 0 && 4 % MAX_SEGMENTS == 0, "a row must be one, two or four segments");
 
 template <int N, int K>
-constexpr int tiles_of = parts_of(Share<N>::MOST * (K / C), 8);
+constexpr int tiles_of = ceil_div(OwnRows<N>::MAX_COUNT * (K / C), 8);

@@ -1,26 +1,26 @@
-// The loader's schedule: all that this block reads for one token, in the order in which its workers take it.
+// The producer warp's schedule: all that this block reads for one token, in the order in which the consumers use it.
 #pragma once
 #include "megakernel/cache.cuh"
 #include "megakernel/ring.cuh"
 
 template <int N, int K>
 __device__ inline void load_linear(RingWriter& ring, const Linear<N, K>& linear) {
-  Share<N> share;
+  OwnRows<N> rows;
 #pragma unroll 1
   for (int tile = 0; tile < tiles_of<N, K>; ++tile) {
-    ring.fill(linear.weight[share.first] + tile * 8 * C, share.count * K - tile * 8 * C, 4 * C, 4 * C, false);
+    ring.fill(linear.weight[rows.first] + tile * 8 * C, rows.count * K - tile * 8 * C, 4 * C, 4 * C, false);
   }
 }
 
-// HEAD_KEPT of every 8 tiles are asked to stay in L2 until the next token. No mail is under way once the workers have
-// begun on the head, so from then on the loader goes as fast as it can.
+// HEAD_KEPT of every 8 tiles are asked to stay in L2 until the next token. No mailbox is in use once the consumers have
+// begun on the head, so from then on the producer is not paced.
 __device__ inline void load_head(RingWriter& ring, const half* head) {
-  Share<VOCABULARY> share;
+  OwnRows<VOCABULARY> rows;
 #pragma unroll 1
   for (int tile = 0; tile < tiles_of<VOCABULARY, C>; ++tile) {
     ring.paced = tile < SLOTS;
-    bool stays = tile * HEAD_KEPT % 8 < HEAD_KEPT;
-    ring.fill(head + size_t(share.first + 8 * tile) * C, (share.count - 8 * tile) * C, 4 * C, 4 * C, stays);
+    bool keep_in_l2 = tile * HEAD_KEPT % 8 < HEAD_KEPT;
+    ring.fill(head + size_t(rows.first + 8 * tile) * C, (rows.count - 8 * tile) * C, 4 * C, 4 * C, keep_in_l2);
   }
   ring.paced = true;
 }
@@ -40,4 +40,4 @@ __device__ inline void load_for_token(RingWriter& ring, const Layer* layers, con
   load_head(ring, head);
 }
 
-static_assert(SLOTS <= 3 * LAYERS + tiles_of<VOCABULARY, C>, "the loader could read keys that are not written yet");
+static_assert(SLOTS <= 3 * LAYERS + tiles_of<VOCABULARY, C>, "the producer could read keys that are not written yet");
