@@ -29,7 +29,7 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from gpt2lab.views._report._files import check_destination, write_report
+    from gpt2lab.views._report._writer import check_destination, write_report
     from gpt2lab.views._report._sections import report
 
     path = Path(arguments.file)

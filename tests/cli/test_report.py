@@ -13,7 +13,6 @@ import gpt2lab
 from gpt2lab._files import DATA
 from gpt2lab.cli import _report
 from gpt2lab.measure._agreement import agreement
-from gpt2lab.measure._document import Table, code, comma_separated, markdown
 from gpt2lab.measure._evidence import exhibits
 from gpt2lab.measure._record import record
 from tests.measure.fake_gpu import FakeGpu, fake_gpu, folders, recorder
@@ -24,7 +23,8 @@ pytest.importorskip("plotly")
 mistune = pytest.importorskip("mistune")
 BeautifulSoup = pytest.importorskip("bs4").BeautifulSoup
 
-from gpt2lab.views._report import _chromium, _files  # noqa: E402
+from gpt2lab.views._report import _chromium, _writer  # noqa: E402
+from gpt2lab.views._report._document import Table, code, comma_separated, markdown  # noqa: E402
 
 needs_chromium = pytest.mark.skipif(not any(map(shutil.which, _chromium._NAMES)), reason="needs Chromium")
 
@@ -57,8 +57,8 @@ def recording(whole, folders, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_browser_work(monkeypatch):
-    monkeypatch.setattr(_files, "find_chromium", lambda: "chromium")
-    monkeypatch.setattr(_files, "draw", lambda pictures: {picture.name: "<svg/>" for picture in pictures})
+    monkeypatch.setattr(_writer, "find_chromium", lambda: "chromium")
+    monkeypatch.setattr(_writer, "draw", lambda pictures: {picture.name: "<svg/>" for picture in pictures})
 
 
 def odd_names(content):

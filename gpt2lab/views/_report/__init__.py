@@ -1,1 +1,1 @@
-"""The report: `_sections` says what is in it, and `_files` writes that as HTML, PDF or Markdown."""
+"""The report: `_sections` says what is in it, and `_writer` writes that as HTML, PDF or Markdown."""

@@ -12,22 +12,23 @@ from urllib.parse import unquote
 from plotly.offline import get_plotlyjs
 
 from gpt2lab._errors import LabError
-from gpt2lab.views._report._page import WIDTH, Picture, document
+from gpt2lab.views._report._document import Picture, html_page
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 _SECONDS = 180
+_WIDTH = 960  # of a figure, in pixels
 _FLAGS = ("--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking")
 
-# It leaves nothing in the page but each figure's SVG, as a data URL in a paragraph.
+# This script leaves nothing in the page but each figure's SVG, as a data URL in a paragraph.
 _DRAW = """
-(async () => {
+addEventListener("load", async () => {
   const urls = [];
   for (const figure of figures) {
     urls.push(await Plotly.toImage(figure, {format: "svg", width, height: figure.layout.height}));
   }
   document.head.replaceChildren();
   document.body.replaceChildren(...urls.map(url => Object.assign(document.createElement("p"), {textContent: url})));
-})();
+});
 """
 
 
@@ -49,8 +50,7 @@ def draw(pictures: Sequence[Picture]) -> dict[str, str]:
     if not pictures:
         return {}
     figures = ",".join(picture.figure.to_json() for picture in pictures)  # in which Plotly has escaped every "<"
-    script = f"<script>const width = {WIDTH}, figures = [{figures}];{_DRAW}</script>"
-    page = document(f"<script>{get_plotlyjs()}</script>", script)
+    page = html_page([], {}, [get_plotlyjs(), f"const width = {_WIDTH}, figures = [{figures}];{_DRAW}"])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         shown = _open(Path(folder), page, "--dump-dom", f"--virtual-time-budget={1000 * _SECONDS}")
     drawings = re.findall(r"<p>data:image/svg\+xml,([^<]*)</p>", shown)
@@ -69,7 +69,7 @@ def print_to_pdf(page: str) -> bytes:
 
 
 def _open(folder: Path, page: str, *flags: str) -> str:
-    """What Chromium prints. It gets a profile of its own. As root it will not start with its sandbox."""
+    """Open the page in a fresh profile, and return Chromium's output. As root, it starts only without its sandbox."""
     program, file = find_chromium(), folder / "page.html"
     sandbox = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     command = [program, *_FLAGS, *sandbox, f"--user-data-dir={folder / 'profile'}", *flags, file.as_uri()]

@@ -1,22 +1,25 @@
-"""What a report says, in order. Each section turns a recording into parts, which any format can spell."""
+"""What a report says, in order. Each section turns a recording into parts that can be written in any format."""
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 
-from gpt2lab.measure import _evidence, _tables
+from gpt2lab.measure import _evidence
 from gpt2lab.measure._agreement import Agreement
-from gpt2lab.measure._cells import Cells
-from gpt2lab.measure._document import Commands, Heading, Marked, Paragraph, Table, code
+from gpt2lab.measure._check import TOLERANCES
 from gpt2lab.measure._record import RecordReport
 from gpt2lab.measure._recording import NotRecordedError, Recording
-from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._catalogue import OPS, variants
+from gpt2lab.views._ablation_plots import plot_ablation, plot_interactions
+from gpt2lab.views._decode_plots import plot_decode_study
 from gpt2lab.views._ladder import ladder
-from gpt2lab.views._report import _model
-from gpt2lab.views._report._correctness import kernel_checks, model_agreement, sweep_failures
-from gpt2lab.views._report._page import Part, Picture
+from gpt2lab.views._report import _tables
+from gpt2lab.views._report._document import Commands, Heading, Marked, Paragraph, Part, Picture, Table, code
+from gpt2lab.views._report._tables import Cells, number, settings_text, staleness
 from gpt2lab.views._roofline import roofline
 from gpt2lab.views._sweep_plots import sweep_map, sweep_prediction
+from gpt2lab.views._timeline import timeline
+from gpt2lab.views._waterfall import waterfall
 
 
 def report(recording: Recording, measured: RecordReport | None, agreed: Agreement | None) -> list[Part]:
@@ -25,28 +28,28 @@ def report(recording: Recording, measured: RecordReport | None, agreed: Agreemen
         Heading(1, f"GPT-2 on {recording.gpu}"),
         *_origin(recording, measured),
         Heading(2, "Baseline against final"),
-        *_if_recorded(_model.presets(recording), "the whole model's times", "ablation"),
-        *_if_recorded(_model.steps(recording), "the steps between the presets", "ablation"),
+        *_if_recorded(_presets(recording), "the whole model's times", "ablation"),
+        *_if_recorded(_steps(recording), "the steps between the presets", "ablation"),
         Heading(2, "The machine"),
         _machine(recording),
         *_if_recorded(_ceilings(recording), "the card's ceilings", "kernels"),
         Heading(2, "Where the time goes"),
-        *_if_recorded(_model.timelines(recording), "the timelines", "kernels"),
+        *_if_recorded(_timelines(recording), "the timelines", "kernels"),
         Heading(2, "Decode and its floor"),
-        *_if_recorded(_model.decode(recording), "the study of decode", "kernels"),
+        *_if_recorded(_decode(recording), "the study of decode", "kernels"),
         Heading(2, "Each optimization's effect"),
-        *_if_recorded(_model.effects(recording), "the ablation", "ablation"),
+        *_if_recorded(_effects(recording), "the ablation", "ablation"),
         Heading(2, "Interactions"),
-        *_if_recorded(_model.interactions(recording), "the ablation", "ablation"),
+        *_if_recorded(_interactions(recording), "the ablation", "ablation"),
         Heading(2, "The kernels"),
         *_if_recorded(_ladders(recording), "the kernels' times", "kernels"),
         Heading(2, "Evidence"),
         *_if_recorded(_exhibits(recording), "the kernels' times", "kernels"),
         *(_sweeps(recording) or [Heading(2, "Sweeps"), _lacking("sweeps that ran", "sweeps")]),
         Heading(2, "Correctness"),
-        *kernel_checks(recording),
-        *sweep_failures(recording),
-        *model_agreement(agreed),
+        *_kernel_checks(recording),
+        *_sweep_failures(recording),
+        *_model_agreement(agreed),
         *_tables.perplexities(recording),
         Heading(2, "How to reproduce it"),
         *_reproduction(agreed),
@@ -87,6 +90,39 @@ def _origin(recording: Recording, measured: RecordReport | None) -> Iterator[Par
         yield Table("not measured", rows + [{"Entry": "skipped", "Why": reason} for reason in measured.skipped])
 
 
+def _presets(recording: Recording) -> Iterator[Part]:
+    result = recording.ablation
+    before, after = result.baseline, result.fastest
+    yield Paragraph(
+        Marked(
+            f"`fastest` runs prefill {number(after.prefill_speedup)} times as fast as `baseline`, and decode "
+            f"{number(after.decode_speedup)} times. `baseline` is each op's naive kernel in float32, with no fusion "
+            "and no KV cache. `fastest` takes the best of the lab's own kernels that the card can run."
+        )
+    )
+    yield _tables.workloads(result)
+    rows = []
+    for phase, tokens in ("prefill", result.tokens), ("decode", 1):
+        slow, fast = (getattr(each, f"{phase}_microseconds") for each in (before, after))
+        rows.append(
+            {
+                "Workload": phase,
+                "Baseline us": number(slow),
+                "Fastest us": number(fast),
+                "Speedup": number(getattr(after, f"{phase}_speedup")),
+                "Baseline tokens/s": number(slow and 1e6 * tokens / slow),
+                "Fastest tokens/s": number(fast and 1e6 * tokens / fast),
+                **staleness(result),
+            }
+        )
+    yield Table("presets", rows)
+
+
+def _steps(recording: Recording) -> Iterator[Part]:
+    yield Paragraph("Each step between the two keeps those above it, so what it is worth depends on the order.")
+    yield Picture("waterfall", waterfall(recording=recording))
+
+
 def _machine(recording: Recording) -> Table:
     facts = {
         "GPU": recording.gpu,
@@ -101,6 +137,61 @@ def _machine(recording: Recording) -> Table:
 def _ceilings(recording: Recording) -> Iterator[Part]:
     yield Paragraph("Kernels are judged against the measured ceilings. The others assume the card's highest clocks.")
     yield _tables.ceilings(recording.ceilings)
+
+
+def _timelines(recording: Recording) -> Iterator[Part]:
+    if not recording.timelines:
+        raise NotRecordedError
+    for index, (name, result) in enumerate(sorted(recording.timelines.items()), 1):
+        yield Paragraph(f"The timeline of {name}:")
+        yield Picture(f"timeline {index}", timeline(result))
+
+
+def _decode(recording: Recording) -> Iterator[Part]:
+    study = recording.decode_study
+    yield Paragraph(
+        f"At batch 1 a token must read {study.least_bytes / 1e6:,.0f} MB, which sets its floor. The graph does so in "
+        f"{study.launches} kernels, and the megakernel in one. The rest of the time goes to hand-offs between blocks."
+    )
+    for part in "decoders", "handoffs", "forms", "sampling":
+        yield Picture(f"decode {part}", plot_decode_study(study, part))
+    times: dict[str, Mapping[str, float | None]] = {
+        "decoder": study.decoders,
+        "hand-off": study.handoffs,
+        "megakernel with": {form.name: form.microseconds for form in study.forms},
+        "sampling": study.sampling,
+    }
+    rows = [
+        {"Part": part, "Case": name, "us": number(time), **staleness(study)}
+        for part, cases in times.items()
+        for name, time in cases.items()
+    ]
+    yield Table("decode", rows)
+
+
+def _effects(recording: Recording) -> Iterator[Part]:
+    result = recording.ablation
+    yield Paragraph(
+        "What an optimization is worth depends on what else is slow, so each is measured twice. Added alone to the "
+        "baseline, all but the few that touch its slowest kernel seem to do nothing. Taken from the final model, each "
+        "shows what it is worth once the others are in place."
+    )
+    yield Picture("removed", plot_ablation(result))
+    yield from _tables.removed(result)
+    yield from _tables.alone(result)
+    yield Paragraph(
+        "A change can bring others along: a float16 kernel moves the whole model to float16, and a decode kernel "
+        "needs the KV cache. The second column says what each row ran in."
+    )
+
+
+def _interactions(recording: Recording) -> Iterator[Part]:
+    yield Picture("interactions", plot_interactions(recording.ablation))
+    yield from _tables.pairs(recording.ablation)
+    yield Paragraph(
+        "Two optimizations of different kernels have a synergy above 1, because each makes the other's share of the "
+        "time larger. Two that remove the same cost have one below 1: only the first of them can save it."
+    )
 
 
 def _cells(recording: Recording) -> Cells:
@@ -124,7 +215,7 @@ def _ladders(recording: Recording) -> Iterator[Part]:
         yield Heading(3, op.name)
         yield Paragraph(Marked(op.summary))
         yield Table(f"{op.name} ideas", [{"Variant": code(each.name), "Idea": each.idea} for each in op.variants])
-        if len(timed[op.name]) > 2:  # the table says as much of two
+        if len(timed[op.name]) > 2:  # two variants need no plot
             yield Picture(f"{op.name} ladder", ladder(op.name, recording=recording))
         yield from _tables.ladder(op, cells)
 
@@ -143,6 +234,72 @@ def _sweeps(recording: Recording) -> list[Part]:
     largest = max(recording.sweeps, key=lambda sweep: len(sweep.rows))
     pictures = [Picture("sweep", sweep_map(largest)), Picture("prediction", sweep_prediction(largest))]
     return [*tables, Heading(3, "The largest sweep"), *pictures]
+
+
+def _kernel_checks(recording: Recording) -> Iterator[Part]:
+    """A recording holds no verdicts, because a kernel is timed only after it has passed its check."""
+    yield Heading(3, "Each kernel against its reference")
+    yield Paragraph(
+        "A kernel is timed only after it has passed its check on that GPU, at that shape, with those settings. The "
+        "check compares it with a float64 reference, bounds the relative L2 error and every single element, and fails "
+        "on NaN and on writes outside the output. So each recorded time is a passed check, and this table counts them. "
+        "A stale pass is of an earlier version of the kernel."
+    )
+    rows = []
+    for variant in variants():
+        timed = [each for each in recording.benchmarks if (each.op, each.variant) == (variant.op, variant.name)]
+        precisions = [precision for precision in TOLERANCES if any(each.precision == precision for each in timed)]
+        bounds = [f"{TOLERANCES['float16' if variant.tf32 else name]:.0e} in {name}" for name in precisions]
+        rows.append(
+            {
+                "Kernel": code(f"{variant.op}/{variant.name}"),
+                "Verdict": "passed" if timed else "not recorded",
+                "Cases": str(len(timed)),
+                "Relative error at most": "; ".join(bounds),
+                **staleness(*timed),
+            }
+        )
+    yield Table("checks", rows)
+
+
+def _sweep_failures(recording: Recording) -> Iterator[Part]:
+    rows = [
+        {
+            "Kernel": code(f"{sweep.op}/{sweep.variant}"),
+            "Settings": settings_text(row.settings),
+            "Why": row.failure,
+            **staleness(sweep),
+        }
+        for sweep in recording.sweeps
+        for row in sweep.rows
+        if row.failure is not None
+    ]
+    if rows:
+        yield Heading(3, "Settings that failed in a sweep")
+        yield Table("sweep failures", rows)
+
+
+def _model_agreement(agreed: Agreement | None) -> Iterator[Part]:
+    yield Heading(3, Marked("`fastest` against `baseline` on real weights"))
+    if agreed is None:
+        yield Paragraph(Marked("Not compared in this report. On a GPU, `--model gpt2` adds it."))
+        return
+    result = agreed.comparison
+    yield Paragraph(
+        f"Computed for this report with {agreed.model} on {result.gpu or agreed.device}, over {result.scored}. The "
+        f"mean KL divergence of the next token's distribution is {result.mean_kl:.1e} nats, and the likeliest token is "
+        f"the same at {result.top1_agreement:.1%} of positions."
+    )
+    same = len(set(agreed.texts.values())) == 1
+    yield Paragraph(
+        "The greedy continuations are the same."
+        if same
+        else "The greedy continuations differ. Rounding can decide a near tie either way, and all that follows changes."
+    )
+    rows = [
+        {"Preset": code(name), "Prompt": agreed.prompt, "Continuation": text} for name, text in agreed.texts.items()
+    ]
+    yield Table("continuations", rows)
 
 
 def _reproduction(agreed: Agreement | None) -> Iterator[Part]:

@@ -1,22 +1,24 @@
-"""A report's files. Nothing is written until all of them are ready, and nothing is replaced unasked."""
+"""Writes a report's files. Nothing is written until all are ready, and nothing is replaced without --force."""
 
+import base64
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from plotly.offline import get_plotlyjs
+
 from gpt2lab._errors import LabError
 from gpt2lab._files import real_path, write_files
-from gpt2lab.measure._document import Paragraph, Table, comma_separated, markdown
 from gpt2lab.views._report._chromium import draw, find_chromium, print_to_pdf
-from gpt2lab.views._report._page import Part, Picture, live_page, still_page
+from gpt2lab.views._report._document import Paragraph, Part, Picture, Table, comma_separated, html_page, markdown
 
 _ENDINGS = (".html", ".pdf", ".md")
 
 
 def check_destination(path: Path, *, force: bool) -> None:
-    """Raise now what would otherwise show only after the measuring."""
+    """Refuse a destination that cannot be written, before any time is spent measuring."""
     ending = path.suffix.lower()
     if ending not in _ENDINGS:
         raise LabError(f"A report's format comes from its ending, and {path} has none of {', '.join(_ENDINGS)}.")
@@ -37,9 +39,9 @@ def write_report(parts: Sequence[Part], path: Path, *, force: bool) -> list[Path
     pictures = [part for part in parts if isinstance(part, Picture)]
     match path.suffix.lower():
         case ".html":
-            files = {path: live_page(parts).encode()}
+            files = {path: _interactive_page(parts).encode()}
         case ".pdf":
-            files = {path: print_to_pdf(still_page(parts, draw(pictures)))}
+            files = {path: print_to_pdf(_printed_page(parts, draw(pictures)))}
         case _:
             files = _markdown_files(parts, path, draw(pictures))
     check_destination(path, force=force)  # again: minutes may have passed
@@ -48,6 +50,22 @@ def write_report(parts: Sequence[Part], path: Path, *, force: bool) -> list[Path
     except OSError as error:
         raise LabError(f"Cannot write {path}: {error.strerror}. Free some space, or name another file.") from error
     return list(files)
+
+
+def _interactive_page(parts: Sequence[Part]) -> str:
+    """Plotly is in the page, and draws the figures when it opens."""
+    config = {"displaylogo": False, "showSendToCloud": False}
+    figures = {
+        part.name: part.figure.to_html(full_html=False, include_plotlyjs=False, div_id=f"figure-{index}", config=config)
+        for index, part in enumerate(parts)
+        if isinstance(part, Picture)
+    }
+    return html_page(parts, figures, [get_plotlyjs()])
+
+
+def _printed_page(parts: Sequence[Part], drawings: dict[str, str]) -> str:
+    encoded = {name: base64.b64encode(drawing.encode()).decode() for name, drawing in drawings.items()}
+    return html_page(parts, {name: f'<img src="data:image/svg+xml;base64,{data}">' for name, data in encoded.items()})
 
 
 def _folder(path: Path) -> Path:
