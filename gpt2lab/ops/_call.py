@@ -13,7 +13,7 @@ from gpt2lab.ops._variant import Shape, Variant
 from gpt2lab.runtime._compiler import Defines
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Extent, checked_launch
-from gpt2lab.runtime._program import Program
+from gpt2lab.runtime._program import OpUse, Program
 
 C_TYPES = {"float32": "float", "float16": "half"}
 
@@ -29,11 +29,11 @@ class Call:
         precision: str,
         arrays: Mapping[str, Array],
         shape: Shape,
-        label: str,
+        use: OpUse,
         helpers: Mapping[str, Variant],
     ) -> None:
         self._values = {**arrays, **shape, **variant.settings}
-        self._program, self._variant, self._label, self._helpers = program, variant, label, helpers
+        self._program, self._variant, self._op_use, self._helpers = program, variant, use, helpers
         self._defines = {"Real": C_TYPES[precision], **op.defines(shape), **variant.settings}
         self._cooperative = False
         self.precision = precision
@@ -62,7 +62,7 @@ class Call:
         compiled = self._program.kernel(variant.source or "", kernel, file, all_defines)
         launch = checked_launch(device, compiled, grid, block, arguments, shared_bytes, constants, variant.alignment)
         launch = dataclasses.replace(launch, cooperative=self._cooperative)
-        self._program.add_launch(f"{self._label}: {variant.op}/{variant.name}", launch)
+        self._program.add_launch(self._op_use.label, launch, self._op_use)
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
         """Memory between the kernels of one call. `zeroed` clears it once: the kernels must leave it zero."""
@@ -74,14 +74,14 @@ class Call:
 
     def _add_library_call(self, prepare: Callable[[Device], Action]) -> None:
         """Add a step that is no kernel of ours: the function that `prepare` returns."""
-        label = f"{self._label}: {self._variant.op}/{self._variant.name}"
-        with self._program.device.current():
-            self._program.add(label, prepare(self._program.device))
+        self._program.add(self._op_use.label, self._program.device.prepare_library_call(prepare), self._op_use)
 
     def _use(self, op: Op, arrays: Mapping[str, Array], shape: Shape) -> None:
         """Run another op as part of this one, with the variant that the model chose for it, else its first."""
         variant = self._helpers.get(op.name, op.variants[0])
-        add_op(self._program, op, variant, self.precision, arrays, op.shape(shape), self._label)
+        add_op(
+            self._program, op, variant, self.precision, arrays, op.shape(shape), self._op_use.role, within=self._op_use
+        )
 
 
 def add_op(
@@ -93,15 +93,16 @@ def add_op(
     shape: Shape,
     label: str = "",
     helpers: Mapping[str, Variant] | None = None,
+    within: OpUse | None = None,
 ) -> None:
     """Add an op to a program: as the variant's kernels, or with no variant as its NumPy reference."""
-    label = label or op.name
+    use = OpUse(label or op.name, op.name, variant, shape, precision, within)
     if variant is None:
-        program.add(f"{label}: {op.name}/numpy", lambda: _run_reference(op, arrays, shape))
+        program.add(use.label, lambda: _run_reference(op, arrays, shape), use)
         return
     if reason := why_not_on(variant, program.device) or why_not_at(variant, shape):
         raise LabError(reason)
-    variant.launch(Call(program, op, variant, precision, arrays, shape, label, helpers or {}))
+    variant.launch(Call(program, op, variant, precision, arrays, shape, use, helpers or {}))
 
 
 def why_not_on(variant: Variant, device: Device) -> str | None:
@@ -109,9 +110,9 @@ def why_not_on(variant: Variant, device: Device) -> str | None:
     name = f"{variant.op}/{variant.name}"
     if not device.runs_kernels:
         return f'The device "cpu" runs NumPy, not kernels such as {name}. Use device="emulator" to run it with no GPU.'
-    if variant.source is None and device.name != "cuda":
+    if variant.source is None and not device.has_libraries:
         return f"{name} is a library's kernel, with no source to emulate: it needs a GPU."
-    if variant.min_arch > device.capability and device.name == "emulator":
+    if variant.min_arch > device.capability and device.architecture.startswith("compute_") and not device.has_libraries:
         return f"{name} needs a GPU of sm_{variant.min_arch}: the emulator lacks its instructions."
     if variant.min_arch > device.capability:
         return f"{name} needs a GPU of sm_{variant.min_arch} or later; {device.description} is sm_{device.capability}."

@@ -24,18 +24,24 @@ Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
 _INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"]cutlass/', re.MULTILINE)
 
 
-@dataclass(frozen=True, eq=False)
+class CompileError(KernelError):
+    """The compiler found an error in the source."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel:
-    """One compiled kernel."""
+    """One kernel with its compile-time constants. Where it is only listed and not compiled, `ptx` is empty."""
 
     name: str
-    entry: str  # its name in the PTX and the cubin
-    module: Hashable  # the same for the kernels of one source, which share its __device__ variables
-    parameters: tuple[Parameter, ...]
+    file: str  # such as "matmul/naive.cu"
+    defines: Defines
     sources: Mapping[str, str]  # the .cu file and its headers but the toolkit's, by name
-    ptx: str
-    cubin: bytes  # empty for a compute_ architecture, and where the PTX is the shipped one
-    log: str  # holds ptxas's report of registers, spills and shared memory
+    entry: str = ""  # its name in the PTX and the cubin
+    module: Hashable = None  # the same for the kernels of one source, which share its __device__ variables
+    parameters: tuple[Parameter, ...] = ()
+    ptx: str = ""
+    cubin: bytes = b""  # empty for a compute_ architecture, and where the PTX is the shipped one
+    log: str = ""  # holds ptxas's report of registers, spills and shared memory
     shipped_instructions: int = 0  # in the cubin that was not shipped
 
     @property
@@ -53,6 +59,10 @@ class Kernel:
     def waits_for_previous(self) -> bool:
         """Whether it waits by itself for the kernel before it, and so may start early."""
         return "griddepcontrol.wait" in self.ptx
+
+    def uses_parameter(self, index: int) -> bool:
+        """Whether the code does anything with that parameter, beyond declaring it."""
+        return len(re.findall(rf"\b{re.escape(self.entry)}_param_{index}\b", self.ptx)) > 1
 
 
 def compile_kernel(source: str, name: str, architecture: str, file: str, defines: Defines) -> Kernel:
@@ -94,6 +104,8 @@ def _compile(source: str, name: str, architecture: str, file: str, defines: Macr
     outputs = _shipped.read(request) if why_no_compiler() else _outputs(request)
     return Kernel(
         name=name,
+        file=file,
+        defines=dict(defines),
         entry=outputs["entry"].decode(),
         module=(text, architecture, defines, *request.headers.items()),
         parameters=read_parameters(outputs["signature"].decode(), source, name),
@@ -137,7 +149,7 @@ def _run_nvrtc(source: str, name: str, file: str, headers: dict[str, str], optio
             _result(library.nvrtcAddNameExpression(program, expression))
         compiled, log = _build(program, options)
         if not compiled:
-            raise KernelError(_explain(log.decode(errors="replace"), name, file))
+            raise _error(log.decode(errors="replace"), name, file)
         lowered = {key: _result(library.nvrtcGetLoweredName(program, value)) for key, value in expressions.items()}
         return {**lowered, "ptx": _fetch(program, "PTX").rstrip(b"\0"), "cubin": _fetch(program, "CUBIN"), "log": log}
 
@@ -165,12 +177,12 @@ def _fetch(program: Any, what: str) -> bytes:
     return bytes(buffer)
 
 
-def _explain(log: str, name: str, file: str) -> str:
+def _error(log: str, name: str, file: str) -> KernelError:
     """The compiler's own words, less the errors in the probe that follow from an error in the source."""
     own = re.split(r"^(?:__nv_name_map|signature probe)\(", log, maxsplit=1, flags=re.MULTILINE)[0].strip()
     if "error" in own or "fatal" in own:
-        return f"{file} does not compile:\n{own}"
-    return f"{file} has no __global__ function named {name!r}, or has more than one."
+        return CompileError(f"{file} does not compile:\n{own}")
+    return KernelError(f"{file} has no __global__ function named {name!r}, or has more than one.")
 
 
 def _result(returned: tuple[Any, ...]) -> Any:

@@ -12,9 +12,9 @@ from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from gpt2lab._errors import KernelError, LaunchRefusedError, OutOfMemoryError
+from gpt2lab.runtime._cards import Card
 from gpt2lab.runtime._compiler import Kernel
-from gpt2lab.runtime._device import Action, Array, Device
-from gpt2lab.runtime._launch import Launch
+from gpt2lab.runtime._device import Action, Array, Device, Launch
 from gpt2lab.runtime._tensor_map import TensorMap
 from gpt2lab.runtime._toolkit import architecture_for, nvrtc_version
 
@@ -31,6 +31,7 @@ class Cuda(Device):
     name = "cuda"
     runs_kernels = True
     has_graphs = True
+    has_libraries = True
 
     def __init__(self) -> None:
         self._index = cupy.cuda.runtime.getDevice()
@@ -56,6 +57,15 @@ class Cuda(Device):
         self.current()  # a thread with no context gets this one, for those who call the driver themselves
         memory_clock, clock = self.attribute("MEMORY_CLOCK_RATE"), self.attribute("CLOCK_RATE")
         self.peak_bytes_a_cycle = 2 * memory_clock * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 / clock
+        self.card = Card(
+            name=self.description,
+            architecture=self.architecture,
+            capability=self.capability,
+            multiprocessors=self.multiprocessors,
+            shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+            warps=self.attribute("MAX_THREADS_PER_MULTIPROCESSOR") // 32,
+            blocks=self.attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+        )
 
     def attribute(self, name: str) -> int:
         """The driver's CU_DEVICE_ATTRIBUTE_`name`. CUDA 13's table of properties has no clock rates."""

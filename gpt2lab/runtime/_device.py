@@ -1,26 +1,35 @@
 """What every device offers, and the `cpu` device, which runs no kernels."""
 
-from __future__ import annotations
-
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpt2lab._errors import LabError, OutOfMemoryError
 from gpt2lab._host_memory import host_bytes, owner_of
-
-if TYPE_CHECKING:
-    from gpt2lab.runtime._launch import Launch
+from gpt2lab._launch_limits import Triple
+from gpt2lab.runtime._cards import Card, has_tensor_cores
+from gpt2lab.runtime._compiler import Defines, Kernel, compile_kernel
 
 Array: TypeAlias = Any  # a CuPy array on `cuda`, a NumPy array elsewhere
 Action: TypeAlias = Callable[[], object]
 
-# The cards of sm_75 that have no tensor cores. They run `mma`, but slowly, and the driver does not tell them apart.
-_NO_TENSOR_CORES = re.compile(r"\b(GTX ?16\d\d|MX ?[45]\d\d|T\d{3,4})\b")
+
+@dataclass(frozen=True)
+class Launch:
+    """A launch that has passed its checks. Scalars have the kernel's own types."""
+
+    kernel: Kernel
+    grid: Triple
+    block: Triple
+    arguments: tuple[Any, ...]
+    shared_bytes: int
+    constants: Mapping[str, Array]  # copied to the __constant__ variables of these names first
+    cooperative: bool = False  # every block is resident at once, or the launch is refused
+    overlaps: bool = False  # it may start before the kernel before it has ended
 
 
 class Device:
@@ -30,6 +39,9 @@ class Device:
     description = "the CPU"
     runs_kernels = False
     has_graphs = False
+    has_libraries = False  # such as cuBLAS
+    has_values = True  # False where arrays have only shapes, and nothing runs
+    card: Card  # of every device that runs kernels
     capability = 0  # 80 means sm_80
     architecture = ""  # what NVRTC compiles for
     shared_bytes = 0  # the most that a block may have
@@ -39,7 +51,7 @@ class Device:
 
     @property
     def has_tensor_cores(self) -> bool:
-        return self.capability > 75 or (self.capability == 75 and not _NO_TENSOR_CORES.search(self.description))
+        return has_tensor_cores(self.description, self.capability)
 
     @property
     def memory_bytes(self) -> int:
@@ -85,9 +97,17 @@ class Device:
         """Right modulo 256. On the host, an array that owns its memory counts as aligned, as if from cudaMalloc."""
         return array.ctypes.data - owner_of(array).ctypes.data
 
+    def compile(self, source: str, name: str, file: str, defines: Defines) -> Kernel:
+        return compile_kernel(source, name, self.architecture, file, defines)
+
     def prepare(self, launch: Launch) -> Action:
         """A function that starts the launch each time that it is called."""
         raise LabError('The device "cpu" runs no kernels. Use device="emulator" to run them without a GPU.')
+
+    def prepare_library_call(self, prepare: Callable[["Device"], Action]) -> Action:
+        """The same for a library's kernel, which `prepare` sets up."""
+        with self.current():
+            return prepare(self)
 
     def labelled(self, label: str, run: Action) -> Action:
         """`run` under a name that a profiler shows, where one is attached, and `run` itself elsewhere."""

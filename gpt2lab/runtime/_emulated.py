@@ -11,9 +11,10 @@ from gpt2lab._errors import LabError
 from gpt2lab._host_memory import owner_of
 from gpt2lab.emulator._counts import Counts, Trace
 from gpt2lab.emulator._kernel import EmulatedKernel, Variables
-from gpt2lab.runtime._compiler import Kernel, compile_kernel
-from gpt2lab.runtime._device import Action, Array, Device
-from gpt2lab.runtime._launch import Extent, Launch, checked_launch
+from gpt2lab.runtime._cards import CARDS
+from gpt2lab.runtime._compiler import Kernel
+from gpt2lab.runtime._device import Action, Array, Device, Launch
+from gpt2lab.runtime._launch import Extent, checked_launch
 
 
 class Emulator(Device):
@@ -24,10 +25,9 @@ class Emulator(Device):
     name = "emulator"
     description = "the emulator"
     runs_kernels = True
-    capability = 80
+    card = CARDS["sm_80"]
+    capability, multiprocessors, shared_bytes = card.capability, card.multiprocessors, card.block_shared_bytes
     architecture = "compute_80"
-    shared_bytes = 163 * 1024
-    multiprocessors = 108
 
     def __init__(self, *, races: bool = False, count: bool = False, trace: Trace | None = None) -> None:
         self._races, self._count, self._trace = races, count, trace
@@ -106,6 +106,6 @@ def emulate(
     if not isinstance(args, Sequence):
         raise LabError(f"args must be a list or tuple of the kernel's arguments, not {type(args).__name__}.")
     device = Emulator(races=True, count=True)
-    kernel = compile_kernel(source, kernel_name, device.architecture, "source.cu", {})
+    kernel = device.compile(source, kernel_name, "source.cu", {})
     device.prepare(checked_launch(device, kernel, grid, block, args, shared_bytes))()
     return device.counts

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,25 +10,11 @@ import numpy as np
 from gpt2lab._errors import KernelError
 from gpt2lab._launch_limits import LARGEST_BLOCK, LARGEST_GRID, MOST_THREADS, Triple
 from gpt2lab.runtime._compiler import Kernel
-from gpt2lab.runtime._device import Array, Device
+from gpt2lab.runtime._device import Array, Device, Launch
 from gpt2lab.runtime._signature import Parameter
 from gpt2lab.runtime._tensor_map import TensorMap
 
 Extent = int | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A launch that has passed its checks. Scalars have the kernel's own types."""
-
-    kernel: Kernel
-    grid: Triple
-    block: Triple
-    arguments: tuple[Any, ...]
-    shared_bytes: int
-    constants: Mapping[str, Array]  # copied to the __constant__ variables of these names first
-    cooperative: bool = False  # every block is resident at once, or the launch is refused
-    overlaps: bool = False  # it may start before the kernel before it has ended
 
 
 def checked_launch(
@@ -54,6 +39,8 @@ def checked_launch(
             f"{kernel.name} needs {needed:,} bytes of shared memory a block, and {device.description} has "
             f"{device.shared_bytes:,}. Choose smaller tiles or fewer stages."
         )
+    if not kernel.ptx:  # it is only listed, so its parameters are not known
+        return Launch(kernel, blocks, threads, tuple(arguments), int(shared_bytes), dict(constants or {}))
     if len(arguments) != len(kernel.parameters):
         names = ", ".join(parameter.name for parameter in kernel.parameters)
         raise KernelError(f"{kernel.name}({names}) takes {len(kernel.parameters)} arguments, not {len(arguments)}.")

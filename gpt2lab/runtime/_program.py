@@ -2,14 +2,31 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpt2lab.runtime._compiler import Defines, Kernel, compile_kernel
-from gpt2lab.runtime._device import Action, Array, Device
-from gpt2lab.runtime._launch import Launch
+from gpt2lab.runtime._compiler import Defines, Kernel
+from gpt2lab.runtime._device import Action, Array, Device, Launch
+
+
+@dataclass(frozen=True, eq=False)
+class OpUse:
+    """One use of an op in a program. It may take several steps."""
+
+    role: str  # such as "qkv"
+    op: str
+    variant: Any  # a Variant, or None for the op's NumPy reference
+    shape: Mapping[str, Any]
+    precision: str
+    within: "OpUse | None" = None  # the op that it is a part of, as a softmax may be of attention
+
+    @property
+    def label(self) -> str:
+        return f"{self.role}: {self.op}/{self.variant.name if self.variant else 'numpy'}"
 
 
 @dataclass(frozen=True)
@@ -17,6 +34,7 @@ class Step:
     label: str  # such as "qkv: matmul/pipelined"
     run: Action
     launch: Launch | None = None  # None for a copy, a NumPy reference or a library's call
+    use: OpUse | None = None  # None for a step that belongs to no op
 
 
 class Program:
@@ -37,7 +55,7 @@ class Program:
         """Compiled for the device. Every layer asks for the same kernels, so their headers are looked at only once."""
         key = source, name, file, *defines.items()
         if key not in self._kernels:
-            self._kernels[key] = compile_kernel(source, name, self.device.architecture, file, defines)
+            self._kernels[key] = self.device.compile(source, name, file, defines)
         return self._kernels[key]
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
@@ -61,13 +79,22 @@ class Program:
     def buffer_bytes(self) -> int:
         return sum(array.nbytes for array in self._buffers.values())
 
-    def add(self, label: str, run: Action) -> None:
-        self.steps.append(Step(label, self.device.labelled(label, run)))
+    @property
+    def uses(self) -> list[OpUse]:
+        """The ops that the steps come from, in order."""
+        return list(dict.fromkeys(step.use for step in self.steps if step.use))
 
-    def add_launch(self, label: str, launch: Launch) -> None:
+    @property
+    def launches(self) -> list[Launch]:
+        return [step.launch for step in self.steps if step.launch]
+
+    def add(self, label: str, run: Action, use: OpUse | None = None) -> None:
+        self.steps.append(Step(label, self.device.labelled(label, run), None, use))
+
+    def add_launch(self, label: str, launch: Launch, use: OpUse | None = None) -> None:
         if self._overlap and launch.kernel.waits_for_previous:
             launch = dataclasses.replace(launch, overlaps=True)
-        self.steps.append(Step(label, self.device.labelled(label, self.device.prepare(launch)), launch))
+        self.steps.append(Step(label, self.device.labelled(label, self.device.prepare(launch)), launch, use))
 
     def run(self) -> None:
         with self.device.current():
