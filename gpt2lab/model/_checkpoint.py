@@ -1,11 +1,11 @@
-"""A model as it is stored: its shape, its weights on the host, and its tokenizer."""
+"""A model as it is stored: its shape, its weights on the host, its tokenizer, and the tokens that end a text."""
 
 import json
 import math
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from gpt2lab._errors import LabError
+from gpt2lab._files import read_json
 from gpt2lab._host_memory import check_room
 from gpt2lab.model import _hub
 from gpt2lab.model._config import Config, config_from_transformers, published_heads, read_config
-from gpt2lab.model._snapshot import UnwritableCacheError
-from gpt2lab.model._special_tokens import GPT2_END, end_tokens, stated_ids
+from gpt2lab.model._formats import read_weights, weight_files
+from gpt2lab.model._hub import UnwritableCacheError
 from gpt2lab.model._tensors import (
     check_finite,
     parameter_count,
@@ -25,12 +26,11 @@ from gpt2lab.model._tensors import (
     tensor_shapes,
     tensors_from_transformers,
 )
-from gpt2lab.model._tokenizer import Tokenizer
-from gpt2lab.model._tokenizer_files import ForeignTokenizerError, read_tokenizer
-from gpt2lab.model._weight_files import read_weights, weight_files
+from gpt2lab.model._tokenizer import END_OF_TEXT, ForeignTokenizerError, Tokenizer, read_tokenizer
 
 _PADDED_ROWS = range(50264, 50305, 8)  # GPT-2's vocabulary, rounded up to a multiple of 8 to 128
 _NO_TOKENIZER = "The model keeps all its rows and has no tokenizer, so it takes and gives token ids."
+_GPT2_END = 50256
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,15 +99,15 @@ def _read_files(name: str, files: list[Path], cache: str | None) -> Checkpoint:
     folder = files[0].parent
     config, tensors, describes_itself = _read_tensors(files)
     settings_files = [folder / "generation_config.json", *([] if describes_itself else [folder / "config.json"])]
-    ends = stated_ids(settings_files, "eos_token_id")
+    ends = _stated_ids(settings_files, "eos_token_id")
     try:
         tokenizer = read_tokenizer(folder)
     except ForeignTokenizerError as error:
         warnings.warn(f"{error} {_NO_TOKENIZER}", stacklevel=1)
         tokenizer = None
     else:
-        if tokenizer is None and config.vocabulary > GPT2_END:
-            special = {*(ends or ()), *(stated_ids(settings_files, "bos_token_id") or ())}
+        if tokenizer is None and config.vocabulary > _GPT2_END:
+            special = {*(ends or ()), *(_stated_ids(settings_files, "bos_token_id") or ())}
             tokenizer = _borrow_gpt2s_tokenizer(name, config.vocabulary, special, cache)
 
     # Rows past the tokenizer's last id are padding. Without them, no id that has no text can be sampled.
@@ -116,7 +116,7 @@ def _read_files(name: str, files: list[Path], cache: str | None) -> Checkpoint:
         for matrix in tensors.keys() & {"wte", "head"}:
             tensors[matrix] = tensors[matrix][: config.vocabulary]
     check_finite(tensors)
-    return Checkpoint(name, config, tensors, tokenizer, end_tokens(ends, tokenizer))
+    return Checkpoint(name, config, tensors, tokenizer, _end_tokens(ends, tokenizer))
 
 
 def _read_tensors(files: list[Path]) -> tuple[Config, dict[str, np.ndarray], bool]:
@@ -158,8 +158,8 @@ def _published_config(stored: list[tuple[str, np.ndarray]], missing: Path) -> Co
 
 def _borrow_gpt2s_tokenizer(name: str, rows: int, special: set[int], cache: str | None) -> Tokenizer | None:
     """For a model that was saved without a tokenizer. Its rows and its special ids tell whether GPT-2's can be its."""
-    has_other_ids = bool(special) and max(special) != GPT2_END
-    has_more_rows = rows > GPT2_END + 1
+    has_other_ids = bool(special) and max(special) != _GPT2_END
+    has_more_rows = rows > _GPT2_END + 1
     doubt = f"{name} was saved without a tokenizer, and its " + (
         f"first and last tokens, {sorted(special)}, are not GPT-2's."
         if has_other_ids
@@ -177,3 +177,24 @@ def _borrow_gpt2s_tokenizer(name: str, rows: int, special: set[int], cache: str 
         return read_tokenizer(_hub.fetch_tokenizer(_hub.GPT2, cache))
     except LabError as error:
         raise type(error)(f"The model has no tokenizer.json or vocab.json, so it needs GPT-2's own. {error}") from error
+
+
+def _stated_ids(files: Sequence[Path], key: str) -> frozenset[int] | None:
+    """The ids under `key` in the first file that has it, or None if no file does. A null stands for no ids."""
+    for file in files:
+        if file.exists() and key in (settings := read_json(file)):
+            value = settings[key]
+            ids = [] if value is None else value if isinstance(value, list) else [value]
+            if any(type(each) is not int for each in ids):
+                raise LabError(f"{file}: {key} must be a token id, a list of them or null, not {value!r:.60}.")
+            return frozenset(ids)
+    return None
+
+
+def _end_tokens(stated: frozenset[int] | None, tokenizer: Tokenizer | None) -> frozenset[int] | None:
+    """The ids that end a generation, given `eos_token_id`."""
+    if tokenizer is None or stated != {_GPT2_END}:
+        return stated
+    # transformers writes GPT-2's id unasked, also for a model whose tokenizer has another end or another vocabulary.
+    is_an_end = tokenizer.encode(END_OF_TEXT) == [_GPT2_END]
+    return frozenset([tokenizer.end_of_text, *([_GPT2_END] if is_an_end else [])])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpt2lab._errors import LabError
-from gpt2lab._text_files import read_json
+from gpt2lab._files import read_json
 
 _VOCABULARY_MULTIPLE = 128
 

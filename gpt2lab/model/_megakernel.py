@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 from gpt2lab.model._config import Config
 from gpt2lab.ops._call import blocks_for
 from gpt2lab.ops._gelu import gelu_defines

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpt2lab._errors import LabError
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 from gpt2lab.model._checkpoint import Checkpoint
 from gpt2lab.ops._call import blocks_for
 from gpt2lab.runtime._compiler import compile_kernel

@@ -9,7 +9,7 @@ import gpt2lab
 from gpt2lab.model import _decoders, _hub
 from gpt2lab.model._checkpoint import random_checkpoint
 from gpt2lab.model._model import Model
-from gpt2lab.model._tokenizer_files import read_tokenizer
+from gpt2lab.model._tokenizer import read_tokenizer
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._sample import kept_weights, waiting_times
 from tests.model.saved_models import write_model

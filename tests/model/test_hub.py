@@ -13,7 +13,7 @@ import pytest
 
 from gpt2lab._errors import LabError
 from gpt2lab.cli import main
-from gpt2lab.model import _hub, _pytorch
+from gpt2lab.model import _formats, _hub
 from gpt2lab.model._checkpoint import read_checkpoint
 from tests.model.saved_models import TENSORS, VOCAB, as_saved, assert_tensors, write_model, write_shards
 
@@ -136,7 +136,7 @@ def test_pytorchs_weights_are_downloaded_only_if_they_can_be_read(hub, monkeypat
     with pytest.raises(LabError, match="needs PyTorch"):
         read_checkpoint("owner/model")
     assert "pytorch_model.bin" not in hub.requests
-    monkeypatch.setattr(_pytorch, "safe_pytorch", lambda what: None)
+    monkeypatch.setattr(_formats, "safe_pytorch", lambda what: None)
     assert _hub.read_repository("owner/model", lambda file: file.name, None, refresh=False) == "pytorch_model.bin"
 
 

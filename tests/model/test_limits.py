@@ -14,7 +14,7 @@ from gpt2lab._errors import OutOfMemoryError
 from gpt2lab.measure import _workloads
 from gpt2lab.model import _batches, _hub, _inputs
 from gpt2lab.model._model import Model
-from gpt2lab.model._tokenizer_files import read_tokenizer
+from gpt2lab.model._tokenizer import read_tokenizer
 from gpt2lab.model._weights import Weights
 from gpt2lab.runtime._device import Device
 from tests.model.saved_models import write_model

@@ -8,8 +8,7 @@ from gpt2lab._errors import LabError
 from gpt2lab._paths import DATA
 from gpt2lab._text_files import read_json, read_text
 from gpt2lab.model import _hub, _tokenizer
-from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER
-from gpt2lab.model._tokenizer_files import read_tokenizer
+from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER, read_tokenizer
 
 BYTES = {chr(character): byte for character, byte in BYTE_OF_CHARACTER.items()}
 SMALL = BYTES | {"ab": 256, "abc": 257, "<|endoftext|>": 258}
