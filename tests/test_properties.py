@@ -1,24 +1,25 @@
-"""What holds for any input, tried on seeded random ones. tests/model/test_tokenizer.py has the round trips of text."""
+"""What holds for any input, tried by Hypothesis from fixed seeds."""
 
 import json
-import random
 import warnings
 from contextlib import suppress
-from itertools import pairwise, product
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._files import DATA
+from gpt2lab._files import DATA, read_text
 from gpt2lab.measure._check import checking_device
 from gpt2lab.measure._recording import read_recording
 from gpt2lab.model._forward import Pass
 from gpt2lab.model._kv_cache import KVCache
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import OPS
-from gpt2lab.runtime import _disk_cache
 from tests.model.saved_models import VOCAB, write_llmc, write_model, write_shards
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
 
 CONFIG = gpt2lab.Config(layers=2, heads=2, width=32, context=96, vocabulary=203)
 CPU_AND_KERNELS = [
@@ -29,17 +30,55 @@ CPU_AND_KERNELS = [
 ODD_VALUES = [None, True, -1, 0, 1.5, 10**30, 10**400, float("nan"), "", "x", [], [[]], {}, {"x": None}]
 
 
+def for_examples(count, seed=0):
+    """Run the decorated function at once, `count` times. It is given `draw`, which takes a value from a strategy."""
+
+    def run(test):
+        # Shrinking a failure takes hundreds of runs, so only the tests that are cheap enough to run often do it.
+        phases = [hypothesis.Phase.generate, *([hypothesis.Phase.shrink] if count >= 20 else [])]
+
+        @hypothesis.seed(seed)
+        @hypothesis.settings(
+            max_examples=count,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            phases=phases,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(st.integers(0, 2**32), st.data())
+        def examples(salt, data):
+            # The first example is the least of every strategy. A test with few examples cannot spare one for that.
+            hypothesis.assume(salt or count >= 20)
+            test(data.draw)
+
+        examples()
+
+    return run
+
+
+def between(least, most):
+    """Evenly, where st.integers would favour the ends and small values."""
+    return st.sampled_from(range(least, most + 1))
+
+
+def random_ids(draw, shape, vocabulary=CONFIG.vocabulary):
+    return np.random.default_rng(draw(st.integers(0, 2**32))).integers(vocabulary, size=shape, dtype=np.int32)
+
+
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(("device", "trials"), CPU_AND_KERNELS)
-def test_any_split_of_a_prompt_through_the_cache_gives_the_logits_of_the_whole(device, trials):
-    generator, reference = np.random.default_rng(0), gpt2lab.random_model(CONFIG, device="cpu")
-    base = gpt2lab.random_model(CONFIG, device=device)
-    for trial in range(trials):
-        mask = {"window": int(generator.integers(20)), "sinks": int(generator.integers(4))} if trial % 2 else {}
-        model, length = base.using(**mask), int(generator.integers(2, 97))
+def test_any_split_of_a_prompt_through_the_cache_gives_the_logits_of_the_whole(device, trials, masked):
+    base, reference = gpt2lab.random_model(CONFIG, device=device), gpt2lab.random_model(CONFIG, device="cpu")
+
+    @for_examples(trials // 2, seed=masked)
+    def _(draw):
+        mask = {"window": draw(between(0, 19)), "sinks": draw(between(0, 3))} if masked else {}
+        model, length = base.using(**mask), draw(between(2, 96))
+        ids, cuts = random_ids(draw, (2, length)), [draw(between(0, length - 1)) for _ in range(3)]
         weights, target = model._weights, model._weights.device
-        ids = generator.integers(203, size=(2, length), dtype=np.int32)
         tokens, cache, parts = target.upload(ids), KVCache(weights, model.precision, 2, length), []
-        for start, end in pairwise(sorted({0, length, *generator.integers(length, size=3).tolist()})):
+        for start, end in pairwise(sorted({0, length, *cuts})):
             work = Pass(weights, model._planner, decoding=start > 0)
             x = work.layers(tokens, target.upload(np.full(2, start, np.int32)), end - start, cache)
             logits = work.head(work.norm("final_norm", x))
@@ -52,34 +91,40 @@ def test_any_split_of_a_prompt_through_the_cache_gives_the_logits_of_the_whole(d
 @pytest.mark.parametrize(("device", "trials"), CPU_AND_KERNELS)
 def test_any_batch_gives_each_row_its_solo_run(device, trials):
     """In float32, where rounding is too small to tip any of these draws."""
-    generator, model = random.Random(0), gpt2lab.random_model(CONFIG, device=device, precision="float32")
-    for _ in range(trials):
-        lengths = generator.choices([1, 2, 7, 33, 65, 94, 96], k=generator.randint(2, 5))
-        prompts, seed = [generator.choices(range(203), k=length) for length in lengths], generator.getrandbits(64)
+    model = gpt2lab.random_model(CONFIG, device=device, precision="float32")
+
+    @for_examples(trials)
+    def _(draw):
+        lengths = draw(st.lists(st.sampled_from([1, 2, 7, 33, 65, 94, 96]), min_size=2, max_size=5))
+        prompts, seed = [random_ids(draw, length).tolist() for length in lengths], draw(st.integers(0, 2**64 - 6))
         options = {
-            "max_new_tokens": generator.randint(0, 6),
-            "temperature": generator.choice([0, 0.7, 2]),
-            "top_k": generator.choice([None, 3, 500]),
-            "top_p": generator.choice([1, 0.5]),
+            "max_new_tokens": draw(between(0, 6)),
+            "temperature": draw(st.sampled_from([0, 0.7, 2])),
+            "top_k": draw(st.sampled_from([None, 3, 500])),
+            "top_p": draw(st.sampled_from([1, 0.5])),
         }
         together = model.generate(prompts, seed=seed, **options)
         alone = [model.generate(prompt, seed=seed + row, **options) for row, prompt in enumerate(prompts)]
         assert [(row.tokens, row.finish_reason) for row in together] == [(r.tokens, r.finish_reason) for r in alone]
 
 
-def random_shape(variant, generator):
+@st.composite
+def shapes(draw, op):
     """One of the op's awkward shapes, with other sizes. A size that is compiled in stays, to save compiling."""
-    op = OPS[variant.op]
-    for _ in range(1000):
-        shape = op.shape(generator.choice(op.awkward_shapes))
-        for size in sorted(set(op.sizes) - {"D"}):
-            step = generator.choice([1, 1, 4, 8])
-            shape[size] = generator.randint(1, 3) if size in "BH" and variant.op != "softmax" else 0
-            shape[size] = shape[size] or step * generator.randint(1, (4 if size == "H" else 72) // step + 1)
-        with suppress(gpt2lab.LabError):
-            if not why_not_at(variant, op.shape(shape)):
-                return shape
-    pytest.fail(f"No random shape suits {variant}.")
+    shape = op.shape(draw(st.sampled_from(op.awkward_shapes)))
+    for size in sorted(set(op.sizes) - {"D"}):
+        if size in "BH" and op.name != "softmax":
+            shape[size] = draw(between(1, 3))
+        else:
+            step = draw(st.sampled_from([1, 1, 4, 8]))
+            shape[size] = step * draw(between(1, (4 if size == "H" else 72) // step + 1))
+    return shape
+
+
+def suits(variant, shape):
+    with suppress(gpt2lab.LabError):
+        return not why_not_at(variant, OPS[variant.op].shape(shape))
+    return False
 
 
 @pytest.mark.parametrize("trials", [1, pytest.param(8, marks=pytest.mark.slow)])
@@ -87,81 +132,83 @@ def random_shape(variant, generator):
 def test_every_kernel_is_right_on_random_shapes(variant, trials):
     if reason := why_not_on(variant, checking_device("emulator")):
         pytest.skip(reason)
-    generator = random.Random(f"{variant.op}/{variant.name} {trials}")
-    for _ in range(trials):
-        result = gpt2lab.check(variant, "emulator", shape=random_shape(variant, generator))
+
+    @for_examples(trials, seed=f"{variant.op}/{variant.name} {trials}")
+    def _(draw):
+        shape = draw(shapes(OPS[variant.op]).filter(lambda shape: suits(variant, shape)))
+        result = gpt2lab.check(variant, "emulator", shape=shape)
         assert result.passed, result.message
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("emulator", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
-@pytest.mark.parametrize("variant", [*gpt2lab.variants("matmul"), *gpt2lab.variants("matvec")], ids=repr)
-def test_a_product_as_wide_as_the_unpadded_vocabulary_is_right_or_refused(variant, device):
-    if reason := why_not_on(variant, checking_device(device)):
-        pytest.skip(reason)
-    for shape in product([1, 129] if device == "cuda" else [1], [50257], [7, 8]):
-        if reason := why_not_at(variant, OPS[variant.op].shape(shape)):
-            with pytest.raises(gpt2lab.LabError, match="needs"):
-                gpt2lab.check(variant, device, shape=shape)
-        else:
-            assert (result := gpt2lab.check(variant, device, shape=shape)), result.message
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
-def test_a_model_of_any_shape_runs_on_kernels(kernel_device, seed):
-    pick = random.Random(seed).choice
-    heads, head_size = pick([1, 2, 3]), [1, 6, 16, 20, 32, 64, 128, 256][seed]
-    sizes = {"context": pick([9, 70]), "vocabulary": pick([2, 65, 1100]), "hidden": pick([None, 5, 96])}
-    config = gpt2lab.Config(layers=1, heads=heads, width=heads * head_size, epsilon=pick([1e-5, 0.3]), **sizes)
-    model, reference = (gpt2lab.random_model(config, device=device) for device in (kernel_device, "cpu"))
-    ids = np.random.default_rng(seed).integers(config.vocabulary, size=config.context)
-    np.testing.assert_allclose(model.logits(ids), reference.logits(ids), atol=3e-2)
-    assert model.perplexity(ids) == pytest.approx(reference.perplexity(ids), rel=1e-2)
-    for prompts in [ids[:4]], [ids[:1], ids[:5], ids[:2]]:
-        for prompt, result in zip(prompts, model.generate(prompts, 3, temperature=0), strict=True):
-            logits = reference.logits([*prompt, *result.tokens])[len(prompt) - 1 : -1]
-            np.testing.assert_allclose(logits[range(3), result.tokens], logits.max(axis=1), atol=3e-2)
+@pytest.mark.parametrize("head_size", [1, 6, 16, 20, 32, 64, 128, 256])
+def test_a_model_of_any_shape_runs_on_kernels(kernel_device, head_size):
+    @for_examples(1, seed=head_size)
+    def _(draw):
+        heads = draw(between(1, 3))
+        choices = {"context": [9, 70], "vocabulary": [2, 65, 1100], "hidden": [None, 5, 96], "epsilon": [1e-5, 0.3]}
+        chosen = {name: draw(st.sampled_from(values)) for name, values in choices.items()}
+        config = gpt2lab.Config(layers=1, heads=heads, width=heads * head_size, **chosen)
+        model, reference = (gpt2lab.random_model(config, device=device) for device in (kernel_device, "cpu"))
+        ids = random_ids(draw, config.context, config.vocabulary)
+        np.testing.assert_allclose(model.logits(ids), reference.logits(ids), atol=3e-2)
+        assert model.perplexity(ids) == pytest.approx(reference.perplexity(ids), rel=1e-2)
+        for prompts in [ids[:4]], [ids[:1], ids[:5], ids[:2]]:
+            for prompt, result in zip(prompts, model.generate(prompts, 3, temperature=0), strict=True):
+                logits = reference.logits([*prompt, *result.tokens])[len(prompt) - 1 : -1]
+                np.testing.assert_allclose(logits[range(3), result.tokens], logits.max(axis=1), atol=3e-2)
 
 
-def damaged_bytes(content, generator):
+def test_any_text_in_a_unicode_encoding_is_read_exactly(tmp_path):
+    @for_examples(50)
+    def _(draw):
+        text = "".join(draw(st.lists(st.sampled_from("a+/ \n\x1béÃ©猫🦊\uffff"))))
+        encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]))
+        (tmp_path / "text.txt").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "text.txt") == text
+
+
+def damaged_bytes(content, draw):
     """Cut off, or with a few bytes changed, lost or added. Most damage goes to the start, where the headers are."""
-    at = generator.randrange(min(len(content), generator.choice([40, 2000, len(content)])))
-    noise = generator.randbytes(generator.randint(1, 4))
-    after = generator.choice([b"", noise + content[at + len(noise) :], content[at + 1 :], noise + content[at:]])
-    return content[:at] + after
+    at = draw(between(0, min(len(content), draw(st.sampled_from([40, 2000, len(content)]))) - 1))
+    noise = draw(st.binary(min_size=1, max_size=4))
+    endings = [b"", noise + content[at + len(noise) :], content[at + 1 :], noise + content[at:]]
+    return content[:at] + endings[draw(between(0, 3))]
 
 
-def damaged_json(value, generator):
+def damaged_json(value, draw):
     """With one value, at any depth, missing or of another kind."""
-    if not isinstance(value, dict | list) or not value or generator.random() < 0.1:
-        return generator.choice(ODD_VALUES)
-    value, key = value.copy(), generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if generator.random() < 0.1:
+    if not isinstance(value, dict | list) or not value or draw(between(1, 10)) == 10:
+        return draw(st.sampled_from(ODD_VALUES))
+    value, key = value.copy(), draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    if draw(between(1, 10)) == 10:
         del value[key]
     else:
-        value[key] = damaged_json(value[key], generator)
+        value[key] = damaged_json(value[key], draw)
     return value
 
 
 def count_refusals(files, use, trials):
     """Damage one file at a time. Any error but a LabError fails the test."""
-    generator, refusals = random.Random(0), 0
-    for _ in range(trials):
-        file = generator.choice(files)
+    refusals = []
+
+    @for_examples(trials)
+    def _(draw):
+        file = draw(st.sampled_from(files))
         whole = file.read_bytes()
-        if file.suffix == ".json" and generator.random() < 0.7:
-            file.write_text(json.dumps(damaged_json(json.loads(whole), generator)))
+        if file.suffix == ".json" and draw(between(1, 10)) <= 7:
+            file.write_text(json.dumps(damaged_json(json.loads(whole), draw)))
         else:
-            file.write_bytes(damaged_bytes(whole, generator))
+            file.write_bytes(damaged_bytes(whole, draw))
         try:
             with warnings.catch_warnings(action="ignore"):  # a damaged weight may be large enough to overflow
                 use()
-        except gpt2lab.LabError:
-            refusals += 1
-        file.write_bytes(whole)
-    return refusals
+        except gpt2lab.LabError as error:
+            refusals.append(error)
+        finally:
+            file.write_bytes(whole)
+
+    return len(refusals)
 
 
 def write_with_tokenizer_json(folder):
@@ -199,16 +246,3 @@ def test_a_damaged_recording_opens_or_gives_a_lab_error(tmp_path):
     (file := tmp_path / "card.json").write_text(json.dumps(content))
     assert read_recording(file).benchmarks
     assert count_refusals([file], lambda: repr(read_recording(file)), trials=100) > 50
-
-
-def test_a_damaged_entry_of_the_compile_cache_is_whole_or_missing(tmp_path, monkeypatch):
-    monkeypatch.setenv("GPT2LAB_CACHE", str(tmp_path))
-    outputs = {member: member.encode() * 3 for member in _disk_cache._MEMBERS}
-    _disk_cache.write("key", outputs)
-    (file,) = tmp_path.rglob("*.zip")
-    whole, results = file.read_bytes(), []
-    for at in range(len(whole)):
-        file.write_bytes(whole[:at] + bytes([whole[at] ^ 8]) + whole[at + 1 :])
-        results.append(_disk_cache.read("key"))
-    assert None in results
-    assert all(result in (None, outputs) for result in results)

@@ -1,4 +1,4 @@
-"""The `gpt2lab` command. A module for a command has `register`, which declares it and the function that runs it."""
+"""The `gpt2lab` command. Each module has `register`, which declares its commands and the functions that run them."""
 
 import os
 import sys
@@ -10,26 +10,24 @@ from gpt2lab._errors import LabError
 from gpt2lab.cli import (
     _bench,
     _check,
-    _doctor,
     _fetch,
     _generate,
-    _lab,
     _list,
     _new,
     _perplexity,
     _profile,
     _record,
     _report,
+    _setup,
     _sweep,
     _try,
 )
-from gpt2lab.cli._arguments import Parser
-from gpt2lab.cli._output import note, tolerate_any_console
+from gpt2lab.cli._arguments import Parser, note, tolerate_any_console
 
 __all__ = ["main"]
 
 _COMMANDS = (
-    _lab,
+    _setup,
     _generate,
     _perplexity,
     _list,
@@ -42,7 +40,6 @@ _COMMANDS = (
     _new,
     _try,
     _fetch,
-    _doctor,
 )
 
 _USER_ERROR = 2

@@ -1,11 +1,18 @@
-"""The parser, and the arguments that several commands share."""
+"""What the commands share: the parser, common arguments, and printing.
+
+Results go to standard output, and everything else to standard error.
+"""
 
 import argparse
-from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeAlias
+import io
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 from gpt2lab._errors import LabError
-from gpt2lab.cli._output import note
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._catalogue import variant, variants
 from gpt2lab.ops._variant import Variant
@@ -71,3 +78,43 @@ def _why_not(variant: Variant, device: Device) -> str | None:
         except LabError as error:
             return f"{variant.op}/{variant.name} cannot run. {error}"
     return reason
+
+
+def tolerate_any_console() -> None:
+    """A character that the console's encoding lacks is printed as an escape, where it would have raised."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print a result."""
+    print(text, end=end, flush=True)
+
+
+def note(text: str) -> None:
+    """Print progress, or a remark on a result."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def show_json(result: Any) -> None:
+    """Print a result as one line of ASCII JSON, which means the same in any console encoding."""
+    show(json.dumps(_finite(result)))
+
+
+def show_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """Print rows of text under their keys. Columns of numbers are aligned to the right."""
+    from tabulate import tabulate
+
+    columns = zip(*(row.values() for row in rows), strict=True)
+    alignment = ["right" if all(re.fullmatch(r"[\d.,]+", cell) for cell in column) else "left" for column in columns]
+    show(tabulate(rows, "keys", colalign=alignment, disable_numparse=True))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -4,9 +4,8 @@ import argparse
 from dataclasses import asdict
 
 from gpt2lab._errors import LabError
-from gpt2lab.cli._arguments import Commands, add_command, add_json
-from gpt2lab.cli._output import note, show, show_json
-from gpt2lab.measure._profile import profile
+from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json
+from gpt2lab.measure._nsight import profile
 from gpt2lab.ops._catalogue import variant
 from gpt2lab.ops._variant import PRECISIONS
 

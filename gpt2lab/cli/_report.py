@@ -4,9 +4,8 @@ import argparse
 from pathlib import Path
 
 from gpt2lab._errors import LabError
-from gpt2lab.cli._arguments import Commands, add_command, add_json
+from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json
 from gpt2lab.cli._generate import DEFAULT_PROMPT
-from gpt2lab.cli._output import note, show, show_json
 from gpt2lab.measure._agreement import Agreement, agreement
 from gpt2lab.measure._record import record
 from gpt2lab.measure._recordings import load_recording
@@ -29,8 +28,8 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from gpt2lab.views._report._writer import check_destination, write_report
     from gpt2lab.views._report._sections import report
+    from gpt2lab.views._report._writer import check_destination, write_report
 
     path = Path(arguments.file)
     check_destination(path, force=arguments.force)

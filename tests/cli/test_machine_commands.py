@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpt2lab import _install
-from gpt2lab.cli import _doctor
+from gpt2lab.cli import _setup
 from gpt2lab.runtime._devices import why_no_gpu
 from gpt2lab.runtime._toolkit import why_no_compiler
 
@@ -17,9 +17,9 @@ def test_doctor_finds_what_works(cli):
 
 
 def test_doctor_names_the_mend_and_goes_on_past_a_fault(cli, monkeypatch):
-    monkeypatch.setattr(_doctor, "_PARTS", {"odd": lambda: 1 / 0, "peers": _doctor._peers, "gpu": _doctor._gpu})
-    monkeypatch.setattr(_doctor, "version_of", lambda package: None)
-    monkeypatch.setattr(_doctor, "cupy_builds", lambda: [12, 13])
+    monkeypatch.setattr(_setup, "_PARTS", {"odd": lambda: 1 / 0, "peers": _setup._peers, "gpu": _setup._gpu})
+    monkeypatch.setattr(_setup, "version_of", lambda package: None)
+    monkeypatch.setattr(_setup, "cupy_builds", lambda: [12, 13])
     odd, peers, gpu = cli("doctor").out.splitlines()
     assert "ZeroDivisionError" in odd
     assert peers.startswith("missing") and peers.endswith(_install.install_command("peers"))

@@ -12,7 +12,7 @@ import pytest
 import gpt2lab
 from gpt2lab import KernelError, LabError
 from gpt2lab.cli import _profile as profile_command
-from gpt2lab.measure import _nsight, _profile, _traffic
+from gpt2lab.measure import _nsight, _traffic
 from gpt2lab.measure._case import teaching_case
 from gpt2lab.measure._nsight import NoCountersError, figures_from, metrics_for, parse_csv
 from gpt2lab.runtime._target import Target
@@ -49,7 +49,7 @@ def ncu(tmp_path, monkeypatch):
     """Pretends that there is a GPU, and gives a function that sets what the profiler does."""
     script = tmp_path / "ncu"
     monkeypatch.setattr(_nsight, "find_ncu", lambda: str(script))
-    for module in (_traffic, _profile):
+    for module in (_traffic, _nsight):
         monkeypatch.setattr(module, "why_no_gpu", lambda: None)
         monkeypatch.setattr(module, "gpu", lambda: Target("sm_90a"))
     monkeypatch.setattr(_traffic, "open_device", lambda name: Target("sm_90a"))
@@ -156,7 +156,7 @@ def test_an_edited_variant_reaches_another_process():
 def test_a_report_is_given_the_edited_source(ncu, tmp_path):
     ncu(EXPORTING)
     edited = NAIVE.replace(source=NAIVE.source + "// edited\n")
-    result = _profile.profile(edited, tmp_path / "50% of v1.2", shape=(8, 8, 8))
+    result = _nsight.profile(edited, tmp_path / "50% of v1.2", shape=(8, 8, 8))
     assert Path(result.path) == tmp_path / "50% of v1.2.ncu-rep"
     assert Path(result.path).read_text() == edited.source
     assert shlex.split(result.command)[1:3] == ["--clock-control", "none"]
@@ -166,7 +166,7 @@ def test_a_report_is_saved_through_a_symlink(ncu, tmp_path):
     ncu(EXPORTING)
     (real := tmp_path / "real").touch(0o600)
     (link := tmp_path / "link.ncu-rep").symlink_to(real)
-    _profile.profile(NAIVE, link, shape=(8, 8, 8))
+    _nsight.profile(NAIVE, link, shape=(8, 8, 8))
     assert link.is_symlink() and real.read_text() == NAIVE.source and real.stat().st_mode & 0o777 == 0o600
 
 
@@ -175,11 +175,11 @@ def test_a_failed_profile_keeps_the_old_report(ncu, tmp_path):
     report = tmp_path / "old.ncu-rep"
     report.write_text("old")
     with pytest.raises(LabError, match="ERR_NVGPUCTRPERM"):
-        _profile.profile(NAIVE, report, shape=(8, 8, 8))
+        _nsight.profile(NAIVE, report, shape=(8, 8, 8))
     assert report.read_text() == "old"
     for path, words in (tmp_path, "is a folder"), (tmp_path / "no" / "file", "Cannot save"), (None, "must name"):
         with pytest.raises(LabError, match=words):
-            _profile.profile(NAIVE, path)
+            _nsight.profile(NAIVE, path)
 
 
 def test_the_command_saves_a_report_and_prints_what_it_ran(ncu, tmp_path, monkeypatch, capsys):
@@ -197,9 +197,7 @@ def test_the_command_saves_a_report_and_prints_what_it_ran(ncu, tmp_path, monkey
 @pytest.mark.gpu
 def test_a_real_report_holds_the_source(tmp_path):
     try:
-        result = _profile.profile(
-            NAIVE.replace(source=NAIVE.source + "// edited\n"), tmp_path / "r", shape=(32, 32, 32)
-        )
+        result = _nsight.profile(NAIVE.replace(source=NAIVE.source + "// edited\n"), tmp_path / "r", shape=(32, 32, 32))
     except NoCountersError as error:
         pytest.skip(str(error))
     command = [_nsight.find_ncu(), "--import", result.path, "--page", "source", "--print-source", "cuda"]
