@@ -31,7 +31,7 @@ struct Rows {
   float sum[2] = {};         // of this lane's weights alone; the four lanes of a row add theirs up at the end
   float out[D / 8][4] = {};  // the weighted sum of the values, not yet divided by the sum
 
-  // Turns scores into weights, exp(score - maximum), and shrinks what came before if the maximum has grown.
+  // Turns scores into weights, exp(score - maximum), and rescales what came before if the maximum has grown.
   __device__ void weigh(float (&scores)[KEYS / 8][4]) {
     const float scale = 1.4426950409f / sqrtf(D);  // log2(e) too, as the hardware's exponential is exp2
 #pragma unroll
@@ -44,14 +44,14 @@ struct Rows {
       highest = warp_max<4>(highest);
       // A window can hide every key so far, and infinity minus infinity would be NaN.
       float shift = highest == MINUS_INFINITY ? 0.0f : highest * scale;
-      float shrink = fast_exp2(maximum[lower] * scale - shift);
+      float rescale = fast_exp2(maximum[lower] * scale - shift);
       maximum[lower] = highest;
-      sum[lower] *= shrink;
+      sum[lower] *= rescale;
 #pragma unroll
       for (int i = 2 * lower; i < 2 * lower + 2; ++i) {
 #pragma unroll
         for (auto& tile : out) {
-          tile[i] *= shrink;
+          tile[i] *= rescale;
         }
 #pragma unroll
         for (auto& tile : scores) {

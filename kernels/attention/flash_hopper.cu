@@ -1,5 +1,5 @@
 // A block stays resident and takes job after job. A job is 64 queries of one head, and tiles of 64 keys stream past.
-// New since flash.cu: a producer warp has the copy engine fill a ring of stages, and a warpgroup does both products
+// New since flash.cu: a producer warp has the TMA fill a ring of stages, and a warpgroup does both products
 // with wgmma. The tensor cores mix one tile's values while the warps take the next tile's softmax, and the other
 // blocks of the multiprocessor, BLOCKS in all, fill the gaps that remain.
 #include "attention/lazy_softmax.cuh"
@@ -84,7 +84,7 @@ struct Rows {
   float out[D / 8][4] = {};        // the weighted sum of the values, not yet divided by the sum
   LazySoftmax softmax;
 
-  // scores = q k^T. A description moves on by one for every 8 halves.
+  // scores = q k^T. A descriptor grows by one for every 8 halves.
   __device__ void start_scores(const Tile& q, const Tile& k) {
 #pragma unroll
     for (int d = 0; d < D; d += 16) {
@@ -124,14 +124,14 @@ struct Rows {
     pin(weights);
   }
 
-  // Each warp writes its 16 rows to shared memory, and the copy engine takes them from there. It stops at row T.
+  // Each warp writes its 16 rows to shared memory, and the TMA takes them from there. It stops at row T.
   __device__ void store(const TensorMap& y, Tile& tile, Job job) {
     int lane = threadIdx.x % 32;
     int first_row = threadIdx.x / 32 * 16;
     float scale[2] = {__fdividef(1, warp_sum<4>(softmax.sum[0])), __fdividef(1, warp_sum<4>(softmax.sum[1]))};
     pin(out);
     wait_for_stores<0>();
-    __syncwarp();  // the copy engine has read the last job's rows before they are overwritten
+    __syncwarp();  // the TMA has read the last job's rows before they are overwritten
 #pragma unroll
     for (int d = 0; d < D / 16; ++d) {
       unsigned matrices[4];
@@ -143,7 +143,7 @@ struct Rows {
       store_matrices(tile + swizzled<D>(first_row + lane % 16, 16 * d + lane / 16 * 8), matrices);
     }
     publish_shared_writes();
-    __syncwarp();  // the rows are whole before the copy engine reads them
+    __syncwarp();  // the rows are whole before the TMA reads them
     if (lane == 0) {
       start_tile_store(y, tile + first_row * D, job.b, job.first_query + first_row, blockIdx.x * D);
       close_store_group();
@@ -178,7 +178,7 @@ __device__ inline void attend(Rows& rows, Shared& shared, Turn<STAGES>& turn, co
     rows.pack_weights();
   }
 
-  // The last has no keys left.
+  // The last step has no keys left.
   stage = shared.stages.wait(turn);
   open_wgmma_group();
   rows.start_values(shared.v[stage]);

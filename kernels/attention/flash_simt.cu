@@ -1,18 +1,18 @@
 // FlashAttention-2 on plain cores. A block owns QUERIES queries of one head, and tiles of KEYS keys stream past them.
-// A team of 8 lanes owns ROWS of the queries. A lane owns every 8th of their scores, and an 8th of their outputs.
-// New since naive.cu: one kernel, and no T x T array. Each query keeps an online softmax, whose correction shrinks
+// A group of 8 lanes owns ROWS of the queries. A lane owns every 8th of their scores, and an 8th of their outputs.
+// New since naive.cu: one kernel, and no T x T array. Each query keeps an online softmax, whose correction rescales
 // its output so far along with its sum. A tile that the mask hides from the whole block is never loaded.
 #include "common/mask.cuh"
 #include "common/online.cuh"
 
 constexpr int D = HEAD_SIZE;
 constexpr int LANES = 8;
-constexpr int TEAMS = 4 * WARPS;
-constexpr int QUERIES = TEAMS * ROWS;
+constexpr int GROUPS = 4 * WARPS;
+constexpr int QUERIES = GROUPS * ROWS;
 constexpr int LANE_KEYS = KEYS / LANES;
 constexpr int RUN = D >= 32 ? 4 : 2;  // a lane's columns of the output come in runs of adjacent ones
 constexpr int RUNS = D / LANES / RUN;
-static_assert(KEYS % LANES == 0, "the lanes of a team share a tile's keys evenly");
+static_assert(KEYS % LANES == 0, "the lanes of a group share a tile's keys evenly");
 
 // Rows are padded, so that those which a warp reads at once lie in different banks.
 struct Tiles {
@@ -22,9 +22,9 @@ struct Tiles {
   float weights[QUERIES][KEYS + 8];
 };
 
-// Which of the block's queries is this team's row r.
-__device__ inline int team_row(int r) {
-  return r * TEAMS + threadIdx.y;
+// Which of the block's queries is this group's row r.
+__device__ inline int group_row(int r) {
+  return r * GROUPS + threadIdx.y;
 }
 
 __device__ inline int run_column(int run) {
@@ -56,7 +56,7 @@ __device__ inline void score_keys(float (&scores)[ROWS][LANE_KEYS], const Tiles&
     }
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-      Pack<4, float> q = load_pack<4>(&tiles.q[team_row(r)][d]);
+      Pack<4, float> q = load_pack<4>(&tiles.q[group_row(r)][d]);
 #pragma unroll
       for (int n = 0; n < LANE_KEYS; ++n) {
         for (int i = 0; i < 4; ++i) {
@@ -67,11 +67,11 @@ __device__ inline void score_keys(float (&scores)[ROWS][LANE_KEYS], const Tiles&
   }
 }
 
-// One query's running softmax. The team agrees on the maximum; each lane sums its own weights until the end.
+// One query's running softmax. The group agrees on the maximum; each lane sums its own weights until the end.
 struct Row : OnlineSoftmax {
   float out[RUNS * RUN] = {};  // the weighted sum of the values, not yet divided by the sum
 
-  // Turns scores into weights, exp(score - maximum), and shrinks what came before if the maximum has grown.
+  // Turns scores into weights, exp(score - maximum), and rescales what came before if the maximum has grown.
   __device__ void weigh(float* weights, const float (&scores)[LANE_KEYS]) {
     float highest = maximum;
     for (float score : scores) {
@@ -97,7 +97,7 @@ __device__ inline void mix_values(Row (&rows)[ROWS], const Tiles& tiles) {
     Pack<4, float> weights[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
-      weights[r] = load_pack<4>(&tiles.weights[team_row(r)][key]);
+      weights[r] = load_pack<4>(&tiles.weights[group_row(r)][key]);
     }
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
@@ -141,12 +141,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
       for (int n = 0; n < LANE_KEYS; ++n) {
-        bool visible = is_visible(first_key + n * LANES + threadIdx.x, first_query + team_row(r), window, sinks);
+        bool visible = is_visible(first_key + n * LANES + threadIdx.x, first_query + group_row(r), window, sinks);
         scores[r][n] = visible ? scores[r][n] * (1.0f / sqrtf(D)) : MINUS_INFINITY;
       }
-      rows[r].weigh(tiles.weights[team_row(r)], scores[r]);
+      rows[r].weigh(tiles.weights[group_row(r)], scores[r]);
     }
-    __syncwarp();  // a team's weights are all written before its lanes read each other's
+    __syncwarp();  // a group's weights are all written before its lanes read each other's
 
     mix_values(rows, tiles);
     __syncthreads();  // everyone has left the tiles before they are overwritten
@@ -155,7 +155,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 #pragma unroll
   for (int r = 0; r < ROWS; ++r) {
     float scale = 1.0f / warp_sum<LANES>(rows[r].sum);
-    int query = first_query + team_row(r);
+    int query = first_query + group_row(r);
     if (query < T) {
       for (int i = 0; i < RUNS * RUN; ++i) {
         y[size_t(query) * C + run_column(i / RUN) + i % RUN] = Real(rows[r].out[i] * scale);

@@ -39,7 +39,7 @@ struct LazySoftmax {
   float shift[2] = {-1e30f, -1e30f};  // not infinite: a window can hide every key so far, and inf - inf would be NaN
   float sum[2] = {};                  // of this lane's weights alone
   bool moved;                         // whether the last tile moved any of this warp's shifts
-  float shrink[2];                    // and if so, by what factor the earlier weights have shrunk
+  float rescale[2];                   // and if so, the factor that corrects the earlier weights
 
   // Turns scores into weights, exp2(scale * score - shift).
   template <int FRAGMENTS>
@@ -61,9 +61,9 @@ struct LazySoftmax {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         float raised = fmaxf(shift[lower], warp_max<4>(highest[lower]));
-        shrink[lower] = fast_exp2(shift[lower] - raised);
+        rescale[lower] = fast_exp2(shift[lower] - raised);
         shift[lower] = raised;
-        sum[lower] *= shrink[lower];
+        sum[lower] *= rescale[lower];
       }
     }
 #pragma unroll
@@ -76,7 +76,7 @@ struct LazySoftmax {
     }
   }
 
-  // Brings what earlier weights have added up to into line with the last tile's.
+  // Rescales the sum of the earlier tiles' weighted values to the current shift.
   template <int FRAGMENTS>
   __device__ void correct(float (&out)[FRAGMENTS][4]) const {
     if (moved) {
@@ -84,7 +84,7 @@ struct LazySoftmax {
       for (int n = 0; n < FRAGMENTS; ++n) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          out[n][i] *= shrink[i / 2];
+          out[n][i] *= rescale[i / 2];
         }
       }
     }

@@ -1,11 +1,11 @@
-// A ring of slots in shared memory: one producer thread has them filled in turn, and a warpgroup uses each.
+// A ring buffer in shared memory: one producer thread has the TMA fill its slots in turn, and a warpgroup uses each.
 #pragma once
 #include "common/mbarrier.cuh"
 
 template <int SLOTS>
 struct Ring {
   MBarrier full[SLOTS];   // the slot's tiles have landed
-  MBarrier empty[SLOTS];  // all four warps have left it
+  MBarrier empty[SLOTS];  // all four warps have released it
 
   __device__ void init() {
     for (int slot = 0; slot < SLOTS; ++slot) {
@@ -14,7 +14,7 @@ struct Ring {
     }
   }
 
-  // The producer waits until the lap before has left the slot, and gets the barrier that its copies report to.
+  // The producer waits until the slot is released, and gets the barrier at which its copies arrive.
   __device__ MBarrier& claim(Turn<SLOTS> turn, int bytes) {
     empty[turn.slot].wait(turn.parity ^ 1);
     full[turn.slot].arrive_and_expect(bytes);
@@ -27,7 +27,7 @@ struct Ring {
     return turn.slot;
   }
 
-  // A consumer has left the slot, and moves on to the next.
+  // A consumer releases the slot, and moves on to the next.
   __device__ void release(Turn<SLOTS>& turn) {
     if (threadIdx.x % 32 == 0) {
       empty[turn.slot].arrive();

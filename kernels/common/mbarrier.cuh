@@ -25,7 +25,7 @@ struct MBarrier {
   }
 
 #if __CUDA_ARCH__ >= 900
-  // Arrives, and keeps the phase open until the copy engine has delivered this many bytes.
+  // Arrives, and keeps the phase open until the TMA has delivered this many bytes.
   __device__ void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");

@@ -8,7 +8,7 @@ __device__ inline unsigned long long mix(unsigned long long bits) {
   return bits ^ (bits >> 31);
 }
 
-// Exponentially distributed, and never 0.
+// A token's noise for the Gumbel-max trick. It is exponentially distributed, and never 0.
 __device__ inline float waiting_time(unsigned long long seed, int position, int token) {
   unsigned long long counter = (static_cast<unsigned long long>(position) << 32) + token + 1;
   unsigned bits = mix(mix(seed) + counter * 0x9E3779B97F4A7C15ull) >> 41;

@@ -1,8 +1,8 @@
-// Hopper's copy engine, the Tensor Memory Accelerator: one thread asks for a whole tile, and goes on at once.
+// Hopper's Tensor Memory Accelerator, the TMA: one thread asks for a whole tile, and goes on at once.
 //
-// A tensor map, made on the host, holds an array's address, sizes and strides, and the shape of a tile. A tile is
-// named by the indices of its first element, outermost first. What lies outside the array loads as zeros, and is
-// not stored. In shared memory a tile with rows of 128 bytes starts at a multiple of 1,024, laid out by `swizzled`.
+// A tensor map, made on the host, holds an array's address, sizes and strides, and the shape of a tile. A tile is named
+// by the indices of its first element, outermost first. What lies outside the array loads as zeros, and is not stored.
+// In shared memory a tile with rows of 128 bytes starts at a multiple of 1,024, laid out by `swizzled`.
 #pragma once
 #include "common/mbarrier.cuh"
 
@@ -40,8 +40,8 @@ __device__ inline void start_tile_load(void* tile, const TensorMap& map, MBarrie
       : "memory");
 }
 
-// The copy engine and wgmma see shared memory by a path of their own. A thread that has written what they will read
-// calls this, and a barrier follows.
+// The TMA and wgmma access shared memory through the async proxy, which does not see ordinary stores at once. A thread
+// that has written what they will read calls this, and a barrier follows.
 __device__ inline void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

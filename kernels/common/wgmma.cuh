@@ -7,8 +7,8 @@
 
 constexpr int WARPGROUP = 128;  // threads
 
-// Describes to wgmma 16 columns of a swizzled tile whose rows have 64 halves. `first` is tile + 64 row + column, for
-// a row that is a multiple of 8 and a column that is a multiple of 16.
+// Makes wgmma's matrix descriptor for 16 columns of a swizzled tile whose rows have 64 halves. `first` is tile + 64 row
+// + column, for a row that is a multiple of 8 and a column that is a multiple of 16.
 __device__ inline unsigned long long describe(const half* first) {
   constexpr unsigned long long EIGHT_ROWS = 1024 / 16;  // addresses and strides count pieces of 16 bytes
   constexpr unsigned long long SWIZZLE_128 = 1;

@@ -26,12 +26,12 @@ extern "C" __global__ void decode_attention(Real* y, Real* keys, Real* values, c
       maximum = fmaxf(maximum, scores[i]);
     }
     float sum = 0.0f;
-    float mixed = 0.0f;
+    float weighted = 0.0f;
     for (int i = 0; i < visible.count; ++i) {
       float weight = expf(scores[i] - maximum);
       sum += weight;
-      mixed += weight * float(head.value(visible[i])[d]);
+      weighted += weight * float(head.value(visible[i])[d]);
     }
-    y[(size_t(blockIdx.x) * H + blockIdx.y) * D + d] = Real(mixed / sum);
+    y[(size_t(blockIdx.x) * H + blockIdx.y) * D + d] = Real(weighted / sum);
   }
 }

@@ -14,8 +14,8 @@ struct Tile {
 };
 
 // A softmax over some of the keys: the sums of their weights and weighted values, with weights 2^(score - maximum).
-struct Part {
-  float mixed[D];
+struct Partial {
+  float weighted[D];
   float maximum;
   float sum;
 };
@@ -41,12 +41,12 @@ __device__ inline void fetch(Tile& tile, const half* keys, const half* values, c
   close_copy_group();
 }
 
-// A warp's part, in registers. The one query fills the upper eight rows of an operand `a`, so every row of lanes gets
-// every score. They lie just as an operand `b` wants them, which the transposed values then multiply.
+// A warp's partial result, in registers. The one query fills the upper eight rows of an operand `a`, so every row of
+// lanes gets every score. The scores then have the layout of an operand `b`, which the transposed values multiply.
 struct Softmax {
   float maximum = INITIAL_MAXIMUM;
   float sum = 0.0f;
-  float mixed[D / 16][4] = {};
+  float weighted[D / 16][4] = {};
 
   __device__ void add(const Tile& tile, int count, const unsigned (&query)[D / 8]) {
     int lane = threadIdx.x;
@@ -70,9 +70,9 @@ struct Softmax {
       highest = fmaxf(highest, score);
     }
     highest = warp_max<4>(highest);
-    float shrink = fast_exp2(maximum - highest);
+    float rescale = fast_exp2(maximum - highest);
     maximum = highest;
-    sum *= shrink;
+    sum *= rescale;
     unsigned weights[KEYS / 8];
 #pragma unroll
     for (int i = 0; i < KEYS / 8; ++i) {
@@ -84,36 +84,36 @@ struct Softmax {
 
 #pragma unroll
     for (int d = 0; d < D; d += 16) {
-      mixed[d / 16][0] *= shrink;  // every column is the same, so only the even ones are kept up
-      mixed[d / 16][2] *= shrink;
+      weighted[d / 16][0] *= rescale;  // every column is the same, so only the even ones are rescaled
+      weighted[d / 16][2] *= rescale;
 #pragma unroll
       for (int key = 0; key < KEYS; key += 16) {
         unsigned a[4];
         load_matrices_transposed(a, tile.values + swizzled<D>(key + lane / 16 * 8 + lane % 8, d + lane / 8 % 2 * 8));
-        mma(mixed[d / 16], a, weights[key / 8], weights[key / 8 + 1]);
+        mma(weighted[d / 16], a, weights[key / 8], weights[key / 8 + 1]);
       }
     }
   }
 
-  __device__ void store(Part& part) const {
+  __device__ void store(Partial& partial) const {
     int lane = threadIdx.x;
     float total = warp_sum<4>(sum);
     if (lane % 4 == 0) {
 #pragma unroll
       for (int d = 0; d < D; d += 16) {
-        part.mixed[d + lane / 4] = mixed[d / 16][0];
-        part.mixed[d + lane / 4 + 8] = mixed[d / 16][2];
+        partial.weighted[d + lane / 4] = weighted[d / 16][0];
+        partial.weighted[d + lane / 4 + 8] = weighted[d / 16][2];
       }
     }
     if (lane == 0) {
-      part.maximum = maximum;
-      part.sum = total;
+      partial.maximum = maximum;
+      partial.sum = total;
     }
   }
 };
 
-// The new token is a part by itself. A lane owns two of its dimensions, and puts them in the cache.
-__device__ inline void add_new_token(Part& part, half* key, half* value, const half* qkv, int C) {
+// The new token is a partial result by itself. A lane owns two of its dimensions, and puts them in the cache.
+__device__ inline void add_new_token(Partial& partial, half* key, half* value, const half* qkv, int C) {
   int d = 2 * threadIdx.x;
   float product = 0.0f;
   if (d < D) {
@@ -122,14 +122,14 @@ __device__ inline void add_new_token(Part& part, half* key, half* value, const h
     half2 v = *reinterpret_cast<const half2*>(qkv + 2 * C + d);
     *reinterpret_cast<half2*>(key + d) = k;
     *reinterpret_cast<half2*>(value + d) = v;
-    part.mixed[d] = v.x;
-    part.mixed[d + 1] = v.y;
+    partial.weighted[d] = v.x;
+    partial.weighted[d + 1] = v.y;
     product = float(q.x) * float(k.x) + float(q.y) * float(k.y);
   }
   product = warp_sum(product);
   if (threadIdx.x == 0) {
-    part.maximum = scaled(product);
-    part.sum = 1.0f;
+    partial.maximum = scaled(product);
+    partial.sum = 1.0f;
   }
 }
 
@@ -139,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS < 24 ? 24 / WARPS
                      int sinks) {
   static_assert(KEYS % 16 == 0, "mma takes 16 keys at a time");
   extern __shared__ __align__(128) Tile rings[];
-  __shared__ Part parts[WARPS + 1];
+  __shared__ Partial partials[WARPS + 1];
   let_next_kernel_start();
   int lane = threadIdx.x;
   int warp = threadIdx.y;
@@ -165,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS < 24 ? 24 / WARPS
     query[d / 8] = *reinterpret_cast<const unsigned*>(qkv + d + lane % 4 * 2);
   }
   if (warp == WARPS - 1) {
-    add_new_token(parts[WARPS], keys + position * D, values + position * D, qkv, H * D);
+    add_new_token(partials[WARPS], keys + position * D, values + position * D, qkv, H * D);
   }
 
   Softmax softmax;
@@ -176,23 +176,23 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS < 24 ? 24 / WARPS
     __syncwarp();  // the tile has been read before it is filled again
     fetch(ring[stage], keys, values, visible, first + STAGES * WARPS * KEYS, old_keys);
   }
-  softmax.store(parts[warp]);
-  __syncthreads();  // every part is there before they are merged
+  softmax.store(partials[warp]);
+  __syncthreads();  // every partial result is there before they are merged
 
   for (int d = warp * 32 + lane; d < D; d += 32 * WARPS) {
     float maximum = INITIAL_MAXIMUM;
 #pragma unroll
-    for (const Part& part : parts) {
-      maximum = fmaxf(maximum, part.maximum);
+    for (const Partial& partial : partials) {
+      maximum = fmaxf(maximum, partial.maximum);
     }
-    float mixed = 0.0f;
+    float weighted = 0.0f;
     float sum = 0.0f;
 #pragma unroll
-    for (const Part& part : parts) {
-      float shrink = fast_exp2(part.maximum - maximum);
-      mixed += shrink * part.mixed[d];
-      sum += shrink * part.sum;
+    for (const Partial& partial : partials) {
+      float rescale = fast_exp2(partial.maximum - maximum);
+      weighted += rescale * partial.weighted[d];
+      sum += rescale * partial.sum;
     }
-    y[size_t(blockIdx.x) * D + d] = half(__fdividef(mixed, sum));
+    y[size_t(blockIdx.x) * D + d] = half(__fdividef(weighted, sum));
   }
 }

@@ -3,7 +3,7 @@
 // residual are applied in registers. The tensor cores still stand idle while a stage is filled.
 #include "matmul/tiles.cuh"
 
-// Loads even what it will not keep: behind a branch, each load would wait for the one before it.
+// This also loads what it will not keep, because behind a branch each load would wait for the one before it.
 __device__ inline void copy_through_register(half* target, const half* source, bool exists) {
   uint4 pack = *reinterpret_cast<const uint4*>(source);
   unsigned keep = exists ? 0xffffffff : 0;

@@ -1,4 +1,4 @@
-// What the mma.sync rungs share: filling a stage of shared memory, multiplying it, and storing the result.
+// What the mma.sync variants share: filling a stage of shared memory, multiplying it, and storing the result.
 //
 // A block owns a BLOCK_M x BLOCK_N patch of y, and its WARPS_M x WARPS_N warps each own a part of it, in registers.
 // threadIdx is (lane, warp column, warp row).

@@ -1,5 +1,5 @@
 // A block owns one BLOCK_M x BLOCK_N tile of y after another, and its warps have different jobs.
-// New since pipelined.cu: one thread, the producer, has the copy engine fill a ring of STAGES stages. CONSUMERS
+// New since pipelined.cu: one thread, the producer, has the TMA fill a ring of STAGES stages. CONSUMERS
 // warpgroups multiply them with wgmma. They meet only at each stage's two barriers, `full` and `empty`.
 //   PERSISTENT  There is one block a multiprocessor, so the next tile's loads start while this one is stored.
 //   PINGPONG    Each consumer has a tile of its own, and they take turns: one stores while the other multiplies.
@@ -7,7 +7,7 @@
 #include "common/overlap.cuh"
 #include "matmul/wgmma_store.cuh"
 
-// Both sides count the stages that the block has used. Lap after lap round the ring, the barriers' parity alternates.
+// Producer and consumers each count the stages used so far. The barriers' parity flips with each lap of the ring.
 template <class Refill>
 __device__ inline void produce(const TensorMap& x, const TensorMap& w, Tiles tiles, int steps, Refill refill) {
   unsigned used = 0;
@@ -16,7 +16,7 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& w, Tiles til
     for (int step = 0; step < steps; ++step, ++used) {
       Stage& stage = shared->stages[used % STAGES];
       MBarrier& full = shared->full[used % STAGES];
-      shared->empty[used % STAGES].wait((used / STAGES + 1) % 2);  // the lap before has left it
+      shared->empty[used % STAGES].wait((used / STAGES + 1) % 2);  // the consumers have released it
       full.arrive_and_expect(sizeof(Stage));
       start_tile_load(stage.x, x, full, m, step * BLOCK_K);
       if (CLUSTER == 1) {
@@ -34,7 +34,7 @@ __device__ inline void produce(const TensorMap& x, const TensorMap& w, Tiles til
   }
 }
 
-// This warp has left the stage. Every producer that writes to it must hear.
+// Tells every producer that writes to the stage that this warp has finished with it.
 __device__ inline void release(unsigned used) {
   if (lane_in_warp() < CLUSTER) {
     arrive_in_block(shared->empty[used % STAGES], lane_in_warp());
@@ -64,7 +64,7 @@ __device__ inline void start_multiplying(Strip (&sums)[SLABS], const Stage& stag
 #pragma unroll
   for (int k = 0; k < BLOCK_K; k += 16) {
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) {  // a description moves on by one for every 8 halves
+    for (int slab = 0; slab < SLABS; ++slab) {  // a descriptor grows by one for every 8 halves
       start_wgmma(sums[slab], x + (64 * slab * BLOCK_K + k) / 8, w + k / 8, true);
     }
   }
@@ -73,18 +73,18 @@ __device__ inline void start_multiplying(Strip (&sums)[SLABS], const Stage& stag
 
 template <class Finish>
 __device__ inline void consume(const float* bias, Tiles tiles, int steps, int N, Finish finish) {
-  constexpr int TEAMS = CONSUMERS / TEAM;
+  constexpr int TILES_AT_ONCE = CONSUMERS / TEAM;
   constexpr int AHEAD = STAGES > 1;  // a step's wgmmas are queued while those of the step before still run
   int warp = warp_in_block();
-  int team = warp / 4 / TEAM;
+  int group = warp / 4 / TEAM;  // 0, or with PINGPONG the number of this consumer
   int first_row = warp / 4 % TEAM * SLABS * 64;
   Outbox outbox;
-  for (int index = team; tiles.has(index); index += TEAMS) {
+  for (int index = group; tiles.has(index); index += TILES_AT_ONCE) {
     auto [m, n] = tiles.corner(index);
     Strip sums[SLABS];
     start_from_bias(sums, bias, n, N);
-    if (TEAMS > 1 && index > 0) {
-      shared->turn[team].wait((index - 1) / TEAMS % 2);
+    if (TILES_AT_ONCE > 1 && index > 0) {
+      shared->turn[group].wait((index - 1) / TILES_AT_ONCE % 2);
     }
     unsigned used = index * steps;
     for (int step = 0; step < steps; ++step, ++used) {
@@ -95,8 +95,8 @@ __device__ inline void consume(const float* bias, Tiles tiles, int steps, int N,
         release(used - AHEAD);
       }
     }
-    if (TEAMS > 1 && lane_in_warp() == 0) {
-      shared->turn[(team + 1) % TEAMS].arrive();
+    if (TILES_AT_ONCE > 1 && lane_in_warp() == 0) {
+      shared->turn[(group + 1) % TILES_AT_ONCE].arrive();
     }
     if (AHEAD) {
       wait_for_wgmmas<0>();
@@ -155,7 +155,7 @@ __device__ inline void multiply(const TensorMap& x, const TensorMap& w, const fl
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 #define MAP const __grid_constant__ TensorMap
 
-#ifdef FUSION  // the model's forward pass has more uses for the sums
+#ifdef FUSION  // the model's forward pass fuses other ops into the epilogue
 #include "matmul/wgmma_fusions.cuh"
 #else
 KERNEL matmul(MAP y, MAP x, MAP w, const float* bias, int M, int N, int K) {

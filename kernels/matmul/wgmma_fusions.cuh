@@ -1,19 +1,25 @@
-// The end of wgmma.cu when it serves the model: epilogues that each spare a pass over memory. FUSION picks one.
+// The fused epilogues of wgmma.cu, each of which saves the model a pass over memory. FUSION names one of them.
 #pragma once
 #include "common/pack.cuh"
 #include "matmul/wgmma_rows.cuh"
 
+#define FUSE_KV_CACHE 1
+#define FUSE_CENTRED_LOGITS 2
+#define FUSE_LOSS 3
+#define JOIN_LOSSES 4
+#define FUSE_LAYERNORM 5
+
 constexpr float LOG2_E = 1.4426950409f;
 
-#if FUSION == 1
-// The product that makes q, k and v. From each parcel, keys and values also go to the cache, which is (B, H, S, D).
+#if FUSION == FUSE_KV_CACHE
+// The product that makes q, k and v. It also stores the keys and values in the cache, which is (B, H, S, D).
 KERNEL qkv_and_cache(MAP y, half* keys, half* values, MAP x, MAP w, const float* bias, int M, int N, int K, int T,
                      int S, int D) {
   int C = N / 3;
   multiply(x, w, bias, M, N, K, [&](Outbox& outbox, Strip& strip, int m, int n) {
-    outbox.send<half, NO_EPILOGUE>(y, strip, m, n, [&](const Parcel& parcel, int first_column) {
-      int in_parcel = lane_in_warp() % 8 * 8;
-      int column = first_column + in_parcel;
+    outbox.send<half, NO_EPILOGUE>(y, strip, m, n, [&](const EpilogueTile& tile, int first_column) {
+      int in_tile = lane_in_warp() % 8 * 8;
+      int column = first_column + in_tile;
       if (column < C || column >= N) {
         return;
       }
@@ -22,17 +28,16 @@ KERNEL qkv_and_cache(MAP y, half* keys, half* values, MAP x, MAP w, const float*
 #pragma unroll 1
       for (int row = lane_in_warp() / 8; row < min(16, M - m); row += 4) {
         size_t head = size_t((m + row) / T) * (C / D) + c / D;
-        store_pack(cache + (head * S + (m + row) % T) * D + c % D,
-                   load_pack<8>(parcel.at + swizzled<64>(row, in_parcel)));
+        store_pack(cache + (head * S + (m + row) % T) * D + c % D, load_pack<8>(tile.at + swizzled<64>(row, in_tile)));
       }
     });
   });
 }
 
-#elif FUSION == 2
-// Logits in half the bytes. GPT-2's lie near -90, where halves are 1/16 apart: too coarse. So each row of a tile is
-// stored less its maximum, which goes to `offsets`, (tiles, M). The likely tokens then lie near 0, and keep their
-// digits.
+#elif FUSION == FUSE_CENTRED_LOGITS
+// Stores the logits in float16. GPT-2's lie near -90, where halves are 1/16 apart, which is too coarse. So each row of
+// a tile is stored less its maximum, which goes to `offsets`, (tiles, M). The likely tokens then lie near 0, and keep
+// their digits.
 KERNEL centred_logits(MAP y, float* offsets, MAP x, MAP w, const float* bias, int M, int N, int K) {
   multiply(x, w, bias, M, N, K, [&](Outbox& outbox, Strip& strip, int m, int n) {
 #pragma unroll
@@ -51,7 +56,7 @@ KERNEL centred_logits(MAP y, float* offsets, MAP x, MAP w, const float* bias, in
   });
 }
 
-#elif FUSION == 3
+#elif FUSION == FUSE_LOSS
 // A loss needs no logits in memory: only the target's, and log(sum(exp)) of each row of each tile, (tiles, M).
 KERNEL summed_logits(float* target_logits, float* log_sums, const int* targets, MAP x, MAP w, const float* bias, int M,
                      int N, int K) {
@@ -82,8 +87,8 @@ KERNEL summed_logits(float* target_logits, float* log_sums, const int* targets, 
   });
 }
 
-#elif FUSION == 4
-// What follows summed_logits: a thread joins the tiles of one row.
+#elif FUSION == JOIN_LOSSES
+// This runs after summed_logits. A thread merges the tiles of one row into its loss.
 extern "C" __global__ void join_losses(float* losses, const float* target_logits, const float* log_sums, int M,
                                        int tiles) {
   size_t row = thread_in_grid();
@@ -102,6 +107,6 @@ extern "C" __global__ void join_losses(float* losses, const float* target_logits
   losses[row] = logf(total) + (largest - target_logits[row]);
 }
 
-#elif FUSION == 5
+#elif FUSION == FUSE_LAYERNORM
 #include "matmul/wgmma_norm.cuh"
 #endif

@@ -17,14 +17,14 @@ struct Stage {
   half w[BLOCK_N * BLOCK_K];
 };
 
-// 16 rows of 128 bytes of y, swizzled, on their way out.
-struct Parcel {
+// 16 rows of 128 bytes of y, swizzled, which wait in shared memory for the TMA to store them.
+struct EpilogueTile {
   half at[16 * 64];
 };
 
 struct Shared {
   Stage stages[STAGES];
-  Parcel parcels[4 * CONSUMERS][PARCELS];
+  EpilogueTile epilogue_tiles[4 * CONSUMERS][PARCELS];
   MBarrier full[STAGES];     // the stage's tiles have landed
   MBarrier empty[STAGES];    // every warp that reads the stage, in the whole cluster, has left it
   MBarrier turn[CONSUMERS];  // the tensor cores are this consumer's
@@ -32,14 +32,15 @@ struct Shared {
 
 extern __shared__ __align__(1024) Shared shared[];
 
-// The default for a function that a caller may pass in.
+// A function that does nothing: the default for an optional callback.
 struct Nothing {
   template <class... Arguments>
   __device__ void operator()(const Arguments&...) const {
   }
 };
 
-// The same in every lane, and the shuffle lets the compiler know: it then keeps addresses in the warp's own registers.
+// The result is the same in every lane. The shuffle tells the compiler so, and it then keeps addresses in the warp's
+// uniform registers.
 __device__ inline int warp_in_block() {
   return __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
 }
@@ -65,7 +66,7 @@ struct Tiles {
     return number(index) < rows * columns;
   }
 
-  // Its first row and column.
+  // The first row and column of the block's tile number `index`.
   __device__ int2 corner(int index) const {
     unsigned first_row = number(index) / (GROUP * columns) * GROUP;
     unsigned height = min(GROUP, rows - first_row);  // the last group may be short

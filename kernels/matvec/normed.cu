@@ -22,7 +22,7 @@ __device__ inline int start_of(int round) {
 
 // This lane's packs of a row, with zeros past its end. `at` counts through all of them.
 template <class Element>
-struct Share {
+struct LanePacks {
   Pack<COUNT, Element> packs[ROUNDS] = {};
 
   __device__ void load(const Element* row) {
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   int first = (blockIdx.x * WARPS + threadIdx.y) * OUTPUTS;
   int n = min(first + lane % OUTPUTS, N - 1);  // the element that this lane finishes. Past the end the last repeats
   float own_bias = bias[n];
-  Share<Real> weights[OUTPUTS];
+  LanePacks<Real> weights[OUTPUTS];
 #pragma unroll
   for (int j = 0; j < OUTPUTS; ++j) {
     weights[j].load(w + size_t(min(first + j, N - 1)) * DEPTH);
@@ -67,8 +67,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 
   float folded[OUTPUTS][ROUNDS * COUNT];
   if (NORMALIZES) {
-    Share<float> gains;
-    Share<float> shifts;
+    LanePacks<float> gains;
+    LanePacks<float> shifts;
     gains.load(gain);
     shifts.load(shift);
 #pragma unroll
@@ -81,13 +81,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
       }
     }
   }
-  if (first >= N) {  // standing here, it also keeps the compiler from moving the wait above the work so far
+  if (first >= N) {  // this branch also keeps the compiler from moving the wait above the work so far
     return;
   }
 
   wait_for_previous_kernel();  // which writes x
   Out old = y[m * N + n];
-  Share<In> inputs;
+  LanePacks<In> inputs;
   inputs.load(x + m * DEPTH);
   keep_loads_above();
 

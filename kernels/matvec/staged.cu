@@ -1,9 +1,9 @@
 // A block owns a patch of y, ROW_TILES x COLUMN_TILES fragments of 16 x 8, and its warps split the sum over K.
-// New since batched.cu: it is made to overlap with its neighbours in the step. There is one block a multiprocessor,
-// and it has all its weights on the chip before x exists. What is left for afterwards is to load x, so a patch is
-// wide and has few rows, and a long sum is SPLIT between two blocks.
-// Two kernels fit on a multiprocessor only if they want different things of it. So a short sum's weights move on
-// IN_REGISTERS, and a long one's stay in shared memory.
+// New since batched.cu: it is made to overlap with its neighbours in the step. There is one block a multiprocessor, and
+// it has all its weights on the chip before x exists. What is left for afterwards is to load x, so a patch is wide and
+// has few rows, and a long sum is SPLIT between two blocks.
+// Two kernels fit on a multiprocessor only if they use different resources. So a short sum's weights move on to
+// registers (IN_REGISTERS), and a long one's stay in shared memory.
 #include "common/epilogue.cuh"
 #include "common/overlap.cuh"
 #include "common/pack.cuh"
@@ -55,7 +55,7 @@ struct Pair {
   }
 };
 
-// The launch function rations the registers, so that the next kernel finds room.
+// The launch function limits the registers, so that the next kernel finds room.
 extern "C" __global__ void CLUSTER __maxnreg__(REGISTERS)
     matvec(Out* y, const half* x, const half* w, const float* bias, int M, int N) {
   extern __shared__ __align__(128) half weights[];

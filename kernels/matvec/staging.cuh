@@ -1,4 +1,4 @@
-// What staged.cu asks of Hopper: the copy engine brings a block's weights, and two blocks can share one sum.
+// What staged.cu uses of Hopper: the TMA loads a block's weights, and two blocks of a cluster can share a sum.
 #pragma once
 #include "common/streaming.cuh"
 #if __CUDA_ARCH__ >= 900
@@ -6,8 +6,8 @@
 #endif
 
 // Copies LENGTH halves of each of COUNT rows to shared memory, STRIDE apart, and returns when they are there.
-// The whole block calls it. Loads that wait for DRAM hold up the loads of other kernels on the same multiprocessor,
-// and the copy engine's do not.
+// The whole block calls it. Ordinary loads that wait for DRAM delay the loads of other kernels on the same
+// multiprocessor, and the TMA's copies do not.
 template <int COUNT, int LENGTH, int STRIDE, class Source>
 __device__ inline void stage_rows(half* target, Source source_of_row) {
   int thread = threadIdx.y * 32 + threadIdx.x;

@@ -1,7 +1,8 @@
 // A block owns one row.
 // New since threshold.cu: far fewer passes over the row. top-k's bisection starts from close bounds, and top-p needs no
-// threshold at all. The race is run first, and only its winner is tested. If the winner is cut, so is every token as
-// light as it, and the heavier ones race again with the same waiting times. That ends with the very same token.
+// threshold at all. A token is drawn first, and only that one is tested. If top-p rejects it, it rejects every lighter
+// token too, so the draw is repeated among the heavier ones, with the same random numbers. That ends with the same
+// token.
 #include "common/overlap.cuh"
 #include "common/random.cuh"
 #include "sample/row.cuh"

@@ -1,7 +1,7 @@
 // A block owns one row.
 // New since argmax.cu: temperature, top-k and top-p. Sorting 50,257 logits is slow, and not needed: each cut is a
-// threshold, which bisection finds. The draw is an argmax again. Give each token a random waiting time, exponential
-// with its weight as the rate, and the first to arrive has just the right distribution.
+// threshold, which bisection finds. The draw is an argmax again, by the Gumbel-max trick: divide each token's weight by
+// an exponential random number, its waiting time, and the largest quotient has exactly the right distribution.
 #include "common/overlap.cuh"
 #include "common/random.cuh"
 #include "sample/row.cuh"
