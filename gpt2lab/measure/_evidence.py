@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpt2lab.measure._problem import ShapeLike
-from gpt2lab.measure._sweep import Grid
+from gpt2lab.measure._results import Grid
 from gpt2lab.measure._trial import Trial, trial_for
 from gpt2lab.ops._call import why_not_at
 from gpt2lab.ops._catalogue import OPS, variant

@@ -24,7 +24,7 @@ mistune = pytest.importorskip("mistune")
 BeautifulSoup = pytest.importorskip("bs4").BeautifulSoup
 
 from gpt2lab.views._report import _chromium, _writer  # noqa: E402
-from gpt2lab.views._report._document import Table, code, comma_separated, markdown  # noqa: E402
+from gpt2lab.views._report._document import Heading, Table, code, comma_separated, html_page, markdown  # noqa: E402
 
 needs_chromium = pytest.mark.skipif(not any(map(shutil.which, _chromium._NAMES)), reason="needs Chromium")
 
@@ -257,3 +257,9 @@ def test_the_presets_agree_on_the_gpu(model_folder):
     result = agreement(gpt2lab.load(model_folder, "cuda"), "Hello")
     assert result.comparison.mean_kl < 5e-5 and result.comparison.origin == "live"
     assert list(result.texts) == ["baseline", "fastest"]
+
+
+def test_only_marked_text_has_markup_in_html():
+    page = BeautifulSoup(html_page([Heading(1, ODD), Table("t", [{ODD: code("matmul/naive")}])], {}), "html.parser")
+    assert page.title.text == page.h1.text == page.th.text == ODD
+    assert [each.text for each in page.find_all("code")] == ["matmul/naive"]

@@ -12,10 +12,10 @@ import pytest
 import gpt2lab
 from gpt2lab import KernelError, LabError
 from gpt2lab.cli import _profile as profile_command
-from gpt2lab.measure import _nsight, _traffic
+from gpt2lab.measure import _instruments, _nsight, _sources, _traffic
 from gpt2lab.measure._case import teaching_case
 from gpt2lab.measure._nsight import NoCountersError, figures_from, metrics_for, parse_csv
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 NAIVE = gpt2lab.variant("matmul", "naive")
 TABLE = """==PROF== Connected to process 7 (/usr/bin/python3)
@@ -49,10 +49,11 @@ def ncu(tmp_path, monkeypatch):
     """Pretends that there is a GPU, and gives a function that sets what the profiler does."""
     script = tmp_path / "ncu"
     monkeypatch.setattr(_nsight, "find_ncu", lambda: str(script))
-    for module in (_traffic, _nsight):
+    for module in _nsight, _sources:
         monkeypatch.setattr(module, "why_no_gpu", lambda: None)
-        monkeypatch.setattr(module, "gpu", lambda: Target("sm_90a"))
-    monkeypatch.setattr(_traffic, "open_device", lambda name: Target("sm_90a"))
+    for module in _instruments, _nsight, _sources, _traffic:
+        monkeypatch.setattr(module, "gpu", lambda: ShapeDevice("sm_90a", compiles=True))
+    monkeypatch.setattr(_instruments, "open_device", lambda name: ShapeDevice("sm_90a", compiles=True))
 
     def write(body):
         script.write_text(PREAMBLE + body)
@@ -93,17 +94,17 @@ def test_each_case_gets_its_own_counters(ncu):
     ncu(COUNTING)
     results = _traffic.traffic_many([teaching_case(NAIVE.replace(TILE=tile)) for tile in (8, 16)])
     assert [(each.origin, each.global_load_sectors) for each in results] == [("counted", 8), ("counted", 16)]
-    assert _traffic.traffic(NAIVE).shape["M"] == 4096
+    assert gpt2lab.traffic(NAIVE).shape["M"] == 4096
 
 
 def test_a_refusal_is_one_sentence_and_then_emulated(ncu):
     ncu(REFUSING)
     with pytest.warns(UserWarning, match=r"^[^.]*ERR_NVGPUCTRPERM\), so the traffic is emulated\.$") as caught:
-        result = _traffic.traffic(NAIVE)
+        result = gpt2lab.traffic(NAIVE)
     assert (len(caught), result.origin, result.shape["M"]) == (1, "emulated", 128)
     ncu("sys.exit(1)")
     with pytest.warns(UserWarning, match="ERR_NVGPUCTRPERM"):  # it is not asked again
-        _traffic.traffic(NAIVE, shape=(8, 8, 8))
+        gpt2lab.traffic(NAIVE, shape=(8, 8, 8))
 
 
 def test_a_missing_profiler_is_named(monkeypatch):
@@ -123,13 +124,13 @@ def test_a_missing_profiler_is_named(monkeypatch):
 def test_other_failures_are_errors_in_their_own_words(ncu, body, kind, words):
     ncu(body)
     with pytest.raises(kind, match=words):
-        _traffic.traffic(NAIVE, "cuda")
+        gpt2lab.traffic(NAIVE, "cuda")
 
 
 def test_auto_goes_on_without_a_broken_profiler(ncu):
     ncu('log.write_text("==ERROR== Profiling is not supported."); sys.exit(1)')
     with pytest.warns(UserWarning, match="not supported, so the traffic is emulated"):
-        assert _traffic.traffic(NAIVE, shape=(8, 8, 8)).origin == "emulated"
+        assert gpt2lab.traffic(NAIVE, shape=(8, 8, 8)).origin == "emulated"
 
 
 def edited_variant():

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import jinja2
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -110,8 +110,8 @@ def html_page(parts: Sequence[Part], figures: Mapping[str, str], scripts: Sequen
 
 
 def _html_text(text: str) -> Markup:
-    escaped = escape(_printable(text))
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escaped)) if isinstance(text, Marked) else escaped
+    escaped = html.escape(_printable(text))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escaped) if isinstance(text, Marked) else escaped)
 
 
 def markdown(block: Block) -> str:

@@ -10,16 +10,20 @@ from gpt2lab.measure._check import TOLERANCES
 from gpt2lab.measure._record import RecordReport
 from gpt2lab.measure._recording import NotRecordedError, Recording
 from gpt2lab.ops._catalogue import OPS, variants
-from gpt2lab.views._ablation_plots import plot_ablation, plot_interactions
-from gpt2lab.views._decode_plots import plot_decode_study
-from gpt2lab.views._ladder import ladder
+from gpt2lab.views import (
+    ladder,
+    plot_ablation,
+    plot_decode_study,
+    plot_interactions,
+    roofline,
+    sweep_map,
+    sweep_prediction,
+    timeline,
+    waterfall,
+)
 from gpt2lab.views._report import _tables
 from gpt2lab.views._report._document import Commands, Heading, Marked, Paragraph, Part, Picture, Table, code
 from gpt2lab.views._report._tables import Cells, number, settings_text, staleness
-from gpt2lab.views._roofline import roofline
-from gpt2lab.views._sweep_plots import sweep_map, sweep_prediction
-from gpt2lab.views._timeline import timeline
-from gpt2lab.views._waterfall import waterfall
 
 
 def report(recording: Recording, measured: RecordReport | None, agreed: Agreement | None) -> list[Part]:
@@ -73,7 +77,7 @@ def _origin(recording: Recording, measured: RecordReport | None) -> Iterator[Par
         if measured
         else f"The figures come from the recording {recording.path.name}, last written on {recording.date}."
     )
-    dated = [result for result in recording._results.values() if hasattr(result, "stale")]
+    dated = [result for result in recording.results.values() if hasattr(result, "stale")]
     stale = sum(result.stale for result in dated)
     freshness = (
         f"{stale:,} of its {len(dated):,} results are stale: a kernel has changed since, and they are marked so."

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpt2lab.measure import _evidence
-from gpt2lab.measure._ablation import Ablation, Effect
-from gpt2lab.measure._benchmark import Benchmark
-from gpt2lab.measure._ceilings import Ceilings
+from gpt2lab.measure._model_results import Ablation, Effect
 from gpt2lab.measure._recording import NotRecordedError, Recording, benchmark_key
-from gpt2lab.measure._sweep import Sweep
+from gpt2lab.measure._results import Benchmark, Ceilings, Sweep
 from gpt2lab.measure._trial import Trial, changed_settings, trial_for
 from gpt2lab.ops._catalogue import OPS, variants
 from gpt2lab.ops._op import Op
