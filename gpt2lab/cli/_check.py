@@ -3,8 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from gpt2lab.cli._arguments import Commands, add_command, add_json, add_kernels, chosen_variants
-from gpt2lab.cli._output import note, show, show_json
+from gpt2lab.cli._arguments import Commands, add_command, add_json, add_kernels, chosen_variants, note, show, show_json
 from gpt2lab.measure._check import check, checking_device
 
 

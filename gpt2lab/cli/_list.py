@@ -2,8 +2,7 @@
 
 import argparse
 
-from gpt2lab.cli._arguments import Commands, add_command, add_json
-from gpt2lab.cli._output import show_json, show_table
+from gpt2lab.cli._arguments import Commands, add_command, add_json, show_json, show_table
 from gpt2lab.ops._catalogue import variants
 from gpt2lab.ops._variant import Variant
 

@@ -5,11 +5,9 @@ import shlex
 from pathlib import Path
 
 from gpt2lab._errors import LabError
-from gpt2lab._whole_files import create_file
-from gpt2lab.cli._arguments import Commands, add_command
-from gpt2lab.cli._output import note, show
-from gpt2lab.measure._draft import MARK, read_draft
-from gpt2lab.measure._template import template
+from gpt2lab._files import create_file
+from gpt2lab.cli._arguments import Commands, add_command, note, show
+from gpt2lab.measure._draft import MARK, read_draft, template
 
 
 def register(commands: Commands) -> None:

@@ -4,9 +4,8 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from gpt2lab._text_files import read_text
-from gpt2lab.cli._arguments import Commands, add_command, add_json
-from gpt2lab.cli._output import note, show, show_json, show_table
+from gpt2lab._files import read_text
+from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json, show_table
 from gpt2lab.measure._compare import Comparison, compare
 from gpt2lab.measure._draft import Draft, read_draft
 from gpt2lab.measure._tryout import try_out

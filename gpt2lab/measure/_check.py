@@ -7,20 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpt2lab._errors import KernelError, LabError, NotEmulatedError, TooLargeError
-from gpt2lab.measure._case import Case, case_for
-from gpt2lab.measure._guarded_program import GuardedProgram, Run
+from gpt2lab.measure._case import Case, ShapeLike, case_for, precision_for
+from gpt2lab.measure._guarded_program import GuardedProgram, Run, WrongResultError
 from gpt2lab.measure._isolated import Outcome, is_edited, outcome_key, run_isolated
-from gpt2lab.measure._output_error import WrongResultError
-from gpt2lab.measure._problem import ShapeLike, precision_for
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_of
+from gpt2lab.ops._choice import fused_shape
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._devices import open_device, why_no_gpu
 from gpt2lab.runtime._emulated import Emulator
 from gpt2lab.runtime._program import Program
-
-TOLERANCES = {"float32": 1e-5, "float16": 2e-3}  # of the relative L2 error
 
 # Beside a GPU, the emulator takes a shape that was asked for only up to these, and else its default shapes.
 _QUICK_ELEMENTS = 1 << 22
@@ -55,16 +52,19 @@ def check(
 ) -> Check:
     """Compare a kernel with its op's float64 reference. A wrong kernel is a result, not an exception.
 
-    With no `shape`, it runs each of the op's awkward and large shapes that the variant allows, and on a GPU GPT-2's
-    real ones too. `auto` is the GPU where there is one, and else the emulator, which also looks for races and for
-    undefined values. A shape that is too large to emulate raises a LabError.
+    With no `shape`, it runs each of the op's awkward and large shapes that the variant allows, each fused form that it
+    does, and on a GPU GPT-2's real shapes too. `auto` is the GPU where there is one, and else the emulator, which also
+    looks for races and for undefined values.
+    A shape that is too large to emulate raises a LabError.
     On a GPU an edited kernel must pass in the emulator too. It runs in another process, so a fault or an endless
     loop costs this one nothing.
     """
-    *others, last = check_on_each_device(variant, device, shape=shape, precision=precision)
-    if last and others:
-        return dataclasses.replace(last, message=f"{last.message} It passes in the emulator too.")
-    return last
+    return _last_word(check_on_each_device(variant, device, shape=shape, precision=precision))
+
+
+def check_case(case: Case, device: str = "cuda") -> Check:
+    """`check` for one case, with its arrays aligned as the case says."""
+    return _last_word(_verdicts(case.variant, case.precision, case, device))
 
 
 def check_on_each_device(
@@ -73,11 +73,39 @@ def check_on_each_device(
     """The verdicts that `check` rests on. The last decides; the emulator's comes before a GPU's."""
     op_of(variant)  # refuses what is no variant
     precision = precision_for(variant, precision)
+    return _verdicts(variant, precision, None if shape is None else case_for(variant, shape, precision), device)
+
+
+def default_cases(variant: Variant, precision: str, device: Device) -> list[Case]:
+    """What `check` runs when it is given no shape."""
+    op, on_gpu = op_of(variant), device.has_graphs
+    real = (op.checked_shapes or op.real_shapes.values()) if on_gpu else ()
+    shapes = [op.shape(each) for each in (*op.awkward_shapes, *op.large_shapes, *real)]
+    cases = [Case(variant, shape, precision) for shape in shapes if not why_not_at(variant, shape)]
+    for form in op.forms:
+        for given in *form.shapes, *(form.real_shapes if on_gpu else ()):
+            asked = {**given, form.key: form.name}
+            try:
+                shape = fused_shape(op, variant, asked, precision, device)
+            except KernelError:  # running the case turns the error into a verdict
+                shape = op.shape(asked)
+            if shape:
+                cases.append(Case(variant, shape, precision))
+    return cases
+
+
+def _last_word(verdicts: list[Check]) -> Check:
+    *others, last = verdicts
+    if last and others:
+        return dataclasses.replace(last, message=f"{last.message} It passes in the emulator too.")
+    return last
+
+
+def _verdicts(variant: Variant, precision: str, asked: Case | None, device: str) -> list[Check]:
     target = checking_device(device)
-    if reason := why_not_on(variant, target):
+    if reason := why_not_on(variant, target) or (asked and why_not_at(variant, asked.shape, target)):
         raise LabError(reason)
-    asked = None if shape is None else case_for(variant, shape, precision)
-    cases = [asked] if asked else _default_cases(variant, precision, target)
+    cases = [asked] if asked else default_cases(variant, precision, target)
     if not cases:
         raise LabError(f"{variant.op}/{variant.name} allows none of the default shapes. Give a `shape`.")
     if target.name != "cuda" or not is_edited(variant):
@@ -106,7 +134,7 @@ def checking_device(name: str) -> Device:
 
 
 def tolerance_for(case: Case) -> float:
-    return TOLERANCES["float16" if case.variant.tf32 else case.precision]
+    return case.tolerance  # SHIM
 
 
 def run_case(device: Device, case: Case, run: Run = Program.run) -> Outcome:
@@ -117,18 +145,11 @@ def run_case(device: Device, case: Case, run: Run = Program.run) -> Outcome:
     except KernelError as failure:
         return Outcome(math.nan, str(failure), refused=True)
     try:
-        return Outcome(program.largest_error(tolerance_for(case), run))
+        return Outcome(program.largest_error(run))
     except (KernelError, WrongResultError) as failure:
         return Outcome(getattr(failure, "error", math.nan), str(failure), isinstance(failure, NotEmulatedError))
     except TooLargeError as error:
         raise TooLargeError(f"{case} has no verdict. {error}") from None
-
-
-def _default_cases(variant: Variant, precision: str, device: Device) -> list[Case]:
-    op = op_of(variant)
-    real = (op.checked_shapes or op.real_shapes.values()) if device.name == "cuda" else ()
-    shapes = [op.shape(each) for each in (*op.awkward_shapes, *op.large_shapes, *real)]
-    return [Case(variant, shape, precision) for shape in shapes if not why_not_at(variant, shape)]
 
 
 def _emulate_beside_gpu(variant: Variant, precision: str, asked: Case | None) -> tuple[Check | None, str | None]:
@@ -144,7 +165,7 @@ def _emulate_beside_gpu(variant: Variant, precision: str, asked: Case | None) ->
     quick = [asked] if asked and asked.is_within(_QUICK_ELEMENTS, _QUICK_FLOPS) else []
     outcomes = list(_remembered_outcomes(emulator, quick))
     if all(outcome.refused for _, outcome in outcomes):
-        outcomes = list(_remembered_outcomes(emulator, _default_cases(variant, precision, emulator)))
+        outcomes = list(_remembered_outcomes(emulator, default_cases(variant, precision, emulator)))
     if not outcomes:
         return None, unseen.format("", "the variant allows none of the default shapes.")
     ran = [(case, outcome) for case, outcome in outcomes if not outcome.refused]

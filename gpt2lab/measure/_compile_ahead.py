@@ -19,14 +19,13 @@ from gpt2lab.model._megakernel import Sizing
 from gpt2lab.model._model import Model
 from gpt2lab.model._prefill import Prefill
 from gpt2lab.model._weights import Weights
-from gpt2lab.runtime._device import Action
-from gpt2lab.runtime._launch import Launch
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._device import Action, Launch
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 _Result = TypeVar("_Result")
 
 
-class _Rehearsal(Target):
+class _Rehearsal(ShapeDevice):
     """Lets a model go through its steps, and does nothing at each."""
 
     def prepare(self, launch: Launch) -> Action:

@@ -5,18 +5,24 @@ import dataclasses
 import keyword
 import re
 import shlex
+import textwrap
 from dataclasses import dataclass
 from typing import NoReturn
 
 from gpt2lab._errors import LabError
+from gpt2lab.measure._case import precision_for, teaching_case
 from gpt2lab.measure._exercise import Exercise, exercise
-from gpt2lab.measure._problem import precision_for
+from gpt2lab.ops._call import lay_out
 from gpt2lab.ops._catalogue import op_named
-from gpt2lab.ops._launch_shape import Reshaped
+from gpt2lab.ops._formulas import Reshaped, with_formulas
+from gpt2lab.ops._precision import PRECISIONS
 from gpt2lab.ops._variant import Variant
+from gpt2lab.runtime._device import Launch
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 MARK = "// gpt2lab:"
 _FIRST_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
+_C_TYPES = {"int32": "int", **{each.activations.name: each.c_type for each in PRECISIONS.values()}}
 _USAGE = (
     "OP --like VARIANT, or --exercise NAME; then any of --name NAME, --precision PRECISION, --set PARAMETER=VALUE, "
     '--grid "X, Y, Z", --block "X, Y, Z" and --shared-bytes "BYTES"'
@@ -43,12 +49,11 @@ def read_draft(source: str, default_name: str = "mine") -> Draft:
     shape = {key: text for key in ("grid", "block", "shared_bytes") if (text := getattr(options, key)) is not None}
     reshaped = Reshaped(parent.launch, **shape)
     variant = dataclasses.replace(
-        parent,
+        with_formulas(parent, **shape),
         name=_name(options.name, default_name, parent),
         idea=f"Your own, from {task.name if task else parent.name}.",
         parent=parent.parent if task else parent.name,
         source=source,
-        launch=reshaped if shape else parent.launch,
         precisions=(precision_for(parent, options.precision),),
     )
     code = _FIRST_LINE.sub("", source)
@@ -59,6 +64,58 @@ def read_draft(source: str, default_name: str = "mine") -> Draft:
     if unknown := sorted(reshaped.names() - set(known)):
         raise LabError(f"The launch shape uses {unknown[0]}. It may use: {', '.join(known)}; --set adds a parameter.")
     return Draft(variant, parent, task)
+
+
+def template(draft: Draft) -> str:
+    """What a new kernel has under its first line: a comment on what it is given, and its parent's source."""
+    variant, case = draft.variant, teaching_case(draft.variant)
+    op, device = case.op, ShapeDevice("sm_80" if variant.min_arch <= 80 else "sm_90a")
+    lines = [*_wrap(f"{draft.exercise.title}. {draft.exercise.task}"), ""] if draft.exercise else []
+    lines += [*_wrap(op.summary), "", f"Arrays, in {case.precision}. Each is contiguous, with its last index fastest:"]
+    for array in op.arrays:
+        role = "in" if array.role == "in" else "out"
+        kind = _C_TYPES[array.dtype_at(case.shape, PRECISIONS[case.precision]).name]
+        remarks = [
+            array.only_if and f"only if {array.only_if.upper()}",
+            array.holds,
+            array.role == "inout" and "read too",
+        ]
+        remark = "; ".join(each for each in remarks if each)
+        lines.append(
+            f"  {role:<3} {kind:<5} {array.name}[{array.dimensions.replace(', ', '][')}]" + (remark and f": {remark}")
+        )
+    lines += [option.meaning for option in op.options.values() if option.meaning]
+    if variant.fuses:
+        lines.append("EPILOGUE may also ask for GELU or a residual add: use `finish`, from common/epilogue.cuh.")
+    promises = [each.text for each in variant.constraints]
+    promises += [f"every array to start at a multiple of {variant.alignment} bytes"] if variant.alignment > 1 else []
+    if promises:
+        lines += _wrap(f"You can expect {'; '.join(promises)}.")
+
+    lines += ["", f"Keep each kernel's name and arguments. At {op.describe(case.shape)}, the launch is:"]
+    defines: dict[str, object] = {}
+    for step in lay_out(op, variant, case.shape, case.precision, device).steps:
+        if step.use and step.use.within:
+            lines.append(f"  the op {step.use.op}")
+        elif step.launch:
+            lines.append(f"  {_as_cuda(step.launch)}")
+            defines |= step.launch.kernel.defines
+    lines += _wrap("The compiler is given " + ", ".join(f"{name}={value}" for name, value in defines.items()) + ".")
+    example = f'--set ROWS=4 --grid "ceil({op.sizes[0]} / ROWS)" --block "32, ROWS"'
+    lines.append(f"The first line can set parameters and the launch, as in {example}.")
+    return "".join(f"// {line}".rstrip() + "\n" for line in lines) + "\n" + (draft.parent.source or "")
+
+
+def _as_cuda(launch: Launch) -> str:
+    def extent(x: int, y: int, z: int) -> str:
+        return f"dim3({x}, {y}, {z})" if z > 1 else f"dim3({x}, {y})" if y > 1 else str(x)
+
+    shared = f", {launch.shared_bytes}" if launch.shared_bytes else ""
+    return f"{launch.kernel.name}<<<{extent(*launch.grid)}, {extent(*launch.block)}{shared}>>>"
+
+
+def _wrap(text: str) -> list[str]:
+    return textwrap.wrap(text, 110)
 
 
 class _Parser(argparse.ArgumentParser):

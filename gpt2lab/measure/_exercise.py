@@ -8,12 +8,13 @@ from functools import cache
 from typing import Any
 
 from gpt2lab._errors import LabError, TooLargeError
-from gpt2lab._paths import DATA
+from gpt2lab._files import DATA
 from gpt2lab.measure._check import check
-from gpt2lab.measure._traffic import Traffic, traffic
+from gpt2lab.measure._instruments import traffic
+from gpt2lab.measure._results import Traffic
 from gpt2lab.ops._call import why_not_at
 from gpt2lab.ops._catalogue import op_named, op_of
-from gpt2lab.ops._launch_shape import Reshaped
+from gpt2lab.ops._formulas import with_formulas
 from gpt2lab.ops._variant import Variant
 
 _FOLDER = DATA / "exercises"
@@ -124,11 +125,10 @@ def exercise(name: str) -> Exercise:
     parent = op.variant(declared["like"])
     own_file = _FOLDER / f"{name}.cu"
     source = own_file.read_text(encoding="utf-8") if own_file.is_file() else parent.source or ""
-    starter = parent.replace(
+    starter = with_formulas(parent, **declared.get("launch", {})).replace(
         name="starter",
         idea=declared["title"],
         source=edited(source, declared.get("edits", [])),
-        launch=Reshaped(parent.launch, **declared["launch"]) if "launch" in declared else None,
         **declared.get("settings", {}),
     )
     return Exercise(

@@ -32,12 +32,12 @@ _remembered: dict[tuple[object, ...], Outcome] = {}
 
 def is_edited(variant: Variant) -> bool:
     """Whether its source or its launch function is the user's. Another name, or other settings, are no edit."""
-    return all((each.source, each.launch) != (variant.source, variant.launch) for each in op_of(variant).variants)
+    return not op_of(variant).is_shipped(variant)
 
 
 def outcome_key(case: Case, device: str) -> tuple[object, ...]:
     """All that an outcome depends on, with the headers as they are now."""
-    kernel = pickle.dumps(Case(case.variant, {}, case.precision))
+    kernel = pickle.dumps(Case(case.variant, {}, case.precision, case.alignment))
     return device, kernel, *variant_headers(case.variant).texts.items(), *case.shape.items()
 
 

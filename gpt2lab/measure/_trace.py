@@ -1,19 +1,21 @@
-"""Which lane of a warp touches which sector or bank?"""
+"""Follows a kernel in the emulator: which lane touches which sector or bank, and which thread writes each output."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpt2lab._errors import LabError
 from gpt2lab.emulator._counts import Counts, Trace, WarpAccess
-from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._problem import ShapeLike
+from gpt2lab.emulator._writers import WatchedKernel
+from gpt2lab.measure._case import ShapeLike, teaching_case
+from gpt2lab.ops._catalogue import op_of
 from gpt2lab.ops._op import is_whole
 from gpt2lab.ops._variant import Variant
-from gpt2lab.runtime._device import Array
+from gpt2lab.runtime._device import Array, Launch
 from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._launch import Launch
 from gpt2lab.runtime._program import Program
 
 
@@ -56,8 +58,8 @@ def trace(
     wanted = Trace((x, y, z), int(warp), file, line)
 
     program = Program(Emulator(), case.alignment)
-    arrays = case.problem.add_to(program, variant)
-    launches = [step.launch for step in program.steps if step.launch]
+    arrays = case.add_to(program)
+    launches = program.launches
     files = sorted({name for launch in launches for name in launch.kernel.sources})
     if file is not None and file not in files:
         raise LabError(f"{variant.op}/{variant.name} has no file {file!r}. Choose from: {', '.join(files)}.")
@@ -92,3 +94,39 @@ def _array_names(launch: Launch, arrays: Mapping[str, Array]) -> dict[str, str]:
     names = {id(array): name for name, array in arrays.items()}
     pairs = zip(launch.arguments, launch.kernel.parameters, strict=True)
     return {parameter.name: names.get(id(value), parameter.name) for value, parameter in pairs}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Writers:
+    """Both arrays have y's shape, and hold -1 where nothing was written. Numbers run along x first, then y, then z."""
+
+    op: str
+    variant: str
+    shape: dict[str, Any]
+    precision: str
+    blocks: np.ndarray
+    threads: np.ndarray  # within the block
+    origin: str = "emulated"
+
+
+def writers(variant: Variant, *, shape: ShapeLike | None = None, precision: str | None = None) -> Writers:
+    """Watch the stores of a matmul or matvec in the emulator, by default at the op's teaching shape."""
+    name = f"{op_of(variant).name}/{variant.name}"
+    if variant.op not in ("matmul", "matvec"):
+        raise LabError(f"{name} is not a linear layer. Choose a variant of matmul or matvec.")
+    case = teaching_case(variant, shape, precision)
+    program = Program(Emulator())
+    y = case.add_to(program)["y"]
+    launch = program.steps[0].launch
+    if len(program.steps) > 1 or launch is None:
+        raise LabError(f"{case} takes several launches, whose blocks have no one order. Choose one that takes one.")
+    argument = next((index for index, each in enumerate(launch.arguments) if _is_all_of(each, y)), None)
+    if argument is None:
+        raise LabError(f"The kernel of {name} is not given the whole of y. Pass call.y to it.")
+    kernel = WatchedKernel(launch.kernel.ptx, launch.kernel.entry, launch.kernel.sources)
+    blocks, threads = kernel.writers(launch.grid, launch.block, launch.arguments, launch.shared_bytes, argument)
+    return Writers(**case.identity, blocks=blocks.reshape(y.shape), threads=threads.reshape(y.shape))
+
+
+def _is_all_of(argument: Any, array: np.ndarray) -> bool:
+    return isinstance(argument, np.ndarray) and argument.size == array.size and np.may_share_memory(argument, array)

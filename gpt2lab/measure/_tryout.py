@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._benchmark import Benchmark, benchmark
 from gpt2lab.measure._check import Check, check_on_each_device, checking_device
+from gpt2lab.measure._instruments import benchmark, traffic
 from gpt2lab.measure._progress import with_progress
-from gpt2lab.measure._traffic import traffic
+from gpt2lab.measure._results import Benchmark
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_of
 from gpt2lab.ops._fingerprint import variant_headers
@@ -28,7 +28,7 @@ class Rung:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tryout:
+class Ranking:
     variant: Variant
     checks: tuple[Check, ...]  # the emulator's, then the GPU's
     rungs: tuple[Rung, ...] = ()  # none for a wrong kernel. Fastest first if it was timed, and else in ladder order
@@ -76,11 +76,11 @@ class Tryout:
         return [*lines, *self.notes]
 
 
-def try_out(variant: Variant, *, progress: bool = False) -> Tryout:
+def try_out(variant: Variant, *, progress: bool = False) -> Ranking:
     """The emulator goes first even where there is a GPU: it finds races, and names the line of a fault."""
     checks = check_on_each_device(variant)
     if not all(checks):
-        return Tryout(variant=variant, checks=tuple(checks))
+        return Ranking(variant=variant, checks=tuple(checks))
 
     (precision,) = variant.precisions
     op, no_gpu, rungs, notes = op_of(variant), why_no_gpu(), [], []
@@ -98,7 +98,7 @@ def try_out(variant: Variant, *, progress: bool = False) -> Tryout:
         notes.append(f"Timing your kernel needs a GPU, and {no_gpu}")
     else:
         rungs.sort(key=lambda rung: rung.benchmark.microseconds if rung.benchmark else 0)
-    return Tryout(variant=variant, checks=tuple(checks), rungs=tuple(rungs), notes=tuple(notes))
+    return Ranking(variant=variant, checks=tuple(checks), rungs=tuple(rungs), notes=tuple(notes))
 
 
 def _ladder(variant: Variant, precision: str, shape: dict[str, Any]) -> list[Variant]:

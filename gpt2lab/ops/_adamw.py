@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from gpt2lab.ops._arrays import ArraySpec, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import random
-from gpt2lab.ops._op import Op, Option, is_whole
+from gpt2lab.ops._op import Op, positive
 from gpt2lab.ops._variant import Shape, Variant
 
 LEARNING_RATE = 1e-2
@@ -34,7 +34,7 @@ def reference(
     parameters -= LEARNING_RATE * (direction + WEIGHT_DECAY * parameters)
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     """A step is as large as a parameter, and some gradients as small as epsilon, so a check notices every term."""
     size = (shape["N"],)
     gradients, first_moments, roots = (random(generator, size, np.float32, 0.01) for _ in range(3))
@@ -66,10 +66,15 @@ ADAMW = Op(
     name="adamw",
     summary="Move N float32 parameters and their two moments one step on, in place.",
     sizes=("N",),
-    options={"step": Option(10, "a whole number of 1 or more", lambda value: is_whole(value, 1))},
-    outputs=("parameters", "first_moments", "second_moments"),
+    options={"step": positive(10)},
+    arrays=[
+        ArraySpec("parameters", "inout", "N", "float32"),
+        ArraySpec("first_moments", "inout", "N", "float32"),
+        ArraySpec("second_moments", "inout", "N", "float32"),
+        ArraySpec("gradients", "in", "N", "float32"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: 16 * shape["N"],
     least_bytes=lambda shape, real: 28 * shape["N"],
     teaching_shape={"N": 8192},

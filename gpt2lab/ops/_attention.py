@@ -4,13 +4,17 @@ import math
 
 import numpy as np
 
+from gpt2lab.ops._arrays import PEAK, ArraySpec, peak_index, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import PEAK, SCORE_DATA, blank, peak_index, random
 from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, visible_pairs, window_and_sinks
-from gpt2lab.ops._op import Op
+from gpt2lab.ops._op import SCORE_DATA, Op
 from gpt2lab.ops._softmax import SOFTMAX
-from gpt2lab.ops._variant import Shape, Variant, one_of
+from gpt2lab.ops._variant import Shape, Variant, one_of, with_tensor_cores
 from gpt2lab.runtime._tensor_map import TensorMap
+
+QKV = ArraySpec(
+    "qkv", "in", "B * T, 3 * H * D", holds="a row is a token's H queries, then its H keys, then its H values"
+)
 
 _CACHED_BYTES = 25 << 20  # half of a Hopper GPU's L2
 
@@ -48,9 +52,8 @@ def random_qkv(shape: Shape, real: np.dtype, generator: np.random.Generator) -> 
     return qkv.reshape(B * T, 3 * H * D)
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
-    B, T, H, D = (shape[size] for size in "BTHD")
-    return {"y": blank((B * T, H * D), real), "qkv": random_qkv(shape, real, generator)}
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+    return {"qkv": random_qkv(shape, real, generator)}
 
 
 def scores_in_memory(call: Call) -> None:
@@ -61,18 +64,18 @@ def scores_in_memory(call: Call) -> None:
     grid = blocks_for(scores.size, call.THREADS)
     call.launch("score_keys", grid, call.THREADS, scores, call.qkv, B, T, H, D, *mask)
     shape = {"H": B * H, "T": T, "window": call.window, "sinks": call.sinks}
-    call._use(SOFTMAX, {"probabilities": probabilities, "scores": scores}, shape)
+    call.run_op(SOFTMAX, {"probabilities": probabilities, "scores": scores}, shape)
     grid = blocks_for(call.y.size, call.THREADS)
     call.launch("mix_values", grid, call.THREADS, call.y, probabilities, call.qkv, B, T, H, D, *mask)
 
 
 def eight_lanes_per_query(call: Call) -> None:
-    teams = 4 * call.WARPS
-    queries = teams * call.ROWS
+    groups = 4 * call.WARPS
+    queries = groups * call.ROWS
     call.launch(
         "attention",
         (call.B * call.H, blocks_for(call.T, queries)),
-        (8, teams),
+        (8, groups),
         *(call.y, call.qkv, call.T, call.H, *window_and_sinks(call, call.T)),
         shared_bytes=4 * ((queries + 2 * call.KEYS) * (call.D + 4) + queries * (call.KEYS + 8)),
         defines={"HEAD_SIZE": call.D},
@@ -112,9 +115,12 @@ ATTENTION = Op(
     summary="Causal self-attention over B sequences of T tokens, with H heads of size D.",
     sizes=("B", "T", "H", "D"),
     options={**MASK_OPTIONS, "data": SCORE_DATA},
-    outputs=("y",),
+    arrays=[
+        ArraySpec("y", "out", "B * T, H * D"),
+        QKV,
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: 4 * shape["B"] * shape["H"] * shape["D"] * visible_pairs(shape),
     least_bytes=lambda shape, real: 4 * real * shape["B"] * shape["T"] * shape["H"] * shape["D"],
     teaching_shape={"B": 1, "T": 128, "H": 1, "D": 64},
@@ -144,6 +150,7 @@ ATTENTION = Op(
             name="naive",
             idea="Write every score to memory, take their softmax, then mix the values: three kernels.",
             parameters={"THREADS": (256, 128, 512)},
+            uses=("softmax",),
             launch=scores_in_memory,
         ),
         Variant(
@@ -162,11 +169,12 @@ ATTENTION = Op(
             precisions=("float16",),
             constraints=(one_of("D", 16, 32, 64),),
             alignment=16,
+            suits=with_tensor_cores,
             launch=one_block_per_query_tile,
         ),
         Variant(
             name="flash_hopper",
-            idea="Feed wgmma from a ring that the copy engine fills, and take the softmax while the products run.",
+            idea="Feed wgmma from a ring that the TMA fills, and take the softmax while the products run.",
             parent="flash",
             parameters={"BLOCKS": (3, 2, 1), "STAGES": (3, 2), "OVERLAP": (1, 0), "SLACK": (8, 0)},
             precisions=("float16",),

@@ -8,35 +8,26 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpt2lab._errors import LabError
-from gpt2lab.ops._op import Op
+from gpt2lab.ops._op import FUSION_KEYS, Op
+from gpt2lab.ops._precision import PRECISIONS
 from gpt2lab.ops._variant import Shape, Variant
 from gpt2lab.runtime._compiler import Defines
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._launch import Extent, checked_launch
 from gpt2lab.runtime._program import OpUse, Program
 
-C_TYPES = {"float32": "float", "float16": "half"}
-
 
 class Call:
     """The op's arrays, its shape and the variant's parameters are all attributes: `call.x`, `call.M`, `call.TILE`."""
 
     def __init__(
-        self,
-        program: Program,
-        op: Op,
-        variant: Variant,
-        precision: str,
-        arrays: Mapping[str, Array],
-        shape: Shape,
-        use: OpUse,
-        helpers: Mapping[str, Variant],
+        self, program: Program, op: Op, use: OpUse, arrays: Mapping[str, Array], helpers: Mapping[str, Variant]
     ) -> None:
-        self._values = {**arrays, **shape, **variant.settings}
-        self._program, self._variant, self._op_use, self._helpers = program, variant, use, helpers
-        self._defines = {"Real": C_TYPES[precision], **op.defines(shape), **variant.settings}
-        self._cooperative = False
-        self.precision = precision
+        settings = use.variant.settings
+        self._values = {**arrays, **use.shape, **settings}
+        self._program, self._use, self._helpers = program, use, helpers
+        self._defines = {"Real": PRECISIONS[use.precision].c_type, **op.defines(use.shape), **settings}
+        self.precision, self.device = use.precision, program.device
         self.multiprocessors = program.device.multiprocessors
 
     def __getattr__(self, name: str) -> Any:
@@ -54,34 +45,32 @@ class Call:
         shared_bytes: int = 0,
         defines: Defines | None = None,
         constants: Mapping[str, Array] | None = None,
+        cooperative: bool = False,
     ) -> None:
-        """Launch a kernel of the variant's source. `constants` fills its __constant__ variables first."""
-        device, variant = self._program.device, self._variant
+        """Launch a kernel of the variant's source. `constants` fills its __constant__ variables first.
+
+        The blocks of a `cooperative` launch may wait for each other, because the driver starts them all at once.
+        """
+        device, variant = self.device, self._use.variant
         file = f"{variant.op}/{variant.name}.cu"
-        all_defines = {**self._defines, **(defines or {})}
-        compiled = self._program.kernel(variant.source or "", kernel, file, all_defines)
+        compiled = self._program.kernel(variant.source or "", kernel, file, {**self._defines, **(defines or {})})
         launch = checked_launch(device, compiled, grid, block, arguments, shared_bytes, constants, variant.alignment)
-        launch = dataclasses.replace(launch, cooperative=self._cooperative)
-        self._program.add_launch(self._op_use.label, launch, self._op_use)
+        if cooperative:
+            launch = dataclasses.replace(launch, cooperative=True)
+        self._program.add_launch(self._use.label, launch, self._use)
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
         """Memory between the kernels of one call. `zeroed` clears it once: the kernels must leave it zero."""
-        return self._program.buffer(f"{self._variant.op} {name}", shape, dtype, zeroed=zeroed)
+        return self._program.buffer(f"{self._use.op} {name}", shape, dtype, zeroed=zeroed)
 
-    def _cooperate(self) -> None:
-        """The blocks of the launches that follow wait for each other, so the driver must start them all at once."""
-        self._cooperative = True
-
-    def _add_library_call(self, prepare: Callable[[Device], Action]) -> None:
+    def call_library(self, prepare: Callable[[Device], Action]) -> None:
         """Add a step that is no kernel of ours: the function that `prepare` returns."""
-        self._program.add(self._op_use.label, self._program.device.prepare_library_call(prepare), self._op_use)
+        self._program.add(self._use.label, self.device.prepare_library_call(prepare), self._use)
 
-    def _use(self, op: Op, arrays: Mapping[str, Array], shape: Shape) -> None:
+    def run_op(self, op: Op, arrays: Mapping[str, Array], shape: Shape) -> None:
         """Run another op as part of this one, with the variant that the model chose for it, else its first."""
         variant = self._helpers.get(op.name, op.variants[0])
-        add_op(
-            self._program, op, variant, self.precision, arrays, op.shape(shape), self._op_use.role, within=self._op_use
-        )
+        add_op(self._program, op, variant, self.precision, arrays, op.shape(shape), self._use.role, within=self._use)
 
 
 def add_op(
@@ -100,9 +89,16 @@ def add_op(
     if variant is None:
         program.add(use.label, lambda: _run_reference(op, arrays, shape), use)
         return
-    if reason := why_not_on(variant, program.device) or why_not_at(variant, shape):
+    if reason := why_not_on(variant, program.device) or why_not_at(variant, shape, program.device):
         raise LabError(reason)
-    variant.launch(Call(program, op, variant, precision, arrays, shape, use, helpers or {}))
+    variant.launch(Call(program, op, use, arrays, helpers or {}))
+
+
+def lay_out(op: Op, variant: Variant, shape: Shape, precision: str, device: Device) -> Program:
+    """The steps of one use of a variant, on arrays that hold nothing. A ShapeDevice lists them at no cost."""
+    program = Program(device)
+    add_op(program, op, variant, precision, op.empty_arrays(device, shape, precision), shape)
+    return program
 
 
 def why_not_on(variant: Variant, device: Device) -> str | None:
@@ -121,15 +117,23 @@ def why_not_on(variant: Variant, device: Device) -> str | None:
     return None
 
 
-def why_not_at(variant: Variant, shape: Shape) -> str | None:
-    """Why the variant cannot take the shape, or None if it can."""
+def why_not_at(variant: Variant, shape: Shape, device: Device | None = None) -> str | None:
+    """Why the variant cannot take the shape, or None if it can. Whether a fusion fits may depend on the `device`."""
+
+    def sizes() -> str:
+        return ", ".join(f"{key}={value}" for key, value in shape.items() if key.isupper())
+
     name = f"{variant.op}/{variant.name}"
     for constraint in variant.constraints:
         if not constraint.holds(shape):
-            sizes = ", ".join(f"{key}={value}" for key, value in shape.items() if key.isupper())
-            return f"{name} needs {constraint.text}, and the shape is {sizes}."
-    if shape.get("epilogue", "none") != "none" and not variant.fuses:
-        return f"{name} has no epilogue, so it cannot apply {shape['epilogue']}."
+            return f"{name} needs {constraint.text}, and the shape is {sizes()}."
+    for key in FUSION_KEYS:
+        if (form := shape.get(key, "none")) == "none":
+            continue
+        if not (fusion := variant.all_fusions.get(form)):
+            return f"{name} has no {'such ' if variant.all_fusions else ''}{key}, so it cannot apply {form}."
+        if device and not fusion.where({**shape, **variant.settings}, device):
+            return f"{name} cannot fuse {form} at {sizes()} on {device.description}."
     return None
 
 
@@ -143,6 +147,6 @@ def _run_reference(op: Op, arrays: Mapping[str, np.ndarray], shape: Shape) -> No
     wide = {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in arrays.items()}
     with np.errstate(over="ignore", invalid="ignore"):  # the unused end of a KV cache may hold anything
         op.reference(**wide, **shape)
-        for name in op.outputs:
-            if name in arrays and wide[name] is not arrays[name]:
+        for name in op.outputs_at(shape):
+            if wide[name] is not arrays[name]:
                 arrays[name][...] = wide[name]

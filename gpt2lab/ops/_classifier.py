@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from gpt2lab.ops._arrays import PEAK, ArraySpec, peak_index, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import PEAK, SCORE_DATA, blank, peak_index, random
-from gpt2lab.ops._op import Op, choice
+from gpt2lab.ops._op import SCORE_DATA, Op, choice
 from gpt2lab.ops._variant import Shape, Variant, multiple_of
 from gpt2lab.runtime._compiler import Defines
 from gpt2lab.runtime._device import Array
 
-# Each option, and the array that it adds. The array has the logits' shape and type, and its padding is written as 0.
+# Each option, and the array that it adds.
 _OPTIONAL_OUTPUTS = {"probabilities": "token_probabilities", "gradients": "logit_gradients"}
 
 
@@ -37,7 +37,7 @@ def reference(
             logit_gradients[row, target] -= 1
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     """The logits spread widely, so that a few tokens hold most of a row, as in a real model.
 
     Were all 50,257 equally likely, every probability would be a subnormal float16, with few digits to check.
@@ -53,8 +53,11 @@ def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> d
         # The target is near the peak, or else its loss would dwarf the errors of the other rows.
         logits[1:-1:2, V - 1], targets[1:-1:2] = PEAK - 10, V - 1
         logits[1:-1:2, peak_index(V - 1)] = PEAK
-    optional = {name: blank((M, P), dtype) for option, name in _OPTIONAL_OUTPUTS.items() if shape[option]}
-    return {"losses": blank((M,), np.float32), "logits": logits, "targets": targets, **optional}
+    return {"logits": logits, "targets": targets}
+
+
+def logit_type(shape: Shape) -> str:
+    return "float32" if shape["wide"] else "activations"
 
 
 def defines(shape: Shape) -> Defines:
@@ -102,9 +105,15 @@ CLASSIFIER = Op(
         "data": SCORE_DATA,
     },
     valid=lambda shape: "V must be at most P" if shape["V"] > shape["P"] else None,
-    outputs=("losses", *_OPTIONAL_OUTPUTS.values()),
+    arrays=[
+        ArraySpec("losses", "out", "M", "float32"),
+        ArraySpec("token_probabilities", "out", "M, P", logit_type, "0 from V on", only_if="probabilities"),
+        ArraySpec("logit_gradients", "out", "M, P", logit_type, "0 from V on", only_if="gradients"),
+        ArraySpec("logits", "in", "M, P", logit_type, "the first V of a row are real; Logit is float or Real"),
+        ArraySpec("targets", "in", "M", "int32"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     defines=defines,
     flops=lambda shape: shape["M"] * shape["V"] * (7 if shape["probabilities"] or shape["gradients"] else 4),
     least_bytes=least_bytes,

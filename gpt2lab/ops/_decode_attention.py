@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from gpt2lab.ops._attention import random_qkv, split_heads
+from gpt2lab.ops._arrays import ArraySpec
+from gpt2lab.ops._attention import QKV, random_qkv, split_heads
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import SCORE_DATA, blank
 from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, window_and_sinks
-from gpt2lab.ops._op import Op, choice
-from gpt2lab.ops._variant import Shape, Variant, one_of
+from gpt2lab.ops._op import SCORE_DATA, Op, choice
+from gpt2lab.ops._variant import Shape, Variant, one_of, with_room_to_overlap
 
 _PARTS_BYTES = 8192  # of shared memory, for the warps' softmaxes
 
@@ -37,20 +37,14 @@ def reference(
         y.reshape(B, T, H, D)[b] = (probabilities @ values[b, :, :end]).swapaxes(0, 1)
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     B, T, S, H, D = (shape[size] for size in "BTSHD")
     _, keys, values = split_heads(random_qkv({**shape, "T": S}, real, generator), B, S, H, D)
     starts = np.linspace(S - T, 0 if shape["ragged"] else S - T, B).astype(np.int32)
     keys, values = keys.copy(), values.copy()
     for b, start in enumerate(starts):  # nobody clears a cache, so a weight of 0 does not make its unused end harmless
         keys[b, :, start:] = values[b, :, start:] = np.nan
-    return {
-        "y": blank((B * T, H * D), real),
-        "keys": keys,
-        "values": values,
-        "qkv": random_qkv(shape, real, generator),
-        "starts": starts,
-    }
+    return {"keys": keys, "values": values, "qkv": random_qkv(shape, real, generator), "starts": starts}
 
 
 def keys_seen(shape: Shape) -> int:
@@ -89,7 +83,7 @@ def one_ring_per_warp(call: Call) -> None:
     warps, stages = call.WARPS, call.STAGES
     # A block that has a multiprocessor to itself takes more warps, each with fewer tiles, if there is room for them.
     more, fewer = min(4 * warps, 16), blocks_for(stages, 2)
-    if blocks <= call.multiprocessors and more * fewer * tile_bytes < call._program.device.shared_bytes - _PARTS_BYTES:
+    if blocks <= call.multiprocessors and more * fewer * tile_bytes < call.device.shared_bytes - _PARTS_BYTES:
         warps, stages = more, fewer
     call.launch(
         "decode_attention",
@@ -108,9 +102,15 @@ DECODE_ATTENTION = Op(
     sizes=("B", "T", "S", "H", "D"),
     options={**MASK_OPTIONS, "data": SCORE_DATA, "ragged": choice(False, True)},
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
-    outputs=("y", "keys", "values"),
+    arrays=[
+        ArraySpec("y", "out", "B * T, H * D"),
+        ArraySpec("keys", "inout", "B, H, S, D"),
+        ArraySpec("values", "inout", "B, H, S, D"),
+        QKV,
+        ArraySpec("starts", "in", "B", "int32", "how many tokens each row has in the cache already"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: 4 * shape["T"] * shape["H"] * shape["D"] * keys_seen(shape),
     least_bytes=lambda shape, real: (
         real * shape["H"] * shape["D"] * (2 * keys_seen(shape) + 4 * shape["B"] * shape["T"])
@@ -164,6 +164,7 @@ DECODE_ATTENTION = Op(
             min_arch=80,
             constraints=(one_of("D", 16, 32, 64), one_of("T", 1)),
             alignment=16,
+            suits=with_room_to_overlap,
             launch=one_ring_per_warp,
         ),
     ],

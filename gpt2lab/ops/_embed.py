@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gpt2lab.ops._arrays import ArraySpec
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import blank, random
 from gpt2lab.ops._op import Op
 from gpt2lab.ops._variant import Shape, Variant, multiple_of
 
@@ -16,19 +16,13 @@ def reference(
     x[...] = (wte[np.take_along_axis(tokens, positions, axis=1)] + wpe[positions]).reshape(x.shape)
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     """The last row ends at the last position, with the last token of the vocabulary."""
-    B, T, S, C, V = (shape[size] for size in "BTSCV")
+    B, T, S, V = (shape[size] for size in "BTSV")
     tokens = generator.integers(V, size=(B, S), dtype=np.int32)
     starts = generator.integers(S - T + 1, size=B, dtype=np.int32)
     tokens[-1, -1], starts[-1] = V - 1, S - T
-    return {
-        "x": blank((B * T, C), np.float32),
-        "tokens": tokens,
-        "starts": starts,
-        "wte": random(generator, (V, C), real),
-        "wpe": random(generator, (S, C), np.float32),
-    }
+    return {"tokens": tokens, "starts": starts}
 
 
 def one_thread_per_element(call: Call) -> None:
@@ -50,9 +44,15 @@ EMBED = Op(
     summary="Add each token's embedding to its position's. B rows hold S tokens each, of which T are embedded.",
     sizes=("B", "T", "S", "C", "V"),
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
-    outputs=("x",),
+    arrays=[
+        ArraySpec("x", "out", "B * T, C", "float32"),
+        ArraySpec("tokens", "in", "B, S", "int32"),
+        ArraySpec("starts", "in", "B", "int32", "row b embeds the T tokens from position starts[b] on"),
+        ArraySpec("wte", "in", "V, C", "weights", "a row a token"),
+        ArraySpec("wpe", "in", "S, C", "float32", "a row a position"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: shape["B"] * shape["T"] * shape["C"],
     least_bytes=lambda shape, real: shape["T"] * shape["C"] * (shape["B"] * (4 + real) + 4),
     teaching_shape={"B": 2, "T": 16, "S": 16, "C": 128, "V": 100},

@@ -5,9 +5,9 @@ from functools import cache
 
 import numpy as np
 
+from gpt2lab.ops._arrays import ArraySpec, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, blank, random
-from gpt2lab.ops._op import Op, choice
+from gpt2lab.ops._op import DATA, Op, choice
 from gpt2lab.ops._variant import Shape, Variant
 from gpt2lab.runtime._compiler import Defines
 
@@ -62,12 +62,12 @@ def reference(y: np.ndarray, x: np.ndarray, *, exact: bool, **_: object) -> None
     y[...] = exact_gelu(x) if exact else gelu(x)
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     telling = shape["exact"] and real == np.float16
     x = random(generator, (shape["N"],), real, 0.5 if telling else 2, shape["data"])
     if telling:
         x += TELLING_INPUT
-    return {"y": blank((shape["N"],), real), "x": x}
+    return {"x": x}
 
 
 def one_thread_per_element(call: Call) -> None:
@@ -84,9 +84,12 @@ GELU = Op(
     summary="Apply GELU to N elements: its tanh form, or with `exact` the exact one.",
     sizes=("N",),
     options={"exact": choice(False, True), "data": DATA},
-    outputs=("y",),
+    arrays=[
+        ArraySpec("y", "out", "N"),
+        ArraySpec("x", "in", "N"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     defines=lambda shape: gelu_defines(shape["exact"]),
     flops=lambda shape: 8 * shape["N"],
     least_bytes=lambda shape, real: 2 * real * shape["N"],

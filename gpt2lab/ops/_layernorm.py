@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from gpt2lab.ops._arrays import ArraySpec, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import blank, random
 from gpt2lab.ops._op import Op, Option, choice
 from gpt2lab.ops._variant import Constraint, Shape, Variant, multiple_of
+
+EPSILON = Option(1e-5, "above 0", lambda value: isinstance(value, float) and value > 0)
 
 # A mean of this many deviations costs a variance taken as E[x^2] - E[x]^2 more digits than the precision can spare,
 # and one taken around the mean fewer.
@@ -18,17 +20,12 @@ def reference(y: np.ndarray, x: np.ndarray, gain: np.ndarray, bias: np.ndarray, 
     y[...] = centred / np.sqrt(variance + epsilon) * gain + bias
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     M, C = shape["M"], shape["C"]
     x = random(generator, (M, C), np.float32, 20 if shape["data"] == "negative" else 1, shape["data"])
     if shape["data"] == "offset":
         x += _OFFSETS[real.name]
-    return {
-        "y": blank((M, C), real),
-        "x": x,
-        "gain": random(generator, (C,), np.float32),
-        "bias": random(generator, (C,), np.float32),
-    }
+    return {"x": x}
 
 
 def one_thread_per_row(call: Call) -> None:
@@ -62,12 +59,17 @@ LAYERNORM = Op(
     summary="Give each of M rows of C floats a mean of 0 and a variance of 1, then a gain and a bias.",
     sizes=("M", "C"),
     options={
-        "epsilon": Option(1e-5, "above 0", lambda value: isinstance(value, float) and value > 0),
+        "epsilon": EPSILON,
         "data": choice("normal", "outliers", "negative", "offset"),
     },
-    outputs=("y",),
+    arrays=[
+        ArraySpec("y", "out", "M, C"),
+        ArraySpec("x", "in", "M, C", "float32"),
+        ArraySpec("gain", "in", "C", "float32"),
+        ArraySpec("bias", "in", "C", "float32"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: 8 * shape["M"] * shape["C"],
     least_bytes=lambda shape, real: shape["C"] * (shape["M"] * (4 + real) + 8),
     teaching_shape={"M": 32, "C": 256},

@@ -6,7 +6,10 @@ from gpt2lab.ops._call import Call
 from gpt2lab.ops._op import count
 from gpt2lab.ops._variant import Shape
 
-MASK_OPTIONS = {"window": count(None), "sinks": count(0)}
+MASK_OPTIONS = {
+    "window": count(None, "Query t sees the keys t - window to t, and the first `sinks` keys, but never a later one."),
+    "sinks": count(0),
+}
 
 
 def visible(queries: np.ndarray, key_count: int, window: int | None, sinks: int) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 from gpt2lab.ops import _matmul_launches as launches
 from gpt2lab.ops import _matmul_wgmma as wgmma
-from gpt2lab.ops._linear import LINEAR, real_shapes
+from gpt2lab.ops._linear import PROMPT_FORMS, linear, real_shapes
 from gpt2lab.ops._op import Op
-from gpt2lab.ops._variant import Variant, multiple_of
+from gpt2lab.ops._variant import Variant, multiple_of, with_tensor_cores
 
 TENSOR_TILES = {
     "BLOCK_M": (128, 64, 256),
@@ -21,7 +21,7 @@ LIBRARY_PACKS = (multiple_of("K", 8), multiple_of("N", 8))
 MATMUL = Op(
     name="matmul",
     summary="y = x W^T + bias, for x of M x K and W of N x K; then GELU or a residual add, if it is fused.",
-    **LINEAR,
+    **linear(*PROMPT_FORMS),
     teaching_shape={"M": 128, "N": 192, "K": 128},
     awkward_shapes=[
         {"M": 1, "N": 65, "K": 7},
@@ -125,6 +125,7 @@ MATMUL = Op(
             precisions=("float16",),
             constraints=WHOLE_PACKS,
             alignment=16,
+            suits=with_tensor_cores,
             fuses=True,
             launch=launches.one_block_per_tile,
         ),
@@ -194,7 +195,9 @@ MATMUL = Op(
             max_arch=90,
             constraints=LIBRARY_PACKS,
             alignment=16,
+            beats_matvec_from=41,  # it has small tiles, and its fusions save launches
             fuses=True,
+            fusions=wgmma.FUSIONS,
             launch=wgmma.persistent_tiles,
         ),
         Variant(

@@ -28,16 +28,16 @@ def one_thread_per_output(call: Call) -> None:
 
 def many_outputs_per_thread(call: Call) -> None:
     threads = blocks_for(call.BLOCK_M, call.THREAD_M) * blocks_for(call.BLOCK_N, call.THREAD_N)
-    call.launch("matmul", _patches(call, call.M), threads, *operands(call))
+    call.launch("matmul", _output_tiles(call, call.M), threads, *operands(call))
 
 
 def fragments_per_warp(call: Call) -> None:
-    call.launch("matmul", _patches(call, call.M), _warps(call), *operands(call))
+    call.launch("matmul", _output_tiles(call, call.M), _warps(call), *operands(call))
 
 
 def one_block_per_tile(call: Call, stages: int = 1) -> None:
     shared_bytes = stages * _stage_bytes(call)
-    call.launch("matmul", _patches(call, call.M), _warps(call), *operands(call), shared_bytes=shared_bytes)
+    call.launch("matmul", _output_tiles(call, call.M), _warps(call), *operands(call), shared_bytes=shared_bytes)
 
 
 def ring_of_stages(call: Call) -> None:
@@ -46,10 +46,10 @@ def ring_of_stages(call: Call) -> None:
 
 def several_blocks_per_tile(call: Call) -> None:
     """The partial sums of a long prompt's logits would take gigabytes, so a large y is done a band at a time."""
-    columns, rows = _patches(call, call.M)
-    patch_floats = call.SPLITS * call.BLOCK_M * call.BLOCK_N
-    rows = max(1, min(rows, _MOST_PARTIAL_BYTES // (4 * patch_floats * columns)))
-    partials = call.scratch("partial sums", (rows * columns, patch_floats), np.float32)
+    columns, rows = _output_tiles(call, call.M)
+    tile_floats = call.SPLITS * call.BLOCK_M * call.BLOCK_N
+    rows = max(1, min(rows, _MOST_PARTIAL_BYTES // (4 * tile_floats * columns)))
+    partials = call.scratch("partial sums", (rows * columns, tile_floats), np.float32)
     arrivals = call.scratch("arrivals", (rows * columns,), np.uint32, zeroed=True)
     y, x = call.y.reshape(call.M, call.N), call.x.reshape(call.M, call.K)
     band = rows * call.BLOCK_M
@@ -57,7 +57,7 @@ def several_blocks_per_tile(call: Call) -> None:
         M = min(band, call.M - first)
         call.launch(
             "matmul",
-            (*_patches(call, M), call.SPLITS),
+            (*_output_tiles(call, M), call.SPLITS),
             _warps(call),
             *(y[first : first + M], x[first : first + M], call.w, call.bias, M, call.N, call.K),
             *(partials, arrivals),
@@ -70,7 +70,7 @@ def cutlass_tiles(call: Call) -> None:
     residual = call.epilogue == "residual"
     call.launch(
         "matmul",
-        _patches(call, call.M),
+        _output_tiles(call, call.M),
         32 * blocks_for(call.BLOCK_M, call.WARP_M) * blocks_for(call.BLOCK_N, call.WARP_N),
         *operands(call),
         float(residual),
@@ -94,10 +94,10 @@ def cublas_call(call: Call) -> None:
         y, x = call.y.reshape(call.M, call.N), call.x.reshape(call.M, call.K)
         return _cublas.prepare_linear(y, x, call.w, bias, workspace)
 
-    call._add_library_call(prepare)
+    call.call_library(prepare)
 
 
-def _patches(call: Call, M: int) -> tuple[int, int]:
+def _output_tiles(call: Call, M: int) -> tuple[int, int]:
     return blocks_for(call.N, call.BLOCK_N), blocks_for(M, call.BLOCK_M)
 
 

@@ -1,6 +1,7 @@
 """An op: what a step of the model computes, whichever kernel does it."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -9,18 +10,22 @@ from typing import Any
 import numpy as np
 
 from gpt2lab._errors import LabError
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
+from gpt2lab.ops._arrays import ArraySpec, blank, random
+from gpt2lab.ops._precision import PRECISIONS
 from gpt2lab.ops._variant import Shape, Variant
 from gpt2lab.runtime._compiler import Defines
+from gpt2lab.runtime._device import Array, Device
 
 
 @dataclass(frozen=True)
 class Option:
-    """A part of a shape that is not a size, such as a window or an epilogue."""
+    """A scalar of an op that is not a size, such as a window or an epilogue. It is a part of the shape."""
 
     default: Any
     text: str  # what it may be
     allows: Callable[[Any], bool]
+    meaning: str = ""  # a sentence for a kernel's author, where the name does not say enough
 
 
 def choice(*values: Any) -> Option:
@@ -29,13 +34,43 @@ def choice(*values: Any) -> Option:
     return Option(values[0], text, lambda value: isinstance(value, str | Integral) and value in values)
 
 
-def count(default: int | None) -> Option:
+def count(default: int | None, meaning: str = "") -> Option:
     """A whole number of 0 or more, or None if that is the default."""
-    return Option(default, "a whole number of 0 or more", lambda value: value is default or is_whole(value, 0))
+    return Option(default, "a whole number of 0 or more", lambda value: value is default or is_whole(value, 0), meaning)
+
+
+def positive(default: int | None) -> Option:
+    """A whole number of 1 or more. With no default, it must be given."""
+    return Option(default, "a whole number of 1 or more", lambda value: is_whole(value, 1))
 
 
 def is_whole(value: object, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+# The kinds of random input. GPT-2 has a few activations in the thousands, and rows of logits that are all near -90.
+DATA = choice("normal", "outliers", "negative")
+# For rows of scores. With "peaks" some rows are normal, and in others one score far along the row is so much the
+# largest that its exponential overflows, unless that very score is subtracted first. So one long shape tests both.
+SCORE_DATA = choice("normal", "outliers", "negative", "peaks")
+
+FUSION_KEYS = ("prologue", "epilogue")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedForm:
+    """The op with a neighbour's work done in the same kernel. A shape asks for it as in {"epilogue": "gelu"}."""
+
+    name: str
+    summary: str
+    key: str = "epilogue"  # one of FUSION_KEYS
+    replaces: str | None = None  # the op whose kernel it makes needless
+    options: Mapping[str, Option] = dataclasses.field(default_factory=dict)  # that only its shapes have
+    valid: Callable[[Shape], str | None] = lambda shape: None
+    arrays: Sequence[ArraySpec] = ()  # each is added, or takes the place of the op's array of that name
+    drops: tuple[str, ...] = ()  # the op's arrays that it does without
+    shapes: Sequence[Shape] = ()  # checked on every device, besides any among the op's awkward shapes
+    real_shapes: Sequence[Shape] = ()  # checked on a GPU
 
 
 @dataclass(kw_only=True, eq=False)
@@ -45,11 +80,12 @@ class Op:
     sizes: tuple[str, ...]
     options: Mapping[str, Option] = dataclasses.field(default_factory=dict)
     valid: Callable[[Shape], str | None] = lambda shape: None  # why a shape makes no sense for any variant
-    outputs: tuple[str, ...]  # the arrays that it writes
+    arrays: Sequence[ArraySpec]  # outputs first
+    forms: Sequence[FusedForm] = ()
     # Takes the arrays and the shape as keywords, and writes the outputs in the arithmetic of the arrays it is given.
     reference: Callable[..., None]
-    # Random arrays for a shape and the dtype of `Real`. An output that the op does not read is full of NaN.
-    arguments: Callable[[Shape, np.dtype, np.random.Generator], dict[str, np.ndarray]]
+    # Given a shape and the dtype of activations, the inputs that must be other than standard normal numbers.
+    inputs: Callable[[Shape, np.dtype, np.random.Generator], dict[str, np.ndarray]] = lambda *_: {}
     defines: Callable[[Shape], Defines] = lambda shape: {}  # compile-time constants that follow from the shape
     flops: Callable[[Shape], int]
     least_bytes: Callable[[Shape, int], int]  # each input read and each output written once, given sizeof(Real)
@@ -63,10 +99,14 @@ class Op:
     checked_shapes: Sequence[Shape] = ()
     cold: bool = False  # whether the model finds the inputs outside L2, so that the benchmark should too
     variants: Sequence[Variant]  # in ladder order
-    fastest: tuple[str, ...]  # best first: the preset takes the first that can run
+    fastest: tuple[str, ...]  # best first: the preset takes the first that can run and says that it suits
 
     def __post_init__(self) -> None:
         self.variants = [self._adopt(variant) for variant in self.variants]
+
+    @property
+    def fused_forms(self) -> dict[str, FusedForm]:
+        return {form.name: form for form in self.forms}
 
     def variant(self, name: str) -> Variant:
         for variant in self.variants:
@@ -86,27 +126,75 @@ class Op:
             given = dict(zip(self.sizes, given, strict=True))
         if not isinstance(given, Mapping):
             raise LabError(f"A shape of {self.name} is a tuple ({sizes}) or a dict with those keys, not {given!r}.")
+        options = self.options_at(given)
         for key in given:
-            if key not in self.sizes and key not in self.options:
-                raise LabError(f"A shape of {self.name} has no {key!r}. It has: {', '.join([sizes, *self.options])}.")
+            if key not in self.sizes and key not in options:
+                raise LabError(f"A shape of {self.name} has no {key!r}. It has: {', '.join([sizes, *options])}.")
 
         shape: dict[str, Any] = {}
         for size in self.sizes:
             if not is_whole(given.get(size), 1):
                 raise LabError(f"{self.name} needs {size}, a whole number of 1 or more, not {given.get(size)!r}.")
             shape[size] = int(given[size])
-        for key, option in self.options.items():
+        for key, option in options.items():
             shape[key] = given.get(key, option.default)
             if not option.allows(shape[key]):
                 raise LabError(f"{self.name}'s {key} must be {option.text}, not {shape[key]!r}.")
-        if problem := self.valid(shape):
-            raise LabError(f"In a shape of {self.name}, {problem}.")
+        for valid in self.valid, *(form.valid for form in self.forms_at(shape)):
+            if problem := valid(shape):
+                raise LabError(f"In a shape of {self.name}, {problem}.")
         return shape
 
     def describe(self, shape: Shape) -> str:
         """The sizes, and the options that are not at their defaults."""
-        shown = [*self.sizes, *(key for key, option in self.options.items() if shape[key] != option.default)]
-        return " ".join(f"{key}={shape[key]}" for key in shown)
+        changed = [key for key, option in self.options_at(shape).items() if shape[key] != option.default]
+        return " ".join(f"{key}={shape[key]}" for key in (*self.sizes, *changed))
+
+    def forms_at(self, shape: Shape) -> list[FusedForm]:
+        """The fused forms that the shape asks for."""
+        return [form for form in self.forms if isinstance(name := shape.get(form.key), str) and name == form.name]
+
+    def options_at(self, shape: Shape) -> dict[str, Option]:
+        options = dict(self.options)
+        for form in self.forms_at(shape):
+            options |= {form.key: options.get(form.key, choice("none", form.name)), **form.options}
+        return options
+
+    def arrays_at(self, shape: Shape) -> dict[str, ArraySpec]:
+        """The arrays that a call at this shape has, by name."""
+        arrays = {array.name: array for array in self.arrays if array.only_if is None or shape[array.only_if]}
+        for form in self.forms_at(shape):
+            kept = {name: array for name, array in arrays.items() if name not in form.drops}
+            arrays = kept | {array.name: array for array in form.arrays}
+        return arrays
+
+    def outputs_at(self, shape: Shape) -> list[str]:
+        return [name for name, array in self.arrays_at(shape).items() if array.role != "in"]
+
+    def elements(self, shape: Shape) -> int:
+        """How many numbers the arrays hold."""
+        return sum(math.prod(array.shape_at(shape)) for array in self.arrays_at(shape).values())
+
+    def empty_arrays(self, device: Device, shape: Shape, precision: str) -> dict[str, Array]:
+        return {
+            name: device.empty(array.shape_at(shape), array.dtype_at(shape, PRECISIONS[precision]))
+            for name, array in self.arrays_at(shape).items()
+        }
+
+    def arguments(self, shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+        """Random arrays for a shape and the dtype of activations. An output that is not read is full of NaN."""
+        special, arrays = self.inputs(shape, real, generator), {}
+        for name, array in self.arrays_at(shape).items():
+            sizes, dtype = array.shape_at(shape), array.dtype_at(shape, PRECISIONS[real.name])
+            if name in special:
+                arrays[name] = special[name].astype(dtype, copy=False).reshape(sizes)
+            else:
+                arrays[name] = blank(sizes, dtype) if array.role == "out" else random(generator, sizes, dtype)
+        return arrays
+
+    def is_shipped(self, variant: Variant) -> bool:
+        """Whether its source and its launch function are those of a variant in the list, whatever its name."""
+        return any((each.source, each.launch) == (variant.source, variant.launch) for each in self.variants)
 
     def _adopt(self, variant: Variant) -> Variant:
         source = variant.source

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from gpt2lab.ops._arrays import ArraySpec, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import DATA, random
-from gpt2lab.ops._op import Op
+from gpt2lab.ops._op import DATA, Op
 from gpt2lab.ops._variant import Shape, Variant
 
 
@@ -12,11 +12,8 @@ def reference(x: np.ndarray, branch: np.ndarray, **_: object) -> None:
     x += branch
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
-    return {
-        "x": random(generator, (shape["N"],), np.float32, data=shape["data"]),
-        "branch": random(generator, (shape["N"],), real),
-    }
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+    return {"x": random(generator, (shape["N"],), np.float32, data=shape["data"])}
 
 
 def one_thread_per_element(call: Call) -> None:
@@ -32,9 +29,12 @@ RESIDUAL = Op(
     summary="Add N elements to the float32 residual stream, in place.",
     sizes=("N",),
     options={"data": DATA},
-    outputs=("x",),
+    arrays=[
+        ArraySpec("x", "inout", "N", "float32"),
+        ArraySpec("branch", "in", "N"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: shape["N"],
     least_bytes=lambda shape, real: (8 + real) * shape["N"],
     teaching_shape={"N": 8192},

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from gpt2lab.ops._arrays import PEAK, ArraySpec, peak_index, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import PEAK, SCORE_DATA, peak_index, random
-from gpt2lab.ops._op import Op, Option, count, is_whole
+from gpt2lab.ops._op import SCORE_DATA, Op, Option, count, is_whole
 from gpt2lab.ops._variant import Constraint, Shape, Variant
 
 _THREADS = 1024
@@ -60,7 +60,7 @@ def reference(
             tokens[b, position], positions[b] = row.argmax(), position
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     B, S, V, P = (shape[size] for size in "BSVP")
     logits = random(generator, (B, P), np.float32, 3, shape["data"])
     logits[:, V:] = 0  # as the padding of the real head is, and above every real logit where those are negative
@@ -90,15 +90,15 @@ def draw(call: Call) -> None:
     )
 
 
-def race_in_heats(call: Call) -> None:
+def many_blocks_per_row(call: Call) -> None:
     blocks = blocks_for(call.V, call.THREADS * call.PER_THREAD)
-    heats = call.scratch("heats", (call.B, blocks, 3), np.float32)
+    block_bests = call.scratch("block_bests", (call.B, blocks, 3), np.float32)
     arrivals = call.scratch("arrivals", (call.B,), np.uint32, zeroed=True)
     call.launch(
         "sample",
         (call.B, blocks),
         call.THREADS,
-        *(call.tokens, call.positions, heats, arrivals, call.logits, call.S, call.V, call.P),
+        *(call.tokens, call.positions, block_bests, arrivals, call.logits, call.S, call.V, call.P),
         *(call.temperature == 0, inverse_temperature(call.temperature), call.seed % 2**64),
     )
 
@@ -128,9 +128,13 @@ SAMPLE = Op(
         "data": SCORE_DATA,
     },
     valid=lambda shape: "V must be at most P" if shape["V"] > shape["P"] else None,
-    outputs=("tokens", "positions"),
+    arrays=[
+        ArraySpec("tokens", "inout", "B, S", "int32"),
+        ArraySpec("positions", "inout", "B", "int32", "of each row's last token"),
+        ArraySpec("logits", "in", "B, P", "float32", "the first V of a row are real"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: shape["B"] * shape["V"],
     least_bytes=lambda shape, real: 4 * shape["B"] * shape["V"],
     teaching_shape={"B": 2, "S": 8, "V": 2000, "P": 2048},
@@ -164,23 +168,23 @@ SAMPLE = Op(
         ),
         Variant(
             name="threshold",
-            idea="Find the cuts of top-k and top-p by bisection, with no sort, and draw by an exponential race.",
+            idea="Find the cuts of top-k and top-p by bisection, with no sort, and draw by the Gumbel-max trick.",
             parent="argmax",
             launch=draw,
         ),
         Variant(
             name="rejection",
-            idea="Bound top-k by the threads' maxima; for top-p, race first, and race again if the winner is cut.",
+            idea="Bound top-k by the threads' maxima; for top-p, draw first, and draw again if the token is cut.",
             parent="threshold",
             launch=draw,
         ),
         Variant(
             name="spread",
-            idea="With no cut, run the race in heats, on many blocks a row.",
+            idea="With no cut, let many blocks a row each find their best candidate.",
             parent="threshold",
             parameters={"THREADS": (256, 128, 512), "PER_THREAD": (8, 4, 16)},
             constraints=(Constraint("a temperature of 0, or neither top-k nor top-p", _has_no_cut),),
-            launch=race_in_heats,
+            launch=many_blocks_per_row,
         ),
     ],
     fastest=("argmax", "spread", "rejection"),

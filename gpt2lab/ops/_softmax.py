@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from gpt2lab.ops._arrays import PEAK, ArraySpec, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import PEAK, SCORE_DATA, blank, random
 from gpt2lab.ops._mask import MASK_OPTIONS, masked_softmax, visible, visible_pairs, window_and_sinks
-from gpt2lab.ops._op import Op
+from gpt2lab.ops._op import SCORE_DATA, Op
 from gpt2lab.ops._variant import Shape, Variant
 
 
@@ -16,14 +16,14 @@ def reference(
     probabilities[...] = masked_softmax(scores, visible(np.arange(T), T, window, sinks))
 
 
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     H, T = shape["H"], shape["T"]
     scores = random(generator, (H, T, T), np.float32, 2, shape["data"])
     if shape["data"] == "peaks":
         queries = np.arange(1, T, 2)
         scores[:, queries, generator.integers(queries + 1)] += PEAK
     scores[:, ~visible(np.arange(T), T, shape["window"], shape["sinks"])] = np.nan
-    return {"probabilities": blank((H, T, T), real), "scores": scores}
+    return {"scores": scores}
 
 
 def one_thread_per_row(call: Call) -> None:
@@ -50,9 +50,12 @@ SOFTMAX = Op(
     summary="Turn H matrices of T x T float32 scores into probabilities over the keys that each query sees.",
     sizes=("H", "T"),
     options={**MASK_OPTIONS, "data": SCORE_DATA},
-    outputs=("probabilities",),
+    arrays=[
+        ArraySpec("probabilities", "out", "H, T, T", holds="0 for a hidden key"),
+        ArraySpec("scores", "in", "H, T, T", "float32", "a row a query; a hidden key's score may be NaN"),
+    ],
     reference=reference,
-    arguments=arguments,
+    inputs=inputs,
     flops=lambda shape: 5 * shape["H"] * visible_pairs(shape),
     least_bytes=lambda shape, real: shape["H"] * (4 * visible_pairs(shape) + real * shape["T"] ** 2),
     teaching_shape={"H": 1, "T": 128},

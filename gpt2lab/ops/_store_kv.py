@@ -2,26 +2,17 @@
 
 import numpy as np
 
-from gpt2lab.ops._attention import split_heads
+from gpt2lab.ops._arrays import ArraySpec
+from gpt2lab.ops._attention import QKV, split_heads
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._data import random
 from gpt2lab.ops._op import Op
-from gpt2lab.ops._variant import Shape, Variant
+from gpt2lab.ops._variant import Variant
 
 
 def reference(
     keys: np.ndarray, values: np.ndarray, qkv: np.ndarray, *, B: int, T: int, H: int, D: int, **_: object
 ) -> None:
     keys[:, :, :T], values[:, :, :T] = split_heads(qkv, B, T, H, D)[1:]
-
-
-def arguments(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
-    B, T, S, H, D = (shape[size] for size in "BTSHD")
-    return {
-        "keys": random(generator, (B, H, S, D), real),
-        "values": random(generator, (B, H, S, D), real),
-        "qkv": random(generator, (B * T, 3 * H * D), real),
-    }
 
 
 def one_thread_per_element(call: Call) -> None:
@@ -35,9 +26,12 @@ STORE_KV = Op(
     summary="Copy the keys and values of T tokens to the start of a cache with room for S.",
     sizes=("B", "T", "S", "H", "D"),
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
-    outputs=("keys", "values"),
+    arrays=[
+        ArraySpec("keys", "inout", "B, H, S, D", holds="positions from T on are left alone"),
+        ArraySpec("values", "inout", "B, H, S, D", holds="likewise"),
+        QKV,
+    ],
     reference=reference,
-    arguments=arguments,
     flops=lambda shape: 0,
     least_bytes=lambda shape, real: 4 * real * shape["B"] * shape["T"] * shape["H"] * shape["D"],
     teaching_shape={"B": 1, "T": 16, "S": 32, "H": 2, "D": 64},

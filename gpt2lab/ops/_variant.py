@@ -6,16 +6,18 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpt2lab._errors import LabError
-
-if TYPE_CHECKING:
-    from gpt2lab.ops._call import Call
-
-PRECISIONS = ("float32", "float16")
+from gpt2lab.ops._precision import PRECISIONS
+from gpt2lab.runtime._device import Device
 
 Shape = Mapping[str, Any]  # an op's sizes and options, by name
+# Says yes or no to a shape on a device. The variant's parameters are in the mapping too.
+Rule = Callable[[Shape, Device], bool]
+
+MATVEC_ROWS = 64  # up to here, reading the weights is a linear layer's cost, and a matvec beats a matmul
+_ROOMY_BYTES = 200_000
 
 
 @dataclass(frozen=True)
@@ -34,22 +36,51 @@ def one_of(size: str, *values: int) -> Constraint:
     return Constraint(f"{size} to be one of {', '.join(map(str, values))}", lambda shape: shape[size] in values)
 
 
+def always(shape: Shape, device: Device) -> bool:
+    return True
+
+
+def with_tensor_cores(shape: Shape, device: Device) -> bool:
+    return device.has_tensor_cores
+
+
+def with_room_to_overlap(shape: Shape, device: Device) -> bool:
+    """Whether shared memory holds the blocks of several kernels at once, as an H100's does."""
+    return device.shared_bytes > _ROOMY_BYTES
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A variant's word that it does one of its op's fused forms. Its launch function finds the form in the call."""
+
+    form: str
+    where: Rule = always
+    choose: Callable[[Shape, Device], Shape] | None = None  # the form's options that are the variant's to choose
+
+
+ELEMENTWISE_FUSIONS = (Fusion("gelu"), Fusion("exact_gelu"), Fusion("residual"))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Variant:
     """One kernel for one op. `gpt2lab.variant` gives a shipped one, and `replace` makes your own from it."""
 
     name: str
     idea: str
-    launch: Callable[[Call], None]
+    launch: Callable[[Any], None]  # takes a Call, and adds launches to it
     parent: str | None = None  # the variant that it grew from
     # Compile-time constants, each with the values worth trying. The first value is the one in use.
     parameters: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    precisions: tuple[str, ...] = PRECISIONS
+    precisions: tuple[str, ...] = tuple(PRECISIONS)
     min_arch: int = 75  # 80 means sm_80
     max_arch: int | None = None  # for instructions that later GPUs lack, such as Hopper's wgmma
     constraints: tuple[Constraint, ...] = ()
     alignment: int = 1  # the bytes that each array must be aligned to, where its dtype asks for less
-    fuses: bool = False  # a matmul that can apply GELU or add the residual in its epilogue
+    suits: Rule = always  # where `fastest` should take it, among the shapes and cards that it can run on
+    beats_matvec_from: int = MATVEC_ROWS + 1  # for a matmul: the rows of the shortest prompt that it should take
+    fuses: bool = False  # short for the fusions gelu, exact_gelu and residual, which common/epilogue.cuh has
+    fusions: tuple[Fusion, ...] = ()  # any others
+    uses: tuple[str, ...] = ()  # the ops that its launch function runs as parts of this one
     tf32: bool = False  # rounds float32 operands to TF32, so it is held to float16's tolerance
     op: str = ""  # set by the op that lists it
     source: str | None = ""  # read from kernels/<op>/<name>.cu unless it is given; None for a library's kernel
@@ -63,13 +94,18 @@ class Variant:
         """The value in use of each parameter."""
         return {name: values[0] for name, values in self.parameters.items()}
 
+    @property
+    def all_fusions(self) -> dict[str, Fusion]:
+        """By the name of the form."""
+        return {each.form: each for each in (*(ELEMENTWISE_FUSIONS if self.fuses else ()), *self.fusions)}
+
     def replace(
         self,
         *,
         name: str | None = None,
         idea: str | None = None,
         source: str | None = None,
-        launch: Callable[[Call], None] | None = None,
+        launch: Callable[[Any], None] | None = None,
         **settings: int,
     ) -> Variant:
         """A copy with another name, idea, source or launch function, or other values of its parameters."""

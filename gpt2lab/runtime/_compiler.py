@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import struct
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpt2lab._errors import KernelError
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 from gpt2lab.runtime import _disk_cache, _shipped
-from gpt2lab.runtime._cubin import count_instructions
 from gpt2lab.runtime._headers import Headers
 from gpt2lab.runtime._shipped import Request
 from gpt2lab.runtime._signature import PROBE, Parameter, probe_expression, read_parameters
@@ -22,6 +24,7 @@ Defines = Mapping[str, int | float | str]
 Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
 
 _INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"]cutlass/', re.MULTILINE)
+_OPCODE_BITS, _NOP = 0xFFF, 0x918  # of a 16-byte machine instruction
 
 
 class CompileError(KernelError):
@@ -189,3 +192,13 @@ def _result(returned: tuple[Any, ...]) -> Any:
     if returned[0] != 0:
         raise KernelError(f"NVRTC failed with {returned[0].name}.")
     return returned[-1]
+
+
+def count_instructions(cubin: bytes, entry: str) -> int:
+    """The length of a kernel's code in the cubin, an ELF file, less the NOPs that pad its end."""
+    table, header_bytes, count, names = struct.unpack_from("<Q10x3H", cubin, 0x28)
+    sections = [struct.unpack_from("<I20x2Q", cubin, table + index * header_bytes) for index in range(count)]
+    wanted = f".text.{entry}\0".encode()
+    start, size = next(place for name, *place in sections if cubin.startswith(wanted, sections[names][1] + name))
+    opcodes = np.frombuffer(cubin[start : start + size], "<u8")[::2] & _OPCODE_BITS
+    return int(np.flatnonzero(opcodes != _NOP)[-1]) + 1

@@ -5,8 +5,7 @@ import warnings
 import zipfile
 from pathlib import Path
 
-from gpt2lab._paths import cache_folder
-from gpt2lab._whole_files import write_files
+from gpt2lab._files import cache_folder, write_files
 
 _MEMBERS = ("entry", "signature", "ptx", "cubin", "log")
 

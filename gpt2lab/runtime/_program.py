@@ -45,7 +45,7 @@ class Program:
     """
 
     def __init__(self, device: Device, alignment: int | None = None, overlap: bool = False) -> None:
-        self.device, self._overlap = device, overlap
+        self.device, self.overlap = device, overlap
         self.steps: list[Step] = []
         self._offset = alignment or 0
         self._buffers: dict[tuple[str, tuple[int, ...], np.dtype], Array] = {}
@@ -92,7 +92,7 @@ class Program:
         self.steps.append(Step(label, self.device.labelled(label, run), None, use))
 
     def add_launch(self, label: str, launch: Launch, use: OpUse | None = None) -> None:
-        if self._overlap and launch.kernel.waits_for_previous:
+        if self.overlap and launch.kernel.waits_for_previous:
             launch = dataclasses.replace(launch, overlaps=True)
         self.steps.append(Step(label, self.device.labelled(label, self.device.prepare(launch)), launch, use))
 

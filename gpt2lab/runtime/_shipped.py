@@ -15,7 +15,7 @@ from functools import cache
 from typing import Any
 
 from gpt2lab._errors import KernelError, LabError
-from gpt2lab._paths import DATA
+from gpt2lab._files import DATA
 from gpt2lab.runtime._code import code_lines
 from gpt2lab.runtime._signature import PROBE
 from gpt2lab.runtime._toolkit import why_no_compiler

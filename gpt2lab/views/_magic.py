@@ -8,8 +8,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from IPython.display import display
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._draft import MARK, Draft, read_draft
-from gpt2lab.measure._template import template
+from gpt2lab.measure._draft import MARK, Draft, read_draft, template
 from gpt2lab.measure._tryout import try_out
 from gpt2lab.ops._variant import Variant
 from gpt2lab.views._source import FRAME

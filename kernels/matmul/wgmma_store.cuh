@@ -52,8 +52,8 @@ struct Outbox {
           }
         }
       }
-      EpilogueTile& tile = epilogue_tiles[sent++ % PARCELS];
-      wait_for_stores<PARCELS - 1>();
+      EpilogueTile& tile = epilogue_tiles[sent++ % EPILOGUE_TILES];
+      wait_for_stores<EPILOGUE_TILES - 1>();
       __syncwarp();  // the TMA has read what this tile held before
       pack<Element>(tile, strip, index);
       publish_shared_writes();

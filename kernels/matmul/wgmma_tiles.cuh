@@ -24,7 +24,7 @@ struct EpilogueTile {
 
 struct Shared {
   Stage stages[STAGES];
-  EpilogueTile epilogue_tiles[4 * CONSUMERS][PARCELS];
+  EpilogueTile epilogue_tiles[4 * CONSUMERS][EPILOGUE_TILES];
   MBarrier full[STAGES];     // the stage's tiles have landed
   MBarrier empty[STAGES];    // every warp that reads the stage, in the whole cluster, has left it
   MBarrier turn[CONSUMERS];  // the tensor cores are this consumer's
