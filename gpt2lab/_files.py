@@ -62,12 +62,14 @@ def read_text(path: str | os.PathLike[str]) -> str:
         preemptive_behaviour=False,
         enable_fallback=False,
     ).best()
-    if decoded is None or "\0" in str(decoded):
+    if decoded is None:
         raise LabError(
             f"{path} is not valid UTF-8, nor UTF-16 or UTF-32 with a byte order mark. It may be in a legacy encoding "
             "such as Windows-1252, cut off, or a binary or compressed file. Save it as UTF-8 text."
         )
-    return str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in (text := str(decoded)):
+        raise LabError(f"{path} has NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8 text.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:

@@ -32,6 +32,7 @@ def test_plain_utf8_is_unchanged(tmp_path, text):
         (gzip.compress(TEXT.encode(), mtime=0), "compressed"),
         ("猫と犬".encode("shift_jis"), "legacy encoding"),
         (b"\xff\xfe\0\1\0\0", "binary"),
+        (b"padded\0\n", "NUL bytes"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("plain".encode("utf-16-le"), "UTF-16"),
         ("cut".encode("utf-16")[:-1], "cut off"),

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpt2lab.measure._problem import ShapeLike
+from gpt2lab.measure._case import Case, ShapeLike, case_for
 from gpt2lab.measure._results import Grid
-from gpt2lab.measure._trial import Trial, trial_for
 from gpt2lab.ops._call import why_not_at
 from gpt2lab.ops._catalogue import OPS, variant
 from gpt2lab.ops._op import Op
@@ -28,34 +27,38 @@ _ON_THE_HEAD = ("pipelined", "rasterized", "wgmma", "cublas")  # a check of its 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """One table of evidence. Every trial is timed; `counters` and `code` name what else is recorded and shown."""
+    """One table of evidence. Every case is timed; `counters` and `code` name what else is recorded and shown."""
 
     title: str
-    trials: tuple[Trial, ...]
+    cases: tuple[Case, ...]
     speed: tuple[str, ...] = ()
     counters: tuple[str, ...] = ()
     code: tuple[str, ...] = ()
-    sums: tuple[tuple[Trial, ...], ...] = ()  # rows that add up several trials
+    sums: tuple[tuple[Case, ...], ...] = ()  # rows that add up several cases
+
+    @property
+    def trials(self) -> tuple[Case, ...]:  # TEMPORARY
+        return self.cases
 
 
-def ladder(op: Op) -> list[Trial]:
+def ladder(op: Op) -> list[Case]:
     """Each variant at each real shape in its default precision, and at the first shape in float32 too."""
-    trials = []
+    cases = []
     for index, name in enumerate(op.real_shapes):
         head = op.name == "matmul" and name == "head"
         for each in op.variants:
             if why_not_at(each, op.shape(name)) or (head and each.name not in _ON_THE_HEAD):
                 continue
-            trials.append(trial_for(each, name))
+            cases.append(case_for(each, name))
             if index == 0 and len(each.precisions) > 1 and op.name != "classifier":  # which has the head's logits
-                trials.append(trial_for(each, name, "float32"))
-    return trials
+                cases.append(case_for(each, name, "float32"))
+    return cases
 
 
-def rungs(op: Op) -> list[Trial]:
-    """One trial a variant, which is counted as well as timed. Banks are 4 bytes wide, so matmul's are in float32."""
+def rungs(op: Op) -> list[Case]:
+    """One case a variant, which is counted as well as timed. Banks are 4 bytes wide, so matmul's are in float32."""
     wide = op.name == "matmul"
-    return [trial_for(each, None, "float32" if wide and _is_plain(each) else None) for each in op.variants]
+    return [case_for(each, None, "float32" if wide and _is_plain(each) else None) for each in op.variants]
 
 
 def exhibits() -> list[Exhibit]:
@@ -68,24 +71,24 @@ def exhibits() -> list[Exhibit]:
     ]
 
 
-def sweeps() -> list[tuple[Trial, Grid]]:
+def sweeps() -> list[tuple[Case, Grid]]:
     """A few dozen configurations at most in each."""
     return [
-        (_trial("layernorm/block"), {"THREADS": (32, 64, 128, 256, 512, 1024)}),
-        (_trial("layernorm/warp"), {"WARPS": (1, 2, 4, 8)}),
-        (_trial("gelu/vector"), {"THREADS": (128, 256, 512, 1024), "PACKS": (1, 2, 4)}),
-        (_trial("matmul/padded", precision="float32"), {"TILE": (16, 32), "UNROLL": (1, 2, 4, 8, 32)}),
-        (_trial("matmul/register", precision="float32"), {"UNROLL": (1, 4, 8, 16)}),
+        (_case("layernorm/block"), {"THREADS": (32, 64, 128, 256, 512, 1024)}),
+        (_case("layernorm/warp"), {"WARPS": (1, 2, 4, 8)}),
+        (_case("gelu/vector"), {"THREADS": (128, 256, 512, 1024), "PACKS": (1, 2, 4)}),
+        (_case("matmul/padded", precision="float32"), {"TILE": (16, 32), "UNROLL": (1, 2, 4, 8, 32)}),
+        (_case("matmul/register", precision="float32"), {"UNROLL": (1, 4, 8, 16)}),
         (
-            _trial("matmul/register", precision="float32"),
+            _case("matmul/register", precision="float32"),
             {"BLOCK_M": (64, 128), "BLOCK_N": (64, 128), "THREAD_M": (4, 8)},
         ),
-        (_trial("matmul/pipelined"), {"BLOCK_M": (64, 128, 256), "BLOCK_N": (64, 96, 128, 192), "STAGES": (2, 3)}),
-        (_trial("matmul/cutlass"), {"BLOCK_N": (64, 128), "WARP_M": (32, 64), "INSTRUCTION_K": (8, 16)}),
-        (_trial("matmul/wgmma"), {"BLOCK_M": (64, 128), "BLOCK_N": (64, 128, 192, 256)}),
-        (_trial("attention/flash"), {"WARPS": (4, 8), "ROW_TILES": (1, 2), "KEYS": (32, 64, 128)}),
-        (_trial("matvec/batched", "up, batch 32"), {"WARPS": (4, 8, 12), "COLUMN_TILES": (1, 2, 4)}),
-        (_trial("decode_attention/split"), {"KEYS": (128, 256, 512), "THREADS": (128, 256, 512)}),
+        (_case("matmul/pipelined"), {"BLOCK_M": (64, 128, 256), "BLOCK_N": (64, 96, 128, 192), "STAGES": (2, 3)}),
+        (_case("matmul/cutlass"), {"BLOCK_N": (64, 128), "WARP_M": (32, 64), "INSTRUCTION_K": (8, 16)}),
+        (_case("matmul/wgmma"), {"BLOCK_M": (64, 128), "BLOCK_N": (64, 128, 192, 256)}),
+        (_case("attention/flash"), {"WARPS": (4, 8), "ROW_TILES": (1, 2), "KEYS": (32, 64, 128)}),
+        (_case("matvec/batched", "up, batch 32"), {"WARPS": (4, 8, 12), "COLUMN_TILES": (1, 2, 4)}),
+        (_case("decode_attention/split"), {"KEYS": (128, 256, 512), "THREADS": (128, 256, 512)}),
     ]
 
 
@@ -93,19 +96,19 @@ def _is_plain(each: Variant) -> bool:
     return "float32" in each.precisions and each.source is not None
 
 
-def _trial(
+def _case(
     name: str,
     shape: ShapeLike | None = None,
     precision: str | None = None,
     alignment: int | None = None,
     **settings: int,
-) -> Trial:
-    return trial_for(variant(*name.split("/")), shape, precision, None, alignment).with_settings(settings)
+) -> Case:
+    return case_for(variant(*name.split("/")), shape, precision, alignment).with_settings(settings)
 
 
 def _memory_exhibits() -> list[Exhibit]:
-    def wide(name: str, **settings: int) -> Trial:
-        return _trial(name, None, "float32", None, **settings)
+    def wide(name: str, **settings: int) -> Case:
+        return _case(name, None, "float32", None, **settings)
 
     return [
         Exhibit(
@@ -120,14 +123,14 @@ def _memory_exhibits() -> list[Exhibit]:
         ),
         Exhibit(
             "`__restrict__` and constant memory",
-            (wide("matmul/naive"), wide("matmul/restrict"), _trial("layernorm/warp"), _trial("layernorm/constant")),
+            (wide("matmul/naive"), wide("matmul/restrict"), _case("layernorm/warp"), _case("layernorm/constant")),
             counters=("load sectors",),
             code=("loads in the PTX", "instructions", "registers"),
         ),
         Exhibit(
             "Alignment",
             tuple(
-                _trial(name, None, "float32", alignment)
+                _case(name, None, "float32", alignment)
                 for name in ("residual/naive", "layernorm/block")
                 for alignment in (4, 32, 128, 256)
             ),
@@ -139,39 +142,39 @@ def _memory_exhibits() -> list[Exhibit]:
 
 def _matmul_exhibits() -> list[Exhibit]:
     fused = {**OPS["matmul"].real_shapes["up"], "epilogue": "gelu"}
-    unfused = [(_trial(name), _trial("gelu/vector")) for name in ("matmul/cutlass", "matmul/pipelined")]
+    unfused = [(_case(name), _case("gelu/vector")) for name in ("matmul/cutlass", "matmul/pipelined")]
     narrow = [(128, 768, 12288), (128, 768, 3072), (1024, 768, 3072), (4096, 768, 3072)]
     return [
         Exhibit(
             "cp.async, by stages",
-            (_trial("matmul/mma"), *(_trial("matmul/pipelined", STAGES=stages) for stages in (2, 3, 4, 5))),
+            (_case("matmul/mma"), *(_case("matmul/pipelined", STAGES=stages) for stages in (2, 3, 4, 5))),
             speed=("TFLOP/s",),
             counters=("waits for memory", "waits at barriers"),
             code=("registers", "shared bytes", "occupancy"),
         ),
         Exhibit(
             "Split-K",
-            tuple(_trial(name, shape) for shape in narrow for name in ("matmul/pipelined", "matmul/split_k")),
+            tuple(_case(name, shape) for shape in narrow for name in ("matmul/pipelined", "matmul/split_k")),
             speed=("TFLOP/s",),
             code=("waves",),
         ),
         Exhibit(
             "Split-K by the number of parts, and the yardstick at its shapes",
             (
-                *(_trial("matmul/split_k", narrow[0], SPLITS=splits) for splits in (2, 4, 8, 16)),
-                *(_trial("matmul/cublas", shape) for shape in narrow),
+                *(_case("matmul/split_k", narrow[0], SPLITS=splits) for splits in (2, 4, 8, 16)),
+                *(_case("matmul/cublas", shape) for shape in narrow),
             ),
             speed=("TFLOP/s",),
         ),
         Exhibit(
             "Block rasterization, where W outgrows L2",
-            (_trial("matmul/pipelined", "head"), *(_trial("matmul/rasterized", "head", GROUP=n) for n in (4, 16, 32))),
+            (_case("matmul/pipelined", "head"), *(_case("matmul/rasterized", "head", GROUP=n) for n in (4, 16, 32))),
             speed=("TFLOP/s",),
             counters=("L2 hit rate", "DRAM MB read", "DRAM MB written"),
         ),
         Exhibit(
             "GELU in the epilogue, against a kernel of its own",
-            (_trial("matmul/cutlass", fused), _trial("matmul/pipelined", fused)),
+            (_case("matmul/cutlass", fused), _case("matmul/pipelined", fused)),
             counters=("launches", "DRAM MB read", "DRAM MB written"),
             sums=tuple(unfused),
         ),
@@ -180,24 +183,24 @@ def _matmul_exhibits() -> list[Exhibit]:
 
 def _wgmma_exhibits() -> list[Exhibit]:
     settings = {"BLOCK_N": 128, "STAGES": 1, "CONSUMERS": 1, "PERSISTENT": 0, "PINGPONG": 0, "CLUSTER": 1}
-    steps = [_trial("matmul/wgmma").with_settings(settings)]
+    steps = [_case("matmul/wgmma").with_settings(settings)]
     for step in {"STAGES": 0}, {"CONSUMERS": 2, "BLOCK_N": 0}, {"PERSISTENT": 1}, {"PINGPONG": 1}, {"CLUSTER": 2}:
         steps.append(steps[-1].with_settings(step))
 
     shapes = OPS["matmul"].real_shapes
     epilogues = {"up": "gelu", "proj": "residual", "down": "residual"}
     return [
-        Exhibit("wgmma, step by step", (*steps, _trial("matmul/cublas")), speed=("TFLOP/s",), code=("registers",)),
+        Exhibit("wgmma, step by step", (*steps, _case("matmul/cublas")), speed=("TFLOP/s",), code=("registers",)),
         Exhibit(
             "Multicast, where W outgrows L2",
-            (_trial("matmul/wgmma", "head", CLUSTER=1), _trial("matmul/wgmma", "head")),
+            (_case("matmul/wgmma", "head", CLUSTER=1), _case("matmul/wgmma", "head")),
             speed=("TFLOP/s",),
         ),
         Exhibit(
             "wgmma's epilogues, against cuBLAS and a kernel of their own",
-            tuple(_trial("matmul/wgmma", {**shapes[name], "epilogue": then}) for name, then in epilogues.items()),
+            tuple(_case("matmul/wgmma", {**shapes[name], "epilogue": then}) for name, then in epilogues.items()),
             sums=tuple(
-                (_trial("matmul/cublas", name), _trial(f"{then}/vector", (shapes[name]["M"] * shapes[name]["N"],)))
+                (_case("matmul/cublas", name), _case(f"{then}/vector", (shapes[name]["M"] * shapes[name]["N"],)))
                 for name, then in epilogues.items()
             ),
         ),
@@ -210,7 +213,7 @@ def _attention_exhibits() -> list[Exhibit]:
         Exhibit(
             "Flash attention, as T grows",
             tuple(
-                _trial(f"attention/{name}", (1, T, 2, 64))
+                _case(f"attention/{name}", (1, T, 2, 64))
                 for T in (512, 1024, 2048, 4096, 8192)
                 for name in ("naive", "flash_simt", "flash")
             ),
@@ -219,7 +222,7 @@ def _attention_exhibits() -> list[Exhibit]:
         Exhibit(
             "Windowed attention, as T grows",
             tuple(
-                _trial(f"attention/{name}", {**window, "T": T})
+                _case(f"attention/{name}", {**window, "T": T})
                 for name in ("flash_simt", "flash")
                 for T in (512, 1024, 2048, 4096)
             ),
@@ -227,20 +230,18 @@ def _attention_exhibits() -> list[Exhibit]:
         ),
         Exhibit(
             "The same heads with no window",
-            tuple(_trial("attention/flash", (1, T, 12, 64)) for T in (512, 1024, 2048, 4096)),
+            tuple(_case("attention/flash", (1, T, 12, 64)) for T in (512, 1024, 2048, 4096)),
             speed=("us for 1,000 tokens",),
         ),
         Exhibit(
             "The loads that a window saves",
-            tuple(
-                _trial(f"attention/{name}", at) for name in ("flash_simt", "flash") for at in ("prefill", "windowed")
-            ),
+            tuple(_case(f"attention/{name}", at) for name in ("flash_simt", "flash") for at in ("prefill", "windowed")),
             counters=("load sectors",),
         ),
         Exhibit(
             "Attention on Hopper, with each idea undone",
             tuple(
-                _trial("attention/flash_hopper").with_settings(undone)
+                _case("attention/flash_hopper").with_settings(undone)
                 for undone in ({}, {"OVERLAP": 0}, {"SLACK": 0}, {"BLOCKS": 2}, {"BLOCKS": 1})
             ),
             speed=("TFLOP/s",),
@@ -248,14 +249,14 @@ def _attention_exhibits() -> list[Exhibit]:
         Exhibit(
             "Attention on Hopper, for one short or ragged prompt",
             tuple(
-                _trial(f"attention/{name}", (1, T, 12, 64))
+                _case(f"attention/{name}", (1, T, 12, 64))
                 for T in (1, 17, 128, 1000)
                 for name in ("flash", "flash_hopper")
             ),
         ),
         Exhibit(
             "What the sinks cost",
-            tuple(_trial("attention/flash", {**window, "B": 4, "T": 1024, "sinks": sinks}) for sinks in (0, 4)),
+            tuple(_case("attention/flash", {**window, "B": 4, "T": 1024, "sinks": sinks}) for sinks in (0, 4)),
         ),
     ]
 
@@ -266,16 +267,16 @@ def _bandwidth_exhibits() -> list[Exhibit]:
         Exhibit(
             "The fused classifier, with gradients",
             (
-                _trial("classifier/unfused", "gradients"),
-                _trial("classifier/warp", "gradients"),
-                *(_trial("classifier/block", "gradients", THREADS=threads) for threads in (128, 256, 512, 1024)),
+                _case("classifier/unfused", "gradients"),
+                _case("classifier/warp", "gradients"),
+                *(_case("classifier/block", "gradients", THREADS=threads) for threads in (128, 256, 512, 1024)),
             ),
             speed=("% of copy",),
             counters=("DRAM MB read", "DRAM MB written", "L2 hit rate"),
         ),
         Exhibit(
             "AdamW",
-            (*(_trial(f"adamw/{name}") for name in ("naive", "lerp", "vector")), _trial("adamw/vector", tail)),
+            (*(_case(f"adamw/{name}") for name in ("naive", "lerp", "vector")), _case("adamw/vector", tail)),
             speed=("GB/s", "% of copy", "% of theory"),
             code=("instructions", "registers", "loads in the PTX"),
         ),

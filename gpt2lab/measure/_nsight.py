@@ -17,9 +17,8 @@ from typing import Any
 
 from gpt2lab._errors import KernelError, LabError
 from gpt2lab._files import real_path, write_files
-from gpt2lab.measure._case import Case, case_for
+from gpt2lab.measure._case import Case, ShapeLike, case_for
 from gpt2lab.measure._dry_run import dry_run, target_for
-from gpt2lab.measure._problem import ShapeLike
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._devices import gpu, why_no_gpu

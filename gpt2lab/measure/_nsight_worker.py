@@ -34,14 +34,14 @@ def _run_twice(case: Case, stream: Any) -> None:
     """Once to load the kernels, then from the same inputs for the profiler."""
     from cuda.bindings import driver
 
-    device, problem = gpu(), case.problem
+    device = gpu()
     with stream:
         program = Program(device, case.alignment)
-        arrays = problem.add_to(program, case.variant)
+        arrays = case.add_to(program)
         program.run()
         device.synchronize()
-        for name in problem.outputs:
-            device.write(arrays[name], problem.arrays[name])
+        for name in case.outputs:
+            device.write(arrays[name], case.arrays[name])
         device.synchronize()
         driver.cuProfilerStart()
         program.run()

@@ -6,10 +6,10 @@ from importlib import metadata
 
 from gpt2lab.measure import _evidence
 from gpt2lab.measure._agreement import Agreement
-from gpt2lab.measure._check import TOLERANCES
 from gpt2lab.measure._record import RecordReport
 from gpt2lab.measure._recording import NotRecordedError, Recording
 from gpt2lab.ops._catalogue import OPS, variants
+from gpt2lab.ops._precision import FLOAT16, PRECISIONS
 from gpt2lab.views import (
     ladder,
     plot_ablation,
@@ -252,8 +252,8 @@ def _kernel_checks(recording: Recording) -> Iterator[Part]:
     rows = []
     for variant in variants():
         timed = [each for each in recording.benchmarks if (each.op, each.variant) == (variant.op, variant.name)]
-        precisions = [precision for precision in TOLERANCES if any(each.precision == precision for each in timed)]
-        bounds = [f"{TOLERANCES['float16' if variant.tf32 else name]:.0e} in {name}" for name in precisions]
+        precisions = [precision for precision in PRECISIONS if any(each.precision == precision for each in timed)]
+        bounds = [f"{(FLOAT16 if variant.tf32 else PRECISIONS[name]).tolerance:.0e} in {name}" for name in precisions]
         rows.append(
             {
                 "Kernel": code(f"{variant.op}/{variant.name}"),

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpt2lab.measure import _evidence
+from gpt2lab.measure._case import Case, case_for, changed_settings
 from gpt2lab.measure._model_results import Ablation, Effect
 from gpt2lab.measure._recording import NotRecordedError, Recording, benchmark_key
 from gpt2lab.measure._results import Benchmark, Ceilings, Sweep
-from gpt2lab.measure._trial import Trial, changed_settings, trial_for
 from gpt2lab.ops._catalogue import OPS, variants
 from gpt2lab.ops._op import Op
 from gpt2lab.views._report._document import Block, Heading, Marked, Paragraph, Row, Table, code
@@ -75,9 +75,9 @@ class Cells:
             "loads in the PTX": ("footprint", lambda it: it.loads, _counts_text),
         }
 
-    def row(self, columns: Sequence[str], *trials: Trial) -> Row:
-        """The cells of one trial, or of the sum of several."""
-        results = {kind: [self._result(kind, it) for it in trials] for kind in ("benchmark", "traffic", "footprint")}
+    def row(self, columns: Sequence[str], *cases: Case) -> Row:
+        """The cells of one case, or of the sum of several."""
+        results = {kind: [self._result(kind, it) for it in cases] for kind in ("benchmark", "traffic", "footprint")}
         row = {}
         for column in columns:
             kind, read, show = self._columns[column]
@@ -85,18 +85,18 @@ class Cells:
             row[column] = "-" if None in values else show(sum(values) if len(values) > 1 else values[0])
         return row | staleness(*(result for found in results.values() for result in found))
 
-    def benchmarks(self, trials: Sequence[Trial]) -> list[Benchmark]:
-        """The times of those trials that are recorded."""
-        return [result for trial in trials if (result := self._result("benchmark", trial))]
+    def benchmarks(self, cases: Sequence[Case]) -> list[Benchmark]:
+        """The times of those cases that are recorded."""
+        return [result for case in cases if (result := self._result("benchmark", case))]
 
-    def _result(self, kind: str, trial: Trial) -> Any:
+    def _result(self, kind: str, case: Case) -> Any:
         try:
-            return self._recording._one(kind, benchmark_key(trial) if kind == "benchmark" else str(trial))
+            return self._recording._one(kind, benchmark_key(case) if kind == "benchmark" else str(case))
         except NotRecordedError:
             return None
 
     def _share_of_cublas(self, mine: Benchmark) -> float | None:
-        cublas = self._result("benchmark", trial_for(OPS["matmul"].variant("cublas"), mine.shape, mine.precision))
+        cublas = self._result("benchmark", case_for(OPS["matmul"].variant("cublas"), mine.shape, mine.precision))
         return cublas.microseconds / mine.microseconds if cublas and mine.microseconds else None
 
 
@@ -116,11 +116,11 @@ def ceilings(card: Ceilings) -> Table:
 def ladder(op: Op, cells: Cells) -> Iterator[Block]:
     speed = {"matmul": "% of cuBLAS", "attention": "TFLOP/s"}.get(op.name, "% of copy")
     columns = "us", speed, "load sectors", "store sectors", "bank conflicts"
-    trials = _evidence.rungs(op)
+    cases = _evidence.rungs(op)
     if op.name == "matmul":
-        trials.insert(-1, trial_for(op.variant("cublas"), None, "float32"))
-    yield Paragraph(f"At {op.describe(trials[0].shape)}, with a {trials[0].l2} L2:")
-    rows = [{"Variant": code(it.variant.name), "Precision": it.precision, **cells.row(columns, it)} for it in trials]
+        cases.insert(-1, case_for(op.variant("cublas"), None, "float32"))
+    yield Paragraph(f"At {op.describe(cases[0].shape)}, with a {cases[0].l2} L2:")
+    rows = [{"Variant": code(it.variant.name), "Precision": it.precision, **cells.row(columns, it)} for it in cases]
     yield Table(f"{op.name} ladder", rows)
 
     if len(op.real_shapes) > 1:
@@ -129,8 +129,8 @@ def ladder(op: Op, cells: Cells) -> Iterator[Block]:
         for variant in op.variants:
             rows.append({"Variant": code(variant.name)})
             for name in op.real_shapes:
-                trial = timed.get((variant.name, op.describe(op.shape(name))))
-                time, share, stale = cells.row(("us", speed), trial).values() if trial else ("-", "-", "")
+                case = timed.get((variant.name, op.describe(op.shape(name))))
+                time, share, stale = cells.row(("us", speed), case).values() if case else ("-", "-", "")
                 rows[-1][name] = (time if share == "-" else f"{time} ({share})") + (", stale" if stale else "")
         yield Paragraph(f"At each named shape, in float16 where the variant has it, as us ({speed}):")
         yield Table(f"{op.name} shapes", rows)
@@ -138,7 +138,7 @@ def ladder(op: Op, cells: Cells) -> Iterator[Block]:
 
 def evidence(exhibit: _evidence.Exhibit, cells: Cells) -> Iterator[Block]:
     """The sizes and the precision that all rows share are given once, above the table."""
-    groups = [*((trial,) for trial in exhibit.trials), *exhibit.sums]
+    groups = [*((case,) for case in exhibit.cases), *exhibit.sums]
     shapes = [OPS[group[0].variant.op].describe(group[0].shape).split() for group in groups]
     common = [size for size in shapes[0] if all(size in shape for shape in shapes)]
     precisions = {group[0].precision for group in groups}
@@ -160,12 +160,12 @@ def evidence(exhibit: _evidence.Exhibit, cells: Cells) -> Iterator[Block]:
     yield Table(exhibit.title, rows)
 
 
-def _varied(trial: Trial, exhibit: _evidence.Exhibit) -> str:
-    """The trial's values of the parameters that the exhibit changes."""
-    names = {name for each in exhibit.trials for name in changed_settings(each.variant)}
-    own = [each for each in exhibit.trials if each.variant.name == trial.variant.name]
-    shown = names if len(own) > 1 else changed_settings(trial.variant)
-    return settings_text({name: value for name, value in trial.variant.settings.items() if name in shown})
+def _varied(case: Case, exhibit: _evidence.Exhibit) -> str:
+    """The case's values of the parameters that the exhibit changes."""
+    names = {name for each in exhibit.cases for name in changed_settings(each.variant)}
+    own = [each for each in exhibit.cases if each.variant.name == case.variant.name]
+    shown = names if len(own) > 1 else changed_settings(case.variant)
+    return settings_text({name: value for name, value in case.variant.settings.items() if name in shown})
 
 
 def perplexities(recording: Recording) -> Iterator[Block]:
