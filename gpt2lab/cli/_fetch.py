@@ -2,8 +2,7 @@
 
 import argparse
 
-from gpt2lab.cli._arguments import Commands, add_command, add_json
-from gpt2lab.cli._output import note, show, show_json
+from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json
 from gpt2lab.model import _hub
 from gpt2lab.model._checkpoint import read_checkpoint
 from gpt2lab.model._hub import Snapshot

@@ -9,6 +9,7 @@ from gpt2lab.cli._arguments import Parser
 from gpt2lab.model._load import load
 from gpt2lab.model._model import Model
 from gpt2lab.model._settings import Settings
+from gpt2lab.ops._precision import FLOAT32
 from gpt2lab.runtime._devices import DEVICES
 
 _WORDS = {"true": True, "false": False, "none": None}
@@ -48,7 +49,7 @@ def parse_use(choices: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
         if name in settings:
             raise LabError(f"{name} is given twice. Keep one.")
         settings[name] = _value(text)
-    Settings("float32").changed(preset, settings)  # a misspelling shows now, before any model is downloaded
+    Settings(FLOAT32.name).changed(preset, settings)  # a misspelling shows now, before any model is downloaded
     return preset, settings
 
 

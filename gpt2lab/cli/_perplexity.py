@@ -3,10 +3,9 @@
 import argparse
 
 from gpt2lab._errors import LabError
-from gpt2lab._text_files import read_text
-from gpt2lab.cli._arguments import Commands, add_command, add_json
+from gpt2lab._files import read_text
+from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json
 from gpt2lab.cli._models import add_model, load_model
-from gpt2lab.cli._output import note, show, show_json
 
 
 def register(commands: Commands) -> None:

@@ -2,19 +2,17 @@
 
 import dataclasses
 import statistics
-from dataclasses import dataclass
 from typing import Any
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._compile_ahead import compile_models_ahead
+from gpt2lab.measure._model_results import Ablation, Effect, Interaction
 from gpt2lab.measure._progress import with_progress
-from gpt2lab.measure._workloads import time_decode, time_prefill
-from gpt2lab.model._config import Config
-from gpt2lab.model._load import random_model
+from gpt2lab.measure._workloads import compile_models, time_decode, time_prefill
 from gpt2lab.model._model import Model
-from gpt2lab.model._settings import MODEL_OPS
+from gpt2lab.model._planner import MODEL_OPS
 from gpt2lab.ops._catalogue import OPS
-from gpt2lab.runtime._devices import gpu, why_no_gpu
+from gpt2lab.ops._precision import FLOAT16, FLOAT32
+from gpt2lab.runtime._devices import gpu
 
 Changes = dict[str, Any]  # keywords of Model.using
 
@@ -26,14 +24,14 @@ OPS_TIMED = tuple(name for name in MODEL_OPS if name != "classifier")  # which s
 _WINDOW: Changes = {"window": 128, "sinks": 4}
 _GRAPH: Changes = {"decoder": "graph"}
 _SETTINGS_ALONE: list[Changes] = [
-    {"precision": "float16"},
+    {"precision": FLOAT16.name},
     {"decoder": "cached"},
     {"decoder": "graph"},
     {"decoder": "megakernel"},
     _WINDOW,
 ]
 _SETTINGS_REMOVED: list[Changes] = [
-    {"precision": "float32"},
+    {"precision": FLOAT32.name},
     {"fuse": False},
     {"overlap": False},
     _GRAPH,
@@ -46,7 +44,7 @@ _FAST_STEP: Changes = {"matmul": "mma", "matvec": "warp", "layernorm": "warp"}
 _PAIRS: list[tuple[Changes, Changes, Changes]] = [
     ({"matmul": "mma"}, {"attention": "flash"}, {}),
     ({"matmul": "mma"}, {"decoder": "cached"}, {}),
-    ({"matmul": "register"}, {"precision": "float16"}, {}),
+    ({"matmul": "register"}, {"precision": FLOAT16.name}, {}),
     ({"matmul": "mma"}, {"fuse": True}, {}),
     ({"attention": "flash"}, {"layernorm": "warp"}, _FAST_MATMUL),
     ({"attention": "flash"}, _WINDOW, _FAST_MATMUL),
@@ -55,81 +53,13 @@ _PAIRS: list[tuple[Changes, Changes, Changes]] = [
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Effect:
-    """A preset with one change. A speedup is what the optimization is worth there: the time without it over with."""
-
-    changes: dict[str, Any]  # keywords of Model.using
-    precision: str | None = None  # a change may move these two as well
-    decoder: str | None = None
-    prefill_microseconds: float | None = None
-    decode_microseconds: float | None = None  # a token
-    prefill_speedup: float | None = None
-    decode_speedup: float | None = None
-    # Set if the change also cost `fastest` its megakernel: `decode_speedup` is then over `fastest` with this decoder.
-    decode_against: str | None = None
-    failure: str | None = None  # why it has no times
-
-
-@dataclass(frozen=True, kw_only=True)
-class Interaction:
-    """A synergy is the speedup of both over the product of each one's: above 1 they help each other."""
-
-    first: dict[str, Any]
-    second: dict[str, Any]
-    base: dict[str, Any]  # what all four timed models have besides `baseline`
-    prefill_speedup: float | None = None  # of both together
-    decode_speedup: float | None = None
-    prefill_synergy: float | None = None
-    decode_synergy: float | None = None
-    failure: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Ablation:
-    """Prefill is one row of `tokens` tokens. Decode is a few steps at batch 1, after a prompt of as many."""
-
-    config: Config
-    tokens: int
-    baseline: Effect
-    fastest: Effect  # its speedups are over `baseline`
-    alone: tuple[Effect, ...]  # each optimization added to `baseline`
-    removed: tuple[Effect, ...]  # each taken from `fastest`
-    pairs: tuple[Interaction, ...]
-    gpu: str
-    origin: str = "live"
-    stale: bool = False
-
-
-def ablation(model: Model | None = None, *, progress: bool = True) -> Ablation:
-    """Time each optimization alone on `baseline`, each removed from `fastest`, and pairs of them.
-
-    Only the model's weights are used, not its settings; the default is GPT-2 124M with random weights.
-    With no GPU the result is the recorded one.
-    """
-    if model is not None and not isinstance(model, Model):
-        raise LabError(f"ablation takes a model from gpt2lab.load or gpt2lab.random_model, not {model!r}.")
-    if reason := why_no_gpu():
-        from gpt2lab.measure._recordings import recorded
-
-        result = recorded(lambda recording: recording.ablation, "an ablation", reason)
-        if model is not None and model.config != result.config:
-            raise LabError(f"The recorded ablation is of {result.config}. One of this model needs a GPU, and {reason}")
-        return result
-    if model is not None and model.device != "cuda":
-        raise LabError(f'An ablation needs a model on "cuda", not on "{model.device}".')
-    return ablate(model or random_model(Config(), device="cuda"), progress=progress)
-
-
 def ablate(model: Model, *, progress: bool) -> Ablation:
     tokens = min(_TOKENS, model.config.context - _LEAST_ROOM - 1)
     if tokens < 1:
         raise LabError(f"An ablation needs a context of more than {_LEAST_ROOM + 1} tokens.")
-    plain = model.using("fastest", precision="float16", window=None, sinks=None, alignment=None)
+    plain = _plain(model)
     alone, removed = _alone(), _removed(plain)
-    corners = [corner for pair in _PAIRS for corner in _corners(*pair)]
-    wanted = [("baseline", each) for each in [{}, *alone, *corners]] + [("fastest", each) for each in [{}, *removed]]
-    times = _Times(plain, wanted, tokens, progress)
+    times = _Times(plain, tokens, progress)
 
     baseline, fastest = times.of("baseline", {}), times.of("fastest", {})
     if failure := baseline.failure or fastest.failure:
@@ -144,6 +74,28 @@ def ablate(model: Model, *, progress: bool) -> Ablation:
         pairs=tuple(_interaction(times, *pair) for pair in _PAIRS),
         gpu=gpu().description,
     )
+
+
+def ablation_models(model: Model) -> list[Model]:
+    """Those that `ablate` times."""
+    return [each for _, each in _models(_plain(model)).values() if isinstance(each, Model)]
+
+
+def _plain(model: Model) -> Model:
+    return model.using("fastest", precision=FLOAT16.name, window=None, sinks=None, alignment=None)
+
+
+def _models(plain: Model) -> dict[str, tuple[Changes, Model | LabError]]:
+    """Each distinct model with its changes, or why it cannot be made."""
+    corners = [corner for pair in _PAIRS for corner in _corners(*pair)]
+    wanted = {"baseline": [{}, *_alone(), *corners], "fastest": [{}, *_removed(plain)]}
+    models: dict[str, tuple[Changes, Model | LabError]] = {}
+    for preset, each in ((preset, each) for preset, changes in wanted.items() for each in changes):
+        try:
+            models[_key(preset, each)] = each, plain.using(preset, **each)
+        except LabError as error:
+            models[_key(preset, each)] = each, error
+    return models
 
 
 def _alone() -> list[Changes]:
@@ -166,15 +118,10 @@ def _corners(first: Changes, second: Changes, base: Changes) -> list[Changes]:
 class _Times:
     """Times each distinct model once."""
 
-    def __init__(self, plain: Model, wanted: list[tuple[str, Changes]], tokens: int, progress: bool) -> None:
+    def __init__(self, plain: Model, tokens: int, progress: bool) -> None:
         self._effects: dict[str, Effect] = {}
-        waiting: dict[str, tuple[Changes, Model]] = {}
-        for preset, changes in wanted:
-            try:
-                waiting[_key(preset, changes)] = changes, plain.using(preset, **changes)
-            except LabError as error:
-                self._effects[_key(preset, changes)] = Effect(changes=changes, failure=str(error))
-        compile_models_ahead([model for _, model in waiting.values()], tokens, progress=progress)
+        waiting = _models(plain)
+        compile_models([each for _, each in waiting.values() if isinstance(each, Model)], tokens, progress=progress)
         for key in with_progress(list(waiting), "ablation", progress):
             self._effects[key] = _time(*waiting.pop(key), tokens)  # once it is timed, its activations can go
 
@@ -186,7 +133,9 @@ def _key(preset: str, changes: Changes) -> str:
     return f"{preset} {sorted(changes.items())}"
 
 
-def _time(changes: Changes, model: Model, tokens: int) -> Effect:
+def _time(changes: Changes, model: Model | LabError, tokens: int) -> Effect:
+    if isinstance(model, LabError):
+        return Effect(changes=changes, failure=str(model))
     try:
         prefill = time_prefill(model, 1, tokens)
         decode = _time_decode(model, tokens, prefill)
@@ -195,15 +144,15 @@ def _time(changes: Changes, model: Model, tokens: int) -> Effect:
     return Effect(
         changes=changes,
         precision=model.precision,
-        decoder=model.plan.decoder,
+        decoder=model.decoder().name,
         prefill_microseconds=prefill,
         decode_microseconds=decode,
     )
 
 
 def _time_decode(model: Model, tokens: int, prefill: float) -> float:
-    """A slow prefill makes a slow step only with no KV cache. It does make each run dear, as each starts with one."""
-    if model.plan.decoder == "recompute":
+    """A slow prefill makes a slow step only with no KV cache. It does make each run slow, as each starts with one."""
+    if not model.decoder().keeps_cache:
         steps = 2 if prefill > _SLOW_MICROSECONDS else _LEAST_ROOM
     else:
         steps = min(_MOST_STEPS, model.config.context - tokens - 1)

@@ -2,25 +2,24 @@
 
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpt2lab._errors import KernelError, LabError
-from gpt2lab.measure._ceilings import live_ceilings
-from gpt2lab.measure._compile_ahead import compile_models_ahead
+from gpt2lab.measure._benchmark import live_ceilings
 from gpt2lab.measure._handoffs import time_handoffs
-from gpt2lab.measure._stopwatch import Stopwatch, read_stopwatch, with_parameters
-from gpt2lab.measure._workloads import NEW_TOKENS, PROMPT, decode_program, random_ids, time_decode
+from gpt2lab.measure._model_results import DecodeStudy, Form
+from gpt2lab.measure._timeline import read_stopwatch, with_parameters
+from gpt2lab.measure._workloads import NEW_TOKENS, PROMPT, compile_models, decode_program, random_ids, time_decode
 from gpt2lab.model._config import Config
 from gpt2lab.model._decoders import start_decoder
-from gpt2lab.model._load import random_model
-from gpt2lab.model._megakernel import Sizing
+from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
 from gpt2lab.model._model import Model
+from gpt2lab.ops._precision import FLOAT16
 from gpt2lab.runtime._device import Device
-from gpt2lab.runtime._devices import gpu, why_no_gpu
+from gpt2lab.runtime._devices import gpu
 
 _DECODERS: dict[str, dict[str, Any]] = {
     "cached": {"decoder": "cached"},
@@ -37,72 +36,20 @@ _ROUNDS = 3
 _TOLERANCE = 1e-2  # of the spread of the graph's logits. Each decoder rounds to float16 in other places
 
 
-@dataclass(frozen=True, kw_only=True)
-class Form:
-    """The megakernel with one thing changed."""
-
-    name: str
-    settings: dict[str, int]  # the parameters that differ
-    microseconds: float | None = None
-    failure: str | None = None  # why it has no time
-
-
-@dataclass(frozen=True, kw_only=True)
-class DecodeStudy:
-    """Times are the microseconds of a token at batch 1, through `generate`: `new_tokens` after a `prompt`."""
-
-    config: Config
-    prompt: int
-    new_tokens: int
-    decoders: dict[str, float]  # "cached", "graph, no overlap", "graph" and "megakernel"
-    launches: int  # of a step of the first three
-    least_bytes: int  # that a step reads, on average: the matrices and the KV cache
-    floor_microseconds: float  # to read those at the card's measured bandwidth
-    handoffs: dict[str, float]  # the microseconds of passing a vector among the blocks of an idle GPU, by its means
-    forms: tuple[Form, ...]
-    sampling: dict[str, float]  # the megakernel's time with each way to choose the token
-    stopwatch: Stopwatch
-    gpu: str
-    origin: str = "live"
-    stale: bool = False
-
-    def __str__(self) -> str:
-        groups: dict[str, Mapping[str, float | None]] = {
-            f"A token, by decoder (the floor is {self.floor_microseconds:,.1f} us)": self.decoders,
-            "The megakernel, with": {form.name: form.microseconds for form in self.forms},
-            "The megakernel, by sampling": self.sampling,
-            "One hand-off": self.handoffs,
-        }
-        lines = [f"Decode at batch 1; {self.origin}{', stale' if self.stale else ''}, {self.gpu}"]
-        for heading, times in groups.items():
-            cells = {name: "failed" if time is None else f"{time:,.2f} us" for name, time in times.items()}
-            lines += [heading, *(f"{cell:>14}  {name}" for name, cell in cells.items())]
-        return "\n".join(lines)
-
-
-def decode_study(*, progress: bool = True) -> DecodeStudy:
-    """Time GPT-2 124M's decoders, the hand-offs between blocks, and the megakernel with one thing changed at a time.
-
-    The weights are random. With no GPU, or on one that cannot run the megakernel, the result is the recorded one.
-    """
-    if reason := why_no_gpu() or why_no_study(gpu()):
-        from gpt2lab.measure._recordings import recorded
-
-        return recorded(lambda recording: recording.decode_study, "a study of decode", reason)
-    return study(random_model(Config(), device="cuda"), progress=progress)
-
-
 def why_no_study(device: Device) -> str | None:
-    return Sizing(Config(), device).why_not()
+    return MEGAKERNEL.why_not(Config(), device)
+
+
+def study_models(model: Model) -> list[Model]:
+    """Those that `study` times."""
+    decoders, _, forms = _models(model)
+    return [*decoders.values(), *forms.values()]
 
 
 def study(model: Model, *, progress: bool) -> DecodeStudy:
-    decoders = {name: model.using("fastest", precision="float16", **changes) for name, changes in _DECODERS.items()}
+    decoders, changes, forms = _models(model)
     graph, megakernel = decoders["graph"], decoders["megakernel"]
-    changes = changes_to_try(megakernel._planner.megakernel)
-    forms = {name: with_parameters(megakernel, **settings) for name, settings in changes.items()}
-    sizings = [each._planner.megakernel for each in forms.values()]
-    compile_models_ahead([megakernel], PROMPT, forms=sizings, progress=progress)
+    compile_models([*decoders.values(), *forms.values()], PROMPT, progress=progress)
 
     expected = _logits(graph)
     if failure := _why_wrong(megakernel, expected):
@@ -143,17 +90,25 @@ def changes_to_try(sizing: Sizing) -> dict[str, dict[str, int]]:
         "half the SMs": {"MOST_BLOCKS": sizing.blocks // 2},
         "the stopwatch on": {"STOPWATCH": 1},
     }
-    if sizing.uses_copy_engine:  # the portable form never pauses
-        pauses = [name for name in sizing.variant.settings if name.startswith("PAUSE")]
+    if sizing.uses_tma:  # the portable form never pauses
+        pauses = [name for name in sizing.decoder.settings if name.startswith("PAUSE")]
         changes |= {"no pause before reading mail": dict.fromkeys(pauses, 0), "the portable form": {"PORTABLE": 1}}
         changes["no pace for the loader"] = {"PACE": 0}
-    return {name: each for name, each in changes.items() if not each.items() <= sizing.variant.settings.items()}
+    return {name: each for name, each in changes.items() if not each.items() <= sizing.decoder.settings.items()}
 
 
 def least_bytes(config: Config, tokens: int) -> int:
     """The float16 matrices, and the keys and values of that many tokens."""
     C = config.width
     return 2 * (config.layers * (4 * C * C + 2 * C * config.mlp_width + 2 * C * tokens) + config.vocabulary * C)
+
+
+def _models(model: Model) -> tuple[dict[str, Model], dict[str, dict[str, int]], dict[str, Model]]:
+    """A model for each decoder, the changes to the megakernel, and a model for each of those."""
+    decoders = {name: model.using("fastest", precision=FLOAT16.name, **each) for name, each in _DECODERS.items()}
+    changes = changes_to_try(Sizing(MEGAKERNEL, model.config, model.weights.device))
+    forms = {name: with_parameters(decoders["megakernel"], **settings) for name, settings in changes.items()}
+    return decoders, changes, forms
 
 
 def _timer(model: Model, **sampling: Any) -> Callable[[], float]:
@@ -169,9 +124,9 @@ def _in_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
 def _logits(model: Model) -> np.ndarray:
     """Of the first step after the prompt's pass, which all these models make alike."""
     V = model.config.vocabulary
-    decoder = start_decoder(model._weights, model._planner, list(random_ids(model, 1, PROMPT)), PROMPT + 2, {"V": V})
+    decoder = start_decoder(model.weights, model.planner, list(random_ids(model, 1, PROMPT)), PROMPT + 2, {"V": V})
     decoder.advance(2)
-    return model._weights.device.download(decoder.logits)[0, :V]
+    return decoder.batch.download_logits()[0]
 
 
 def _why_wrong(model: Model, expected: np.ndarray) -> str | None:

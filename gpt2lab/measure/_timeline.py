@@ -2,15 +2,18 @@
 
 import itertools
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from gpt2lab._errors import KernelError, LabError
 from gpt2lab.measure._benchmark import time_graph
-from gpt2lab.measure._stopwatch import read_stopwatch, time_token
-from gpt2lab.measure._workloads import decode_program, prefill_program
+from gpt2lab.measure._model_results import NO_NOTE, STAGE_SUFFIX, TICK_NANOSECONDS, Span, Stopwatch, Timeline
+from gpt2lab.measure._workloads import decode_program, prefill_program, random_ids
+from gpt2lab.model._decoders import start_decoder
+from gpt2lab.model._inputs import check_fits
+from gpt2lab.model._megakernel import MEGAKERNEL, PersistentRuns
 from gpt2lab.model._model import Model
 from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._program import Program
@@ -22,53 +25,7 @@ _UNDONE: dict[str, dict[str, Any]] = {
     "mma.sync": {"matmul": "rasterized", "attention": "flash"},  # what an A100 takes
 }
 _REPEATS = 5
-_MEGAKERNEL = ": decoder/megakernel"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Span:
-    """One launch, or one stage of the megakernel, from the end of the one before it to its own end."""
-
-    label: str  # such as "qkv: matmul/pipelined"
-    start: float  # microseconds since the first launch began
-    microseconds: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Timeline:
-    """The launches of one prefill, or of one step of decode, in order."""
-
-    model: str
-    phase: str
-    batch: int
-    tokens: int
-    precision: str
-    spans: tuple[Span, ...]
-    microseconds: float  # of the same launches with no events between them
-    overhead: float  # the microseconds that timing it added to a span, on average. They have not been taken off
-    gpu: str
-    origin: str = "live"
-    stale: bool = False
-
-    @property
-    def parts(self) -> str:
-        """What its spans are: "launches", or the "stages" of the megakernel."""
-        return "stages" if self.spans and self.spans[0].label.endswith(_MEGAKERNEL) else "launches"
-
-    def by_label(self) -> dict[str, float]:
-        """The microseconds of each label over all layers, the longest first."""
-        totals: defaultdict[str, float] = defaultdict(float)
-        for span in self.spans:
-            totals[span.label] += span.microseconds
-        return dict(sorted(totals.items(), key=lambda item: -item[1]))
-
-    def __str__(self) -> str:
-        title = (
-            f"{self.phase} of {self.batch} x {self.tokens} tokens: {self.microseconds:,.0f} us in {len(self.spans)} "
-            f"{self.parts}, each timed about {max(self.overhead, 0):.1f} us too long below; "
-            f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
-        )
-        return "\n".join([title, *(f"{time:12,.1f} us  {label}" for label, time in self.by_label().items())])
+_RUN = 32  # the megakernel's timed token is the last of a run, so that its producer warp is ahead as it usually is
 
 
 def timeline(model: Model, phase: str = "prefill", *, batch: int | None = None, tokens: int | None = None) -> Timeline:
@@ -84,7 +41,7 @@ def timeline(model: Model, phase: str = "prefill", *, batch: int | None = None, 
     decoding = phase == "decode"
     batch = _DEFAULTS[phase][0] if batch is None else batch
     tokens = min(_DEFAULTS[phase][1], model.config.context - decoding) if tokens is None else tokens
-    if decoding and (model.plan.decoder if batch == 1 else model.plan.batch_decoder) == "megakernel":
+    if decoding and model.decoder(batch).persistent:
         spans, microseconds = _stages(model, batch, tokens)
     else:
         spans, microseconds = _launches((decode_program if decoding else prefill_program)(model, batch, tokens))
@@ -116,6 +73,58 @@ def spans_from(labels: Sequence[str], runs: Sequence[Sequence[float]]) -> tuple[
     )
 
 
+def with_parameters(model: Model, **settings: Any) -> Model:
+    """The model with the megakernel as its decoder, and other values of the megakernel's parameters."""
+    usual = model.decoder() if model.decoder().persistent else MEGAKERNEL
+    return model.using(decoder=usual.replace(**settings))
+
+
+def read_stopwatch(model: Model, tokens: int) -> Stopwatch:
+    """The megakernel's own timestamps for the step after that many tokens: the median in length of a few readings.
+
+    CUDA events can time only a whole launch, so the kernel times its stages itself.
+    """
+    watched = with_parameters(model, STOPWATCH=1)
+    readings = []
+    for _ in range(_REPEATS):
+        decoder, steps = _before_last_run(watched, tokens)
+        decoder.advance(steps)
+        readings.append(from_timestamps(gpu().download(decoder.timestamps), decoder.sizing.stages, tokens))
+    return sorted(readings, key=lambda reading: sum(reading.stage_microseconds()))[_REPEATS // 2]
+
+
+def time_token(model: Model, tokens: int) -> float:
+    """The GPU's microseconds for a token of the same run, with the stopwatch off."""
+    times = []
+    for _ in range(_REPEATS):
+        decoder, steps = _before_last_run(model, tokens)
+        times.append(gpu().microseconds(decoder.step_program(steps).run) / steps)
+    return statistics.median(times)
+
+
+def from_timestamps(nanoseconds: np.ndarray, stages: list[str], tokens: int) -> Stopwatch:
+    """`nanoseconds` is the kernel's array, which the kernel clears as it starts."""
+    stamps = nanoseconds.astype(np.int64)
+    began = stamps[:, :1, 1:2]  # the embedding has no weights to wait for
+    made = stamps >= began  # any other timestamp is 0, or is left over from an earlier token
+    made[:, :, -1] &= made[:, :, 1]  # a block with no work in a stage only passes through it
+    times = np.where(made, (stamps - began.min()) // TICK_NANOSECONDS, 0).reshape(len(stamps), -1)
+    ticks = np.diff(np.maximum.accumulate(times, axis=1), prepend=0)
+    ticks[~made.reshape(ticks.shape)] = NO_NOTE
+    return Stopwatch(tokens=int(tokens), stages=tuple(stages), ticks=tuple(map(tuple, ticks.tolist())))
+
+
+def _before_last_run(model: Model, tokens: int) -> tuple[PersistentRuns, int]:
+    """A decoder that has read its prompt, and the number of steps whose last follows `tokens` tokens."""
+    (ids,) = random_ids(model, 1, tokens)
+    check_fits(tokens + 1, model.config.context)
+    prompt = ids[: max(1, tokens - _RUN)]
+    decoder = start_decoder(model.weights, model.planner, [prompt], tokens + 1, {"V": model.config.vocabulary})
+    assert isinstance(decoder, PersistentRuns)
+    decoder.advance(1)
+    return decoder, max(1, tokens - len(prompt))
+
+
 def _launches(program: Program) -> tuple[tuple[Span, ...], float]:
     program.run()
     gpu().synchronize()
@@ -126,7 +135,7 @@ def _stages(model: Model, batch: int, tokens: int) -> tuple[tuple[Span, ...], fl
     if batch != 1:
         raise LabError(f'The megakernel takes a row at a time. Use batch=1, not {batch!r}, or choose decoder="graph".')
     stopwatch = read_stopwatch(model, tokens)
-    labels = [stage + _MEGAKERNEL for stage in stopwatch.stages]
+    labels = [stage + STAGE_SUFFIX for stage in stopwatch.stages]
     return spans_from(labels, [stopwatch.stage_microseconds()]), time_token(model, tokens)
 
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-import numpy as np
-
 from gpt2lab._errors import OutOfMemoryError
 from gpt2lab.model._config import Config
+from gpt2lab.ops._precision import Precision
 from gpt2lab.runtime._device import Device
 
 # Of one part. They keep every grid within CUDA's limits, and a larger part would be no faster.
@@ -19,9 +18,9 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def row_bytes(config: Config, precision: str, *, tokens: int, logits: int, cached: int = 0) -> int:
+def row_bytes(config: Config, precision: Precision, *, tokens: int, logits: int, cached: int = 0) -> int:
     """The least memory for one row: the activations of `tokens` tokens, rows of logits, and tokens in a KV cache."""
-    C, real = config.width, np.dtype(precision).itemsize
+    C, real = config.width, precision.activations.itemsize
     activations = 4 * C + real * (5 * C + config.mlp_width)
     return tokens * activations + logits * 4 * config.padded_vocabulary + cached * 2 * config.layers * C * real
 

@@ -1,21 +1,32 @@
-"""GPT-2's forward pass, written once over ops: for prefill and decode, on every device."""
+"""GPT-2's forward pass, written once over ops: for prefill and decode, on every device.
+
+Wherever a product could do a neighbouring op's work too, the pass offers it that fused form first. If the planner
+declines, the op runs as a kernel of its own.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2lab.model._kv_cache import KVCache
-from gpt2lab.model._overflow import guard_keys
-from gpt2lab.model._own_kernels import is_own, require_exact_gelu
+from gpt2lab.model._guards import guard_keys, require_exact_gelu
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
-from gpt2lab.ops import _matmul_fusions as fusions
 from gpt2lab.ops._call import add_op, blocks_for
 from gpt2lab.ops._catalogue import OPS
-from gpt2lab.ops._variant import Variant
+from gpt2lab.ops._precision import Precision
+from gpt2lab.ops._variant import Shape, Variant
 from gpt2lab.runtime._device import Array
 from gpt2lab.runtime._program import Program
-from gpt2lab.runtime._target import Target
+
+
+class KVCache:
+    """Room for the keys and values of S tokens a row, in every layer. It never grows or moves."""
+
+    def __init__(self, weights: Weights, precision: Precision, B: int, S: int) -> None:
+        config = weights.checkpoint.config
+        shape = config.layers, B, config.heads, S, config.head_size
+        self.keys, self.values = (weights.device.empty(shape, precision.activations) for _ in range(2))
+        self.layers = [{"keys": self.keys[layer], "values": self.values[layer]} for layer in range(config.layers)]
 
 
 class StoredLogits(NamedTuple):
@@ -26,11 +37,13 @@ class StoredLogits(NamedTuple):
     width: int = 0
 
 
-class _PendingNorm(NamedTuple):
-    """A LayerNorm of x that the product after it will do."""
+class _Product(NamedTuple):
+    """A linear layer, with the kernel that the planner has picked for it."""
 
-    name: str
-    x: Array
+    name: str  # such as "3.qkv"
+    op: str
+    variant: Variant | None
+    shape: Shape
 
 
 class Pass:
@@ -38,10 +51,10 @@ class Pass:
 
     def __init__(self, weights: Weights, planner: Planner, decoding: bool = False) -> None:
         self.program = Program(weights.device, planner.alignment, planner.overlap)
-        self._weights = weights.in_precision(planner.precision)
-        self._config = weights.checkpoint.config
+        self._weights, self._config = weights.in_precision(planner.precision), weights.checkpoint.config
         self._planner, self._decoding = planner, decoding
-        self._guarded_layers = weights.layers_with_large_keys if planner.precision == "float16" else set()
+        self._guarded_layers = weights.layers_with_large_keys if planner.precision.activations == np.float16 else set()
+        self._products: dict[tuple[object, ...], tuple[str, Variant | None, Shape | None]] = {}
 
     def layers(self, tokens: Array, starts: Array, T: int, cache: KVCache | None = None) -> Array:
         """The residual stream, (B T, C), of the T tokens from each row's start. Both stay on the device."""
@@ -50,19 +63,19 @@ class Pass:
         arrays = {"x": x, "tokens": tokens, "starts": starts, "wte": self._weights["wte"], "wpe": self._weights["wpe"]}
         self.op("embed", "embed", arrays, B=B, T=T, S=S, C=config.width, V=config.vocabulary)
 
-        normed = self._norm_for_product("0.norm1", x)
+        inputs = self._normalize("0.norm1", x, "0.qkv")
         for layer in range(config.layers):
             cached = cache.layers[layer] if cache else {}
-            qkv = self._qkv(f"{layer}.qkv", normed, cached, B, T, S)
+            qkv = self._qkv(f"{layer}.qkv", inputs, cached, B, T, S)
             if layer in self._guarded_layers:
                 guard_keys(self.program, qkv)
             mixed = self._attend(qkv, starts, cached, B, T, S)
-            normed = self._add_and_norm(f"{layer}.proj", mixed, x, f"{layer}.norm2")
-            hidden = self._linear(f"{layer}.up", normed, gelu=True)
+            inputs = self._add_and_normalize(f"{layer}.proj", mixed, x, f"{layer}.norm2", f"{layer}.up")
+            hidden = self._activate(f"{layer}.up", inputs)
             if layer + 1 < config.layers:
-                normed = self._add_and_norm(f"{layer}.down", hidden, x, f"{layer + 1}.norm1")
+                inputs = self._add_and_normalize(f"{layer}.down", hidden, x, f"{layer + 1}.norm1", f"{layer + 1}.qkv")
             else:
-                self._linear(f"{layer}.down", hidden, residual=x)
+                self._add(f"{layer}.down", hidden, x)
         return x
 
     def norm(self, name: str, x: Array) -> Array:
@@ -75,26 +88,24 @@ class Pass:
         """The float32 logits of each row, with the padding columns: in `logits` if that is given."""
         if logits is None:
             logits = self.program.buffer("logits", (len(normed), self._config.padded_vocabulary), np.float32)
-        self._product("head", logits, normed, logits=True)
-        return logits
+        return self._linear("head", {"x": normed}, logits, logits=True)
 
     def stored_logits(self, normed: Array) -> StoredLogits:
         """The logits of each row, in the fewest bytes that the matmul can write them in."""
-        M, V = len(normed), self._config.vocabulary
-        if not (matmul := self._absorbing(None, M)):
+        M, V, inputs = len(normed), self._config.vocabulary, {"x": normed}
+        if not (product := self._product("head", inputs, epilogue="centred_logits", V=V)):
             return StoredLogits(self.head(normed))
-        width = fusions.logit_tile_columns(matmul, M, V, self.program.device.multiprocessors)
-        y = self._buffer("logits", M, self._config.padded_vocabulary)
+        y, width = self._buffer("logits", M, self._config.padded_vocabulary), product.shape["G"]
         offsets = self.program.buffer("offsets", (blocks_for(V, width), M), np.float32)
-        self._fusion("head", matmul, fusions.centred_logits, {"y": y, "offsets": offsets, "x": normed}, V=V)
+        self._multiply(product, inputs, y=y, offsets=offsets)
         return StoredLogits(y, offsets, width)
 
     def losses(self, normed: Array, targets: Array) -> Array:
         """The cross-entropy of each row's target."""
         M, V, P = len(normed), self._config.vocabulary, self._config.padded_vocabulary
         arrays = {"losses": self.program.buffer("losses", (M,), np.float32), "targets": targets}
-        if matmul := self._absorbing("classifier", M):
-            self._fusion("head", matmul, fusions.losses, {**arrays, "x": normed}, V=V)
+        if product := self._product("head", {"x": normed}, epilogue="loss", V=V):
+            self._multiply(product, {"x": normed}, **arrays)
         else:
             self.op("loss", "classifier", {**arrays, "logits": self.head(normed)}, M=M, V=V, P=P, wide=True)
         return arrays["losses"]
@@ -110,25 +121,28 @@ class Pass:
         self.program.add("last tokens: copy", copy_rows)
         return picked
 
-    def op(self, label: str, name: str, arrays: dict[str, Array], **sizes: Any) -> None:
-        planner, op = self._planner, OPS[name]
-        shape = op.shape(sizes)
-        softmax = planner.kernel("softmax", shape) if name == "attention" else None
-        helpers = {"softmax": softmax} if softmax else {}
-        label = label.rpartition(".")[2]  # without the layer's number
-        add_op(self.program, op, planner.kernel(name, shape), planner.precision, arrays, shape, label, helpers)
+    def op(self, name: str, op: str, arrays: dict[str, Array], **sizes: Any) -> None:
+        """Add an op, as the kernel that the planner picks for these sizes."""
+        shape = OPS[op].shape(sizes)
+        self._add_op(name, op, self._planner.kernel(op, shape), arrays, shape)
 
-    def _qkv(self, name: str, normed: Array | _PendingNorm, cached: dict[str, Array], B: int, T: int, S: int) -> Array:
+    # The parts of a layer. A product's `inputs` are its x, and a LayerNorm's gain and shift if its prologue does that.
+
+    def _normalize(self, norm: str, x: Array, reader: str) -> dict[str, Array]:
+        """The inputs of the product `reader`, which multiplies the LayerNorm of x."""
+        inputs = {"x": x, **self._gain_and_shift(norm)}
+        return inputs if self._decoding and self._product(reader, inputs) else {"x": self.norm(norm, x)}
+
+    def _qkv(self, name: str, inputs: dict[str, Array], cached: dict[str, Array], B: int, T: int, S: int) -> Array:
         """A prompt's keys and values also go to the cache. A decode step's attention stores its own."""
-        if self._decoding or not cached:
-            return self._linear(name, normed)
         H, D = self._config.heads, self._config.head_size
-        if D % 8 == 0 and (matmul := self._absorbing("store_kv", B * T)):  # it moves 8 halves at a time
-            qkv = self._buffer("qkv", B * T, 3 * H * D)
-            self._fusion(name, matmul, fusions.qkv_and_cache, {"y": qkv, **cached, "x": normed}, T=T)
-            return qkv
-        qkv = self._linear(name, normed)
-        self.op("cache", "store_kv", {**cached, "qkv": qkv}, B=B, T=T, S=S, H=H, D=D)
+        qkv = self._buffer("qkv", B * T, 3 * H * D)
+        if self._decoding or not cached:
+            self._linear(name, inputs, qkv)
+        elif product := self._product(name, inputs, epilogue="kv_cache", T=T, S=S, D=D):
+            self._multiply(product, inputs, y=qkv, **cached)
+        else:
+            self.op("cache", "store_kv", {**cached, "qkv": self._linear(name, inputs, qkv)}, B=B, T=T, S=S, H=H, D=D)
         return qkv
 
     def _attend(self, qkv: Array, starts: Array, cached: dict[str, Array], B: int, T: int, S: int) -> Array:
@@ -138,68 +152,81 @@ class Pass:
         if self._decoding:
             arrays = {"y": y, **cached, "qkv": qkv, "starts": starts}
             self.op("attention", "decode_attention", arrays, S=S, **sizes, **mask)
-            return y
-        self.op("attention", "attention", {"y": y, "qkv": qkv}, **sizes, **mask)
+        else:
+            self.op("attention", "attention", {"y": y, "qkv": qkv}, **sizes, **mask)
         return y
 
-    def _add_and_norm(self, name: str, branch: Array, x: Array, norm: str) -> Array | _PendingNorm:
-        """Add a linear layer of `branch` to the residual stream x, and return the LayerNorm of the sum."""
-        matmul = self._absorbing("layernorm", len(x))
-        if not (matmul and fusions.can_normalize(matmul, len(x), x.shape[1], self.program.device.multiprocessors)):
-            return self._norm_for_product(norm, self._linear(name, branch, residual=x))
-        arrays = {"normed": self._buffer("normed", *x.shape), "y": x, "x": branch}
-        arrays |= {"gain": self._weights[f"{norm}.gain"], "shift": self._weights[f"{norm}.bias"]}
-        self._fusion(name, matmul, fusions.residual_and_norm, arrays, epsilon=self._config.epsilon)
-        return arrays["normed"]
-
-    def _norm_for_product(self, name: str, x: Array) -> Array | _PendingNorm:
-        return _PendingNorm(name, x) if self._planner.folds_norm(len(x), self._decoding) else self.norm(name, x)
-
-    def _linear(self, name: str, x: Array | _PendingNorm, gelu: bool = False, residual: Array | None = None) -> Array:
-        """x W^T + bias, then GELU or an add to `residual`: in the product's epilogue if it can, else as a kernel."""
-        M, N = len(x.x if isinstance(x, _PendingNorm) else x), len(self._weights[f"{name}.bias"])
-        planner, role = self._planner, name.rpartition(".")[2]
-        product, exact = planner.kernel(planner.linear_op(M, self._decoding), {"M": M}), self._config.exact_gelu
-        if gelu and exact:
-            self._require_exact_gelu(product if planner.fuses(product) else planner.kernel("gelu", {}))
-        if planner.fuses(product):
-            y = self._buffer(role, M, N) if residual is None else residual
-            activation = "exact_gelu" if exact else "gelu"
-            self._product(name, y, x, epilogue=activation if gelu else "none" if residual is None else "residual")
+    def _activate(self, name: str, inputs: dict[str, Array]) -> Array:
+        """The GELU of a linear layer."""
+        config, exact = self._config, self._config.exact_gelu
+        y = self._buffer("up", len(inputs["x"]), config.mlp_width)
+        product = self._product(name, inputs, epilogue="exact_gelu" if exact else "gelu")
+        if exact:
+            variant = product.variant if product else self._planner.kernel("gelu")
+            require_exact_gelu(variant, self.program.device, self._planner.precision, config.mlp_width, config.width)
+        if product:
+            self._multiply(product, inputs, y=y)
             return y
+        activated = self._buffer("activated", *y.shape)
+        self.op("gelu", "gelu", {"y": activated, "x": self._linear(name, inputs, y)}, N=y.size, exact=exact)
+        return activated
 
-        y = self._buffer(role, M, N)
-        self._product(name, y, x)
-        if gelu:
-            activated = self._buffer("activated", M, N)
-            self.op("gelu", "gelu", {"y": activated, "x": y}, N=M * N, exact=exact)
-            return activated
-        if residual is not None:
-            self.op("residual", "residual", {"x": residual, "branch": y}, N=M * N)
-            return residual
+    def _add(self, name: str, branch: Array, x: Array) -> None:
+        """Add a linear layer of `branch` to the residual stream x."""
+        if product := self._product(name, {"x": branch}, epilogue="residual"):
+            self._multiply(product, {"x": branch}, y=x)
+        else:
+            y = self._linear(name, {"x": branch}, self._buffer(_role(name), *x.shape))
+            self.op("residual", "residual", {"x": x, "branch": y}, N=x.size)
+
+    def _add_and_normalize(self, name: str, branch: Array, x: Array, norm: str, reader: str) -> dict[str, Array]:
+        """`_add` and then `_normalize`, in one kernel if the product can do both."""
+        if product := self._product(name, {"x": branch}, epilogue="residual_layernorm", epsilon=self._config.epsilon):
+            normed = self._buffer("normed", *x.shape)
+            self._multiply(product, {"x": branch}, y=x, normed=normed, **self._gain_and_shift(norm))
+            return {"x": normed}
+        self._add(name, branch, x)
+        return self._normalize(norm, x, reader)
+
+    # Products, and the way into the program.
+
+    def _linear(self, name: str, inputs: dict[str, Array], y: Array, logits: bool = False) -> Array:
+        """y = x W^T + bias, with no epilogue."""
+        product = self._product(name, inputs, logits=logits)
+        assert product is not None
+        self._multiply(product, inputs, y=y)
         return y
 
-    def _require_exact_gelu(self, variant: Variant | None) -> None:
-        device, config = self.program.device, self._config
-        if variant and is_own(variant) and not isinstance(device, Target):  # which only compiles
-            require_exact_gelu(variant, device, self._planner.precision, config.mlp_width, config.width)
+    def _product(self, name: str, inputs: dict[str, Array], logits: bool = False, **form: Any) -> _Product | None:
+        """Ask the planner for a product's kernel. None means that it would not do this prologue or epilogue."""
+        if "gain" in inputs:
+            form |= {"prologue": "layernorm", "epsilon": self._config.epsilon}
+        (M, K), N = inputs["x"].shape, len(self._weights[f"{name}.bias"])
+        key = M, N, K, logits, *form.items()
+        if key not in self._products:  # every layer asks the same
+            sizes = {"M": M, "N": N, "K": K, "logits": logits}
+            op = self._planner.linear_op(OPS["matmul"].shape(sizes), self._decoding)
+            plain = OPS[op].shape(sizes)
+            variant = self._planner.kernel(op, plain)
+            self._products[key] = op, variant, self._planner.fused(op, variant, sizes | form) if form else plain
+        op, variant, shape = self._products[key]
+        return _Product(name, op, variant, shape) if shape else None
 
-    def _product(self, name: str, y: Array, x: Array | _PendingNorm, **options: Any) -> None:
-        arrays = {"y": y, "x": x, "w": self._weights[f"{name}.weight"], "bias": self._weights[f"{name}.bias"]}
-        if isinstance(x, _PendingNorm):
-            gain, shift = self._weights[f"{x.name}.gain"], self._weights[f"{x.name}.bias"]
-            arrays |= {"x": x.x, "gain": gain, "shift": shift, "epsilon": self._config.epsilon}
-        (M, K), N = arrays["x"].shape, y.shape[1]
-        self.op(name, self._planner.linear_op(M, self._decoding), arrays, M=M, N=N, K=K, **options)
+    def _multiply(self, product: _Product, inputs: dict[str, Array], **others: Array) -> None:
+        layer = {"w": self._weights[f"{product.name}.weight"], "bias": self._weights[f"{product.name}.bias"]}
+        self._add_op(product.name, product.op, product.variant, inputs | layer | others, product.shape)
 
-    def _absorbing(self, op: str | None, rows: int) -> Variant | None:
-        return self._planner.absorbing(op, rows, self._decoding)
+    def _add_op(self, name: str, op: str, variant: Variant | None, arrays: dict[str, Array], shape: Shape) -> None:
+        inner = {each: kernel for each in (variant.uses if variant else ()) if (kernel := self._planner.kernel(each))}
+        add_op(self.program, OPS[op], variant, self._planner.precision.name, arrays, shape, _role(name), inner)
 
-    def _fusion(
-        self, name: str, matmul: Variant, fusion: fusions.Fusion, arrays: dict[str, Array], **sizes: float
-    ) -> None:
-        layer = {"w": self._weights[f"{name}.weight"], "bias": self._weights[f"{name}.bias"]}
-        fusions.add_fusion(self.program, matmul, fusion, name.rpartition(".")[2], arrays | layer, **sizes)
+    def _gain_and_shift(self, norm: str) -> dict[str, Array]:
+        return {"gain": self._weights[f"{norm}.gain"], "shift": self._weights[f"{norm}.bias"]}
 
     def _buffer(self, name: str, *shape: int) -> Array:
-        return self.program.buffer(name, shape, self._planner.precision)
+        return self.program.buffer(name, shape, self._planner.precision.activations)
+
+
+def _role(name: str) -> str:
+    """The name without its layer's number."""
+    return name.rpartition(".")[2]

@@ -65,7 +65,8 @@ class Stream(Iterator[str]):
 def _rows_at_once(weights: Weights, planner: Planner, request: Request) -> int:
     config = weights.checkpoint.config
     capacity = request.capacity(config.context)
-    tokens, cached = (capacity, 0) if planner.decoder == "recompute" else (request.longest, capacity)
+    keeps_cache = planner.decoder(len(request.prompts)).keeps_cache
+    tokens, cached = (request.longest, capacity) if keeps_cache else (capacity, 0)
     bytes_each = row_bytes(config, planner.precision, tokens=tokens, logits=1, cached=cached)
     return rows_that_fit(weights.device, tokens, bytes_each)
 

@@ -9,7 +9,10 @@ from gpt2lab.model._config import Config
 from gpt2lab.model._model import Model
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
+from gpt2lab.ops._precision import FLOAT16, FLOAT32
+from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._devices import open_device, why_no_gpu
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 
 def load(model: str | os.PathLike[str] = "gpt2", device: str = "auto", precision: str | None = None) -> Model:
@@ -26,9 +29,18 @@ def random_model(config: Config, seed: int = 0, device: str = "auto", precision:
     return _make(lambda: random_checkpoint(config, seed), device, precision)
 
 
+def shapes_only(config: Config, device: ShapeDevice, name: str = "shapes") -> Model:
+    """A model with no weights. It has a plan and lists its launches, and it cannot compute."""
+    return Model(Weights.of_shape(config, device, name), _default_settings(device))
+
+
+def _default_settings(device: Device) -> Settings:
+    return Settings((FLOAT16 if device.runs_kernels else FLOAT32).name)
+
+
 def _make(read: Callable[[], Checkpoint], device_name: str, precision: str | None) -> Model:
     device = open_device(device_name)  # a mistake here or in the precision shows before any download
-    settings = Settings("float16" if device.runs_kernels else "float32").changed(None, {"precision": precision})
+    settings = _default_settings(device).changed(None, {"precision": precision})
     model = Model(Weights(read(), device), settings)
     if device_name == "auto":
         reason = why_no_gpu()

@@ -11,14 +11,17 @@ from gpt2lab._errors import LabError, LaunchRefusedError
 from gpt2lab._host_memory import check_room
 from gpt2lab.model import _generation, _inputs, _scoring
 from gpt2lab.model._batches import frees_memory, in_parts, row_bytes, rows_that_fit
+from gpt2lab.model._decoders import at_position
 from gpt2lab.model._generation import Stream
 from gpt2lab.model._inputs import Ids, Prompt
-from gpt2lab.model._plan import Plan
-from gpt2lab.model._planner import Planner
+from gpt2lab.model._plan import Plan, read_plan
+from gpt2lab.model._planner import Decoder
 from gpt2lab.model._prefill import DeviceLogits, Prefill
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._fingerprint import variant_headers
+from gpt2lab.runtime._program import Program
+from gpt2lab.runtime._shape_device import ShapeDevice
 from gpt2lab.runtime._watched import Watched
 
 _Result = TypeVar("_Result")
@@ -28,29 +31,37 @@ class Model:
     """GPT-2 on one device, with one choice of kernels. `gpt2lab.load` and `gpt2lab.random_model` make one."""
 
     def __init__(self, weights: Weights, settings: Settings) -> None:
-        checkpoint = weights.checkpoint
-        self._weights, self._settings = weights, settings
-        self._planner = Planner(settings, checkpoint.config, weights.device)
+        self.checkpoint = checkpoint = weights.checkpoint
+        self.weights, self.settings = weights, settings
+        self.planner = settings.planner(checkpoint.config, weights.device)
+        self._plan: Plan | None = None
         self._prefill: Prefill | None = None
         self._headers: list[Watched] = []  # of its kernels, as they were when it was laid out
         self.name, self.config, self.tokenizer = checkpoint.name, checkpoint.config, checkpoint.tokenizer
-        self.device, self.precision = weights.device.name, self._planner.precision
+        self.device, self.precision = weights.device.name, self.planner.precision.name
+
+    _weights = property(lambda self: self.weights)  # GOING
+    _planner = property(lambda self: self.planner)  # GOING
+    _settings = property(lambda self: self.settings)  # GOING
 
     def __repr__(self) -> str:
-        return f"<Model {self.name} on {self.device}, {self.precision}, decoder {self._planner.decoder}>"
+        return f"<Model {self.name} on {self.device}, {self.precision}, decoder {self.decoder().name}>"
 
     @property
     def plan(self) -> Plan:
         """The precision, the decoder, and each op's kernel."""
-        return self._planner.plan()
+        if self._plan is None or len(self._plan.notes) < len(self.planner.notes):
+            self._plan = read_plan(self.planner)
+        return self._plan
 
     def using(self, preset: str | None = None, **settings: Any) -> Model:
         """A model that shares these weights, with a preset ("baseline" or "fastest") and other settings.
 
         A setting is an op with a variant or its name, or `precision`, `decoder`, `fuse`, `window`, `sinks` or
-        `alignment`. A chosen variant always runs: what you leave unsaid yields to it. None takes a choice back.
+        `alignment`. A chosen variant always runs: settings that you leave out are chosen to fit it. None takes a
+        choice back.
         """
-        return Model(self._weights, self._settings.changed(preset, settings))
+        return Model(self.weights, self.settings.changed(preset, settings))
 
     @frees_memory
     def logits(self, ids: Ids | Sequence[Ids]) -> np.ndarray:
@@ -63,7 +74,7 @@ class Model:
         def fill(part: slice) -> None:
             self.forward(rows[part])._copy_to(result[part])
 
-        in_parts(len(rows), rows_that_fit(self._weights.device, T, self._row_bytes(T)), fill)
+        in_parts(len(rows), rows_that_fit(self.weights.device, T, self._row_bytes(T)), fill)
         return result.reshape(*tokens.shape, V)
 
     @frees_memory
@@ -78,8 +89,8 @@ class Model:
 
         By default they do not overlap. A smaller stride gives each token more context, and takes longer.
         """
-        ids = _inputs.sequence(text, self._weights.checkpoint)
-        return self._replanning(lambda: _scoring.perplexity(self._weights, self._planner, ids, stride))
+        ids = _inputs.sequence(text, self.checkpoint)
+        return self._replanning(lambda: _scoring.perplexity(self.weights, self.planner, ids, stride))
 
     @frees_memory
     def generate(
@@ -99,8 +110,8 @@ class Model:
         """
         batch = _inputs.is_batch(prompt)
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
-        request = _inputs.request(self._weights.checkpoint, prompt if batch else [prompt], *options)
-        results = _generation.generate(self._weights, self._planner, request)
+        request = _inputs.request(self.checkpoint, prompt if batch else [prompt], *options)
+        results = _generation.generate(self.weights, self.planner, request)
         return results if batch else results[0]
 
     def stream(
@@ -118,10 +129,33 @@ class Model:
         if _inputs.is_batch(prompt):
             raise LabError("stream takes one prompt. For a batch, use generate, or make a stream for each prompt.")
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
-        return Stream(self._weights, self._planner, _inputs.request(self._weights.checkpoint, [prompt], *options))
+        return Stream(self.weights, self.planner, _inputs.request(self.checkpoint, [prompt], *options))
+
+    # The instruments and views use what follows, with `weights`, `checkpoint`, `settings` and `planner`.
+
+    def decoder(self, rows: int = 1) -> Decoder:
+        """The decoder that a generation of so many rows gets."""
+        return self.planner.decoder(rows)
+
+    def without_weights(self, *, compiles: bool = False) -> Model:
+        """This model on a device that has only shapes. It lists the same launches, and needs no memory."""
+        device = ShapeDevice.like(self.weights.device, compiles=compiles)
+        return Model(Weights.of_shape(self.config, device, self.name), self.settings)
+
+    def prefill_program(self, batch: int, tokens: int) -> Program:
+        """The launches of `forward`. Like the next two methods, it runs nothing."""
+        return Prefill(self.weights, self.planner, (batch, tokens)).program(np.zeros((batch, tokens), np.int32))
+
+    def prompt_program(self, batch: int, tokens: int, **sampling: Any) -> Program:
+        """The launches with which `generate` reads its prompts and makes the first token, by default greedily."""
+        return at_position(self.weights, self.planner, batch, tokens, **sampling).prompt_program()
+
+    def step_program(self, batch: int, position: int, **sampling: Any) -> Program:
+        """The launches of a decode step after `position` tokens."""
+        return at_position(self.weights, self.planner, batch, position, **sampling).step_program()
 
     def _forward(self, tokens: np.ndarray) -> DeviceLogits:
-        rows, device = np.atleast_2d(tokens), self._weights.device
+        rows, device = np.atleast_2d(tokens), self.weights.device
         # The activations are kept for the next call of this shape, but only by a call that succeeds.
         prefill, self._prefill = self._prefill, None
         if prefill is not None and prefill.shape == rows.shape:
@@ -133,8 +167,8 @@ class Model:
         prefill = None  # frees the old activations before the new are allocated
         needed, fix = len(rows) * self._row_bytes(rows.shape[1]), "Use a smaller batch, or logits, which splits it."
         check_room("This forward pass", needed, fix, device.memory_bytes, device.description)
-        headers = {path: file for each in self._planner.variants for path, file in variant_headers(each).files.items()}
-        prefill = Prefill(self._weights, self._planner, rows.shape)
+        headers = {path: file for each in self.planner.variants for path, file in variant_headers(each).files.items()}
+        prefill = Prefill(self.weights, self.planner, rows.shape)
         logits = prefill.logits(tokens)
         self._prefill, self._headers = prefill, list(headers.values())
         return logits
@@ -146,7 +180,7 @@ class Model:
             try:
                 return work()
             except LaunchRefusedError as refusal:
-                self._planner.give_up(refusal, refused)
+                self.planner.give_up(refusal, refused)
 
     def _row_bytes(self, tokens: int) -> int:
-        return row_bytes(self.config, self.precision, tokens=tokens, logits=tokens)
+        return row_bytes(self.config, self.planner.precision, tokens=tokens, logits=tokens)

@@ -1,7 +1,25 @@
-"""What a model will run, in a form to read."""
+"""What a model will run, in a form to read. It is read off the model's own passes, laid out on shapes alone."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpt2lab.model._decoders import at_position
+from gpt2lab.model._planner import Planner
+from gpt2lab.model._prefill import Prefill
+from gpt2lab.model._settings import DECODERS
+from gpt2lab.model._weights import Weights
+from gpt2lab.ops._call import why_not_at
+from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._choice import MATVEC_ROWS
+from gpt2lab.runtime._program import Program
+from gpt2lab.runtime._shape_device import ShapeDevice
+
+_BATCH = 32
+_SAMPLINGS: tuple[dict[str, Any], ...] = ({}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 1})
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -15,7 +33,7 @@ class Plan:
     window: int | None
     sinks: int
     alignment: int | None
-    prefill: Mapping[str, str]
+    prefill: Mapping[str, str]  # of long texts, in `forward`, `perplexity` and `generate`
     decode: Mapping[str, str]  # at batch 1
     batch_decode: Mapping[str, str]
     batch_decoder: str
@@ -26,7 +44,7 @@ class Plan:
         from tabulate import tabulate
 
         decoder = self.decoder
-        if decoder == "graph" and self.device != "cuda":
+        if DECODERS[decoder].replays_graph and self.device in ("cpu", "emulator"):
             decoder += " (CUDA graphs need a GPU, so its steps run one by one)"
         if self.batch_decoder != self.decoder:
             decoder += f" ({self.batch_decoder} for batches)"
@@ -40,3 +58,49 @@ class Plan:
         rows = [[op, *(phase.get(op, "-") for phase in phases)] for op in ops]
         table = tabulate(rows, ["op", "prefill", "decode", "batch decode"], disable_numparse=True)
         return "\n".join([", ".join(settings), table, *self.notes])
+
+
+def read_plan(planner: Planner) -> Plan:
+    """Every layer launches the same kernels, so only one is laid out."""
+    config = dataclasses.replace(planner.config, layers=1)
+    weights = Weights.of_shape(config, ShapeDevice.like(planner.device))
+    position, samplings = max(1, config.context - 1), [each for each in _SAMPLINGS if _can_sample(planner, each)]
+
+    def step(rows: int) -> dict[str, str]:
+        if (decoder := planner.decoder(rows)).persistent:
+            return dict.fromkeys(decoder.replaces, decoder.name)
+        return _kernels(at_position(weights, planner, rows, position, **each).step_program() for each in samplings)
+
+    ids = np.zeros((max(4, MATVEC_ROWS // config.context + 1), config.context), np.int32)  # too many for a matvec
+    prefill = Prefill(weights, planner, ids.shape)
+    prompts = [at_position(weights, planner, 1, position, **each).prompt_program() for each in samplings]
+    return Plan(
+        device=planner.device.name,
+        precision=planner.precision.name,
+        decoder=planner.decoder(1).name,
+        batch_decoder=planner.decoder(_BATCH).name,
+        fuse=planner.fuse,
+        overlap=planner.overlap,
+        window=planner.window,
+        sinks=planner.sinks,
+        alignment=planner.alignment,
+        prefill=_kernels([prefill.program(ids), prefill.scoring_program()[0], *prompts]),
+        decode=step(1),
+        batch_decode=step(_BATCH),
+        notes=tuple(planner.notes.values()),
+    )
+
+
+def _can_sample(planner: Planner, sampling: Mapping[str, Any]) -> bool:
+    """A sampler that the user has chosen may serve only some ways of sampling."""
+    sizes = {"B": 1, "S": 1, "V": planner.config.vocabulary, "P": planner.config.padded_vocabulary}
+    sampler = planner.chosen.get("sample")
+    return sampler is None or not why_not_at(sampler, OPS["sample"].shape({**sizes, **sampling}))
+
+
+def _kernels(programs: Iterable[Program]) -> dict[str, str]:
+    """The variant of each op that the programs use. Where an op has several, their names are joined by "or"."""
+    names: dict[str, dict[str, None]] = {}
+    for use in (use for program in programs for use in program.uses):
+        names.setdefault(use.op, {})[use.variant.name if use.variant else "numpy"] = None
+    return {op: " or ".join(variants) for op, variants in names.items()}

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from gpt2lab.model._forward import Pass, StoredLogits
-from gpt2lab.model._overflow import overflow_error
+from gpt2lab.model._guards import overflow_error
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._weights import Weights
+from gpt2lab.ops._precision import Precision
 from gpt2lab.runtime._device import Action, Array, Device
 from gpt2lab.runtime._program import Program
 
@@ -21,7 +22,7 @@ _BAND_LOGITS = 1 << 20  # go to the host together, and stay in its cache while t
 class DeviceLogits:
     """Logits that are still on the device, where their work may still be running."""
 
-    def __init__(self, device: Device, stored: StoredLogits, shape: tuple[int, ...], precision: str) -> None:
+    def __init__(self, device: Device, stored: StoredLogits, shape: tuple[int, ...], precision: Precision) -> None:
         self._device, self._stored, self._precision = device, stored, precision
         self.shape = shape
 
@@ -109,16 +110,21 @@ class Prefill:
         head.stored_logits(self._normed)
         return self._with(head)
 
+    def scoring_program(self) -> tuple[Program, Array, Array]:
+        """The launches of `losses`, with the targets that they read and the losses that they write."""
+        head = Pass(self._weights, self._planner)
+        targets = self._device.upload(np.zeros(self._tokens.size, np.int32))
+        losses = head.losses(self._normed, targets)
+        return self._with(head), targets, losses
+
     @cached_property
     def _replay_body(self) -> Action:
         return self._device.capture(self._body.run)
 
     @cached_property
     def _scoring(self) -> tuple[Action, Array, Array]:
-        head = Pass(self._weights, self._planner)
-        targets = self._device.upload(np.zeros(self._tokens.size, np.int32))
-        losses = head.losses(self._normed, targets)
-        return self._device.capture(self._with(head).run), targets, losses
+        program, targets, losses = self.scoring_program()
+        return self._device.capture(program.run), targets, losses
 
     def _with(self, head: Pass) -> Program:
         head.program.steps[:0] = self._body.steps

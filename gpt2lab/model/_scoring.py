@@ -10,7 +10,7 @@ import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab.model._batches import in_parts
-from gpt2lab.model._overflow import overflow_error
+from gpt2lab.model._guards import overflow_error
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._prefill import Prefill
 from gpt2lab.model._weights import Weights

@@ -1,4 +1,4 @@
-"""What the user has asked of a model. The plan fills in the rest."""
+"""What the user has asked of a model. Settings that are left out are chosen to fit the variants that are named."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,14 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpt2lab._errors import LabError
+from gpt2lab.model._config import Config
+from gpt2lab.model._decoders import CACHED, GRAPH, RECOMPUTE
 from gpt2lab.model._megakernel import MEGAKERNEL
+from gpt2lab.model._planner import MODEL_OPS, Decoder, Planner, why_not_in_model
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.ops._op import choice, count
-from gpt2lab.ops._variant import PRECISIONS, Variant
+from gpt2lab.ops._precision import FLOAT32, PRECISIONS, Precision
+from gpt2lab.ops._variant import Variant
+from gpt2lab.runtime._device import Device
 
-PRESETS = ("fastest", "baseline")
-DECODERS = ("recompute", "cached", "graph", "megakernel")
-MODEL_OPS = tuple(name for name in OPS if name != "adamw")
+DECODERS = {decoder.name: decoder for decoder in (RECOMPUTE, CACHED, GRAPH, MEGAKERNEL)}
+_PRESET_DECODERS = {"fastest": (MEGAKERNEL, GRAPH, CACHED), "baseline": (RECOMPUTE, CACHED)}  # in order of preference
+PRESETS = tuple(_PRESET_DECODERS)
 
 _OPTIONS = {
     "precision": choice(*PRECISIONS),
@@ -34,13 +39,12 @@ class Settings:
     preset: str = "fastest"
     chosen: Mapping[str, Variant] = field(default_factory=dict)
     precision: str | None = None
-    decoder: str | None = None
+    decoder: Decoder | None = None
     fuse: bool | None = None
     overlap: bool | None = None
     window: int | None = None
     sinks: int | None = None
     alignment: int | None = None
-    megakernel: Variant = MEGAKERNEL  # the instruments try it with other parameters
 
     @property
     def is_baseline(self) -> bool:
@@ -52,16 +56,14 @@ class Settings:
         if preset is not None:
             if preset not in PRESETS:
                 raise LabError(f"There is no preset named {preset!r}. Choose from: {', '.join(PRESETS)}.")
-            unsaid: dict[str, Any] = dict.fromkeys(("precision", "decoder", "fuse", "overlap"))
-            settings = dataclasses.replace(self, preset=preset, chosen={}, **unsaid)
+            dropped: dict[str, Any] = dict.fromkeys(("precision", "decoder", "fuse", "overlap"))
+            settings = dataclasses.replace(self, preset=preset, chosen={}, **dropped)
 
         chosen = dict(settings.chosen)
         options = {}
         for name, value in changes.items():
             if name in _OPTIONS:
-                if value is not None and not _OPTIONS[name].allows(value):
-                    raise LabError(f"{name} must be {_OPTIONS[name].text}, not {value!r}.")
-                options[name] = value
+                options[name] = _option(name, value)
             elif name not in MODEL_OPS:
                 raise LabError(f"A model has no setting {name!r}. It has: {', '.join([*MODEL_OPS, *_OPTIONS])}.")
             elif value is None:
@@ -69,12 +71,93 @@ class Settings:
             else:
                 chosen[name] = _variant(name, value)
 
-        picked = [*chosen.values(), *([MEGAKERNEL] if options.get("decoder") == "megakernel" else [])]
+        named = [*chosen.values(), *filter(None, [options.get("decoder")])]
         if precision := options.get("precision"):
             options["usual_precision"] = precision
-        elif any(settings.precision not in variant.precisions for variant in picked):
-            options["precision"] = None  # a precision from an earlier call yields to a variant that lacks it
+        elif any(settings.precision not in each.precisions for each in named):
+            options["precision"] = None  # a precision from an earlier call gives way to a variant that lacks it
         return dataclasses.replace(settings, chosen=chosen, **options)
+
+    def planner(self, config: Config, device: Device) -> Planner:
+        """Decide what the user left out. Choices that conflict, or that the device cannot run, raise."""
+        for variant in self.chosen.values():
+            if reason := why_not_in_model(variant, config, device, self.alignment):
+                raise LabError(reason)
+        if self.overlap and device.why_no_overlap:
+            raise LabError(f"overlap=True cannot be met. {device.why_no_overlap} Update it, or drop the setting.")
+        chosen = self._with_outer_variants()
+        precision = self._precision(chosen)
+        return Planner(
+            config=config,
+            device=device,
+            is_baseline=self.is_baseline,
+            chosen=chosen,
+            precision=precision,
+            fuse=self._fuse(),
+            decoders=self._decoders(config, device, precision),
+            wants_overlap=not self.is_baseline if self.overlap is None else bool(self.overlap),
+            window=self.window,
+            sinks=self.sinks or 0,
+            alignment=self.alignment,
+        )
+
+    def _with_outer_variants(self) -> dict[str, Variant]:
+        """An op such as softmax runs only inside a variant of another op, so choosing it chooses that variant too."""
+        chosen = dict(self.chosen)
+        for outer in (variant for op in MODEL_OPS for variant in OPS[op].variants):
+            for inner in self.chosen.keys() & outer.uses:
+                if inner not in chosen.setdefault(outer.op, outer).uses:
+                    raise LabError(
+                        f"{_named(chosen[inner])} conflicts with {_named(chosen[outer.op])}, which has its own {inner} "
+                        f'inside. Choose {outer.op}="{outer.name}", or {inner}=None.'
+                    )
+        return chosen
+
+    def _precision(self, chosen: Mapping[str, Variant]) -> Precision:
+        usual = FLOAT32.name if self.is_baseline else self.usual_precision
+        named: list[Variant | Decoder] = [*chosen.values(), *([self.decoder] if self.decoder else [])]
+        for name in [self.precision] if self.precision else [usual, *PRECISIONS]:
+            if all(name in each.precisions for each in named):
+                return PRECISIONS[name]
+        needs = [f"precision={self.precision!r}"] if self.precision else []
+        needs += [f"{_named(each)} ({each.precisions[0]} only)" for each in named if len(each.precisions) == 1]
+        raise LabError(f"A model runs in one precision, so these conflict: {', '.join(needs)}.")
+
+    def _fuse(self) -> bool:
+        separate = [self.chosen[op] for op in ("gelu", "residual") if op in self.chosen]
+        if separate and self.fuse:
+            raise LabError(
+                f"{_named(separate[0])} conflicts with fuse=True, which leaves that kernel nothing to do. "
+                "Choose fuse=False."
+            )
+        return not (separate or self.is_baseline) if self.fuse is None else bool(self.fuse)
+
+    def _decoders(self, config: Config, device: Device, precision: Precision) -> list[Decoder]:
+        """The one that was named, or else those of the preset that can run and would run every chosen variant."""
+        if self.decoder is None:
+            return [
+                each
+                for each in _PRESET_DECODERS[self.preset]
+                if precision.name in each.precisions
+                and self.chosen.keys().isdisjoint(each.replaces + each.excludes)
+                and not each.why_not(config, device)
+            ]
+        if reason := self.decoder.why_not(config, device):
+            raise LabError(reason)
+        if idle := [self.chosen[op] for op in self.decoder.excludes if op in self.chosen]:
+            raise LabError(
+                f"{_named(idle[0])} conflicts with {_named(self.decoder)}, whose steps have no place for that kernel. "
+                f'Choose decoder="{GRAPH.name}" or "{CACHED.name}".'
+            )
+        return [self.decoder]
+
+
+def _option(name: str, value: Any) -> Any:
+    if value is None or (name == "decoder" and isinstance(value, Decoder)):
+        return value
+    if not _OPTIONS[name].allows(value):
+        raise LabError(f"{name} must be {_OPTIONS[name].text}, not {value!r}.")
+    return DECODERS[value] if name == "decoder" else value
 
 
 def _variant(op: str, value: object) -> Variant:
@@ -83,3 +166,7 @@ def _variant(op: str, value: object) -> Variant:
     if not isinstance(value, Variant) or value.op != op:
         raise LabError(f"{op} must be a variant of {op} or the name of one, not {value!r}.")
     return value
+
+
+def _named(chosen: Variant | Decoder) -> str:
+    return f"{chosen.op}={chosen.name!r}"

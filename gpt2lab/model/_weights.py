@@ -1,5 +1,6 @@
 """A checkpoint's tensors on a device."""
 
+import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -8,12 +9,15 @@ import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab.model._checkpoint import Checkpoint
-from gpt2lab.model._overflow import keys_could_overflow
+from gpt2lab.model._config import Config
+from gpt2lab.model._guards import keys_could_overflow
+from gpt2lab.model._tensors import tensor_shapes
+from gpt2lab.ops._precision import Precision
 from gpt2lab.runtime._device import Array, Device
 
 _CHUNK_ROWS = 256
 _ALIGNMENT = 128
-_SAMPLE = 32  # values, whose range stands for that of a whole vector
+_SAMPLE = 32  # values, that are looked at to estimate the range of a whole vector
 _BRANCH_ENDS = ("proj.weight", "proj.bias", "down.weight", "down.bias")
 # In the order of `Layer` in kernels/megakernel/shape.cuh.
 _LAYER_TENSORS = [
@@ -24,26 +28,31 @@ _LAYER_TENSORS = [
 
 
 class Weights:
-    """Converted on first use, once for each precision, and shared by all the models that `using` makes."""
+    """Converted on first use, once for each way of storing them, and shared by all the models that `using` makes."""
 
     def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
         self.checkpoint, self.device = checkpoint, device
-        self._converted: dict[str, dict[str, Array]] = {}
+        self._converted: dict[np.dtype, dict[str, Array]] = {}
 
-    def in_precision(self, precision: str) -> Mapping[str, Array]:
-        """Matrices are in that precision. Vectors and position embeddings are small, and stay float32.
+    @classmethod
+    def of_shape(cls, config: Config, device: Device, name: str = "shapes") -> "Weights":
+        """Weights with no values, for the device that has only shapes."""
+        return cls(Checkpoint(name, config, {}, None), device)
+
+    def in_precision(self, precision: Precision) -> Mapping[str, Array]:
+        """Matrices are stored as the precision says. Vectors and position embeddings are small, and stay float32.
 
         The layers' tensors are all views of "layers", which has a row of bytes for each layer.
         """
-        if precision not in self._converted:
-            arrays = self._make_room(precision)
+        if precision.weights not in self._converted:
+            arrays = self._make_room(precision.weights)
             with ThreadPoolExecutor() as pool:
-                for name in self.checkpoint.tensors:
+                for name in self.checkpoint.tensors if self.device.has_values else ():
                     self._convert(name, arrays[name], pool)
             arrays["head.weight"] = arrays.pop("head", arrays["wte"])
             arrays["head.bias"] = self.device.upload(np.zeros(self.checkpoint.config.padded_vocabulary, np.float32))
-            self._converted[precision] = arrays
-        return self._converted[precision]
+            self._converted[precision.weights] = arrays
+        return self._converted[precision.weights]
 
     @cached_property
     def layers_with_large_keys(self) -> set[int]:
@@ -51,26 +60,29 @@ class Weights:
         layers = [int(name.partition(".")[0]) for name in self.checkpoint.tensors if name.endswith(".qkv.weight")]
         return {layer for layer in layers if keys_could_overflow(self.checkpoint, layer)}
 
-    def _make_room(self, precision: str) -> dict[str, Array]:
-        config, tensors = self.checkpoint.config, self.checkpoint.tensors
+    def _make_room(self, matrices: np.dtype) -> dict[str, Array]:
+        config = self.checkpoint.config
+        shapes = dict(tensor_shapes(config))
+        if "head" in self.checkpoint.tensors:
+            shapes["head"] = shapes["wte"]
 
         def dtype_of(name: str) -> np.dtype:
-            return np.dtype(precision if tensors[name].ndim == 2 and name != "wpe" else np.float32)
+            return matrices if len(shapes[name]) == 2 and name != "wpe" else np.dtype(np.float32)
 
         places, end = {}, 0
         for name in _LAYER_TENSORS:
-            size = tensors[f"0.{name}"].size * dtype_of(f"0.{name}").itemsize
+            size = math.prod(shapes[f"0.{name}"]) * dtype_of(f"0.{name}").itemsize
             places[name] = slice(end, end + size)
             end += size + -size % _ALIGNMENT
 
         arrays = {"layers": self.device.empty((config.layers, end), np.uint8)}
-        for name, tensor in tensors.items():
+        for name, shape in shapes.items():
             layer, _, within = name.partition(".")
             if within in places:
-                arrays[name] = arrays["layers"][int(layer), places[within]].view(dtype_of(name)).reshape(tensor.shape)
+                arrays[name] = arrays["layers"][int(layer), places[within]].view(dtype_of(name)).reshape(shape)
             else:
-                rows = config.padded_vocabulary if name in ("wte", "head") else len(tensor)
-                arrays[name] = self.device.empty((rows, *tensor.shape[1:]), dtype_of(name))
+                rows = config.padded_vocabulary if name in ("wte", "head") else shape[0]
+                arrays[name] = self.device.empty((rows, *shape[1:]), dtype_of(name))
         return arrays
 
     def _convert(self, name: str, array: Array, pool: ThreadPoolExecutor) -> None:

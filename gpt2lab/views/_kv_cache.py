@@ -8,11 +8,14 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from gpt2lab import Config, LabError, Model
+from gpt2lab._errors import LabError
 from gpt2lab.model import _inputs
+from gpt2lab.model._config import Config
 from gpt2lab.model._decoders import start_decoder
+from gpt2lab.model._model import Model
 from gpt2lab.ops._op import is_whole
-from gpt2lab.views import _theme
+from gpt2lab.ops._precision import FLOAT16, FLOAT32
+from gpt2lab.views import _style
 from gpt2lab.views._still import Canvas
 
 _PROMPTS = 128, 40, 300, 75, 210, 16, 160, 260  # the lengths of a made-up batch, repeated as often as it takes
@@ -59,7 +62,7 @@ def cache_filling() -> widgets.VBox:
     size = widgets.Dropdown(
         description="Model", options=["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"], layout=narrow
     )
-    precision = widgets.Dropdown(description="Precision", options=["float16", "float32"], layout=narrow)
+    precision = widgets.Dropdown(description="Precision", options=[FLOAT16.name, FLOAT32.name], layout=narrow)
     controls = [step, batch, size, precision]
     canvas = Canvas()
     box = widgets.VBox([widgets.HBox(controls, layout={"flex_flow": "row wrap"}), canvas])
@@ -87,7 +90,7 @@ def _figure(use: CacheUse) -> go.Figure:
     steps = [0, _STEPS]
     for name, sizes, colour in [
         ("weights read", [use.weight_bytes] * 2, _WEIGHTS),
-        ("cache read", [use.filled_bytes(step) for step in steps], _theme.colour("graph")),
+        ("cache read", [use.filled_bytes(step) for step in steps], _style.colour("graph")),
     ]:
         style = {"mode": "lines", "stackgroup": "read", "line": {"width": 0}, "fillcolor": colour}
         figure.add_scatter(x=steps, y=[size / 1e6 for size in sizes], name=name, row=1, col=2, **style)
@@ -100,9 +103,9 @@ def _figure(use: CacheUse) -> go.Figure:
     )
     origin = f"Modelled, for prompts of made-up lengths. A token takes {use.token_bytes:,} bytes."
     figure.update_layout(
-        template=_theme.TEMPLATE,
+        template=_style.TEMPLATE,
         height=420,
-        title=_theme.title(finding, origin),
+        title=_style.title(finding, origin),
         barmode="stack",
         legend_traceorder="normal",
         xaxis={"title": "Position (tokens)", "range": [0, use.capacity]},
@@ -122,13 +125,13 @@ def decode_logits(model: Model, prompt: _inputs.Prompt, *, steps: int = 8) -> np
         raise LabError(f"model must come from gpt2lab.load(), and this is a {type(model).__name__}.")
     if not is_whole(steps, 1):
         raise LabError(f"steps must be a whole number of 1 or more, not {steps!r}.")
-    ids, V = _inputs.sequence(prompt, model._weights.checkpoint), model.config.vocabulary
+    ids, V = _inputs.sequence(prompt, model.checkpoint), model.config.vocabulary
     if len(ids) == 0:
         raise LabError("The prompt is empty. Give it one token or more.")
     _inputs.check_fits(len(ids) + steps, model.config.context)
-    decoder = start_decoder(model._weights, model._planner, [ids], len(ids) + steps, {"V": V})
+    decoder = start_decoder(model.weights, model.planner, [ids], len(ids) + steps, {"V": V})
     rows = np.empty((steps, V), np.float32)
     for row in rows:
         decoder.advance(1)
-        row[:] = model._weights.device.download(decoder.logits)[0, :V]
+        row[:] = decoder.batch.download_logits()[0]
     return rows

@@ -1,21 +1,42 @@
 """The generation widget: controls, streaming text and a live plot, over `stream_decoders`."""
 
 import threading
+import time
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 import ipywidgets as widgets
 import plotly.graph_objects as go
 
-from gpt2lab import LabError, Model
+from gpt2lab._errors import LabError
+from gpt2lab.model._decoders import CACHED, RECOMPUTE
+from gpt2lab.model._model import Model
 from gpt2lab.model._settings import DECODERS, PRESETS
-from gpt2lab.views._decoder_plot import blank_plot, redraw
-from gpt2lab.views._decoder_runs import DecoderRun, count_prompt, stream_decoders
-from gpt2lab.views._throttle import Throttle
+from gpt2lab.views._decoder_runs import DecoderRun, blank_plot, count_prompt, redraw, stream_decoders
 from gpt2lab.views._transcript import agreement, message, transcript
 
 _TEXT_SECONDS, _PLOT_SECONDS = 0.15, 1.5  # between redraws, which the browser may do on the model's own cores
 _WIDTH = 900  # in pixels: a live figure does not follow the width of its box
+
+
+_REST_PER_SECOND_OF_WORK = 20
+
+
+class Throttle:
+    """Skips a call that comes within `seconds` of the last, or that would give calls over a twentieth of the time."""
+
+    def __init__(self, seconds: float, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._seconds = seconds
+        self._clock = clock
+        self._due = clock() + seconds
+
+    def __call__(self, work: Callable[[], object]) -> None:
+        start = self._clock()
+        if start >= self._due:
+            work()
+            end = self._clock()
+            self._due = end + max(self._seconds, _REST_PER_SECOND_OF_WORK * (end - start))
 
 
 class Playground(widgets.VBox):
@@ -95,7 +116,7 @@ class Playground(widgets.VBox):
     def _decoders(self) -> list[str]:
         """The chosen decoder, and then its opposite."""
         chosen = self._decoder.value
-        opposite = "cached" if chosen == "recompute" else "recompute"
+        opposite = (RECOMPUTE if DECODERS[chosen].keeps_cache else CACHED).name
         return [chosen, opposite] if self._run_both.value else [chosen]
 
     def _start(self, _button: object) -> None:
@@ -163,7 +184,7 @@ def _models_on_offer(model: Model) -> tuple[dict[str, Model], str]:
 
 
 def _decoders_on_offer(model: Model) -> tuple[str, ...]:
-    return tuple(name for name in DECODERS if name != "megakernel" or not model._planner.megakernel.why_not())
+    return tuple(name for name, decoder in DECODERS.items() if not decoder.why_not(model.config, model.weights.device))
 
 
 def _labelled(description: str, width: str = "96%") -> dict[str, Any]:

@@ -6,13 +6,14 @@ from typing import Any
 import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._benchmark import Benchmark, benchmark
+from gpt2lab.measure._instruments import benchmark
 from gpt2lab.measure._recording import NotRecordedError, Recording
-from gpt2lab.measure._recordings import recorded
+from gpt2lab.measure._results import Benchmark
+from gpt2lab.measure._sources import recorded
 from gpt2lab.ops._catalogue import variant
-from gpt2lab.views import _theme
-from gpt2lab.views._bars import figures
-from gpt2lab.views._benchmark_plots import _check, _names, _origin
+from gpt2lab.views import _style
+from gpt2lab.views._benchmark_plots import benchmark_names, benchmark_origin, check_benchmarks
+from gpt2lab.views._style import figures
 
 
 def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -> go.Figure:
@@ -23,7 +24,7 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
     labels = None
     if isinstance(benchmarks, Mapping):
         labels, benchmarks = [str(label) for label in benchmarks], list(benchmarks.values())
-    _check(benchmarks, "plot_throughput")
+    check_benchmarks(benchmarks, "plot_throughput")
     if any(each.op != "matmul" for each in benchmarks):
         raise LabError("plot_throughput draws benchmarks of the op matmul. Leave the others out.")
     yardsticks: dict[str, Benchmark] = {}
@@ -33,14 +34,14 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
         if key not in yardsticks:
             yardsticks[key] = _yardstick(each)
         shares.append(100 * yardsticks[key].microseconds / each.microseconds)
-    names, places = labels or _names(benchmarks), list(range(len(shares)))
+    names, places = labels or benchmark_names(benchmarks), list(range(len(shares)))
 
-    figure = _theme.empty_figure(x="Speed, in percent of cuBLAS at the same shape and precision", y="")
+    figure = _style.empty_figure(x="Speed, in percent of cuBLAS at the same shape and precision", y="")
     figure.add_bar(
         x=shares,
         y=places,
         orientation="h",
-        marker_color=[_theme.colour(each.variant) for each in benchmarks],
+        marker_color=[_style.colour(each.variant) for each in benchmarks],
         text=[
             f"{figures(share)}%: {figures(each.microseconds)} µs, {figures(each.teraflops)} TFLOP/s"
             for share, each in zip(shares, benchmarks, strict=True)
@@ -55,12 +56,12 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
         finding += f"; the lowest, {figures(min(shares))}%"
     height = 180 + 34 * len(shares)
     return figure.update_layout(
-        title=_theme.title(finding, _origin(benchmarks)) | {"y": 1 - 26 / height},
+        title=_style.title(finding, benchmark_origin(benchmarks)) | {"y": 1 - 26 / height},
         height=height,
         xaxis_range=[0, 1.05 * max(100, *shares)],
         yaxis={
             "tickvals": places,
-            "ticktext": [_theme.plain(name) for name in names],
+            "ticktext": [_style.plain(name) for name in names],
             "autorange": "reversed",
             "showgrid": False,
         },

@@ -5,11 +5,10 @@ from collections import defaultdict
 import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._timeline import Span, Timeline, model_named
-from gpt2lab.measure._timeline import timeline as measure_timeline
-from gpt2lab.views import _theme
-from gpt2lab.views._bars import duration, time_unit
-from gpt2lab.views._bench import RecordingLike, bench_for, origin
+from gpt2lab.measure._model_results import Span, Timeline
+from gpt2lab.measure._sources import RecordingLike, source_for
+from gpt2lab.views import _style
+from gpt2lab.views._style import duration, origin, time_unit
 
 
 def timeline(
@@ -32,16 +31,16 @@ def timeline(
     total = sum(span.microseconds for span in result.spans)
     size, unit = time_unit(total)
 
-    figure = _theme.empty_figure(x=f"Time since the start ({unit})", y="")
+    figure = _style.empty_figure(x=f"Time since the start ({unit})", y="")
     kernels: defaultdict[str, float] = defaultdict(float)
     for label, spans in rows.items():
         kernel, time = label.rpartition(": ")[2], sum(span.microseconds for span in spans)
         kernels[kernel if result.parts == "launches" else label.partition(": ")[0]] += time
-        colour = _theme.colour(kernel.rpartition("/")[2])
+        colour = _style.colour(kernel.rpartition("/")[2])
         figure.add_bar(
-            name=_theme.plain(label),
+            name=_style.plain(label),
             orientation="h",
-            y=[_theme.plain(label)] * len(spans),
+            y=[_style.plain(label)] * len(spans),
             base=[span.start / size for span in spans],
             x=[span.microseconds / size for span in spans],
             marker={"color": colour, "line": {"color": colour, "width": 0.5}},
@@ -49,7 +48,7 @@ def timeline(
             hoverinfo="text+y",
         )
         share = f"<b>{time / total:.1%}</b>  {duration(time)} in {len(spans)}"
-        figure.add_annotation(text=share, xref="paper", x=1.01, xanchor="left", y=_theme.plain(label), showarrow=False)
+        figure.add_annotation(text=share, xref="paper", x=1.01, xanchor="left", y=_style.plain(label), showarrow=False)
 
     longest = max(kernels, key=kernels.__getitem__)
     work = f"a prefill of {result.batch} x {result.tokens} tokens" if result.phase == "prefill" else "a decode step"
@@ -59,7 +58,7 @@ def timeline(
         f"which adds {added} to each; {origin([result])}."
     )
     figure.update_layout(
-        title={**_theme.title(f"{longest} takes {kernels[longest] / total:.0%} of {work}", where), "y": 1},
+        title={**_style.title(f"{longest} takes {kernels[longest] / total:.0%} of {work}", where), "y": 1},
         title_pad_t=22,
         height=146 + 24 * len(rows),
         margin={"t": 86, "r": 190},
@@ -76,13 +75,4 @@ def _timeline(preset: str, phase: str, batch: int, tokens: int, recording: Recor
         raise LabError(
             f'timeline takes "baseline", "fastest", "graph" or the result of measure.timeline, not {preset!r}.'
         )
-    bench = bench_for(recording)
-    if bench.recording is None:
-        return measure_timeline(model_named(bench.model(), preset), phase, batch=batch, tokens=tokens)
-    held, wanted = bench.recording.timelines, f"{preset} {phase} {batch}x{tokens}"
-    older = held.get(f"fastest {phase} {batch}x{tokens}")
-    if preset == "graph" and wanted not in held and older and older.parts == "launches":
-        return older  # a prefill, or a step from before `fastest` had the megakernel
-    if wanted not in held:
-        raise LabError(f"The timeline {wanted!r} needs a GPU. The recording has: {', '.join(held) or 'none'}.")
-    return held[wanted]
+    return source_for(recording).timeline(preset, phase, batch, tokens)

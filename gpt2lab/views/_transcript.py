@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from html import escape
 
-from gpt2lab.views import _theme
-from gpt2lab.views._bars import figures
+from gpt2lab.views import _style
 from gpt2lab.views._decoder_runs import DecoderRun
+from gpt2lab.views._style import figures
 
 _MUTED = "color: var(--jp-ui-font-color2, #5f6b78)"
 _ERROR = "color: var(--jp-error-color1, #c62828)"
@@ -41,7 +41,7 @@ def _card(prompt: str, decoder: str, run: DecoderRun | None) -> str:
     window = (
         f'<div style="display: flex; flex-direction: column-reverse; height: 10.5em; overflow-y: auto">{text}</div>'
     )
-    style = f"flex: 1; min-width: 0; padding: 4px 10px; border-left: 4px solid {_theme.colour(decoder)}"
+    style = f"flex: 1; min-width: 0; padding: 4px 10px; border-left: 4px solid {_style.colour(decoder)}"
     return f'<div style="{style}">{heading}{window}</div>'
 
 

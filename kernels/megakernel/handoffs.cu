@@ -58,7 +58,7 @@ extern "C" __global__ void by_barrier(float* y, float* vectors, unsigned* arriva
 }
 
 // A mailbox, as in the megakernel.
-extern "C" __global__ void by_mail(float* y, Mailbox<LENGTH>::Storage* words, int rounds) {
+extern "C" __global__ void by_mailbox(float* y, Mailbox<LENGTH>::Storage* words, int rounds) {
   __shared__ __align__(16) float gathered[2][LENGTH];
   Gather gather{gathered};
   Mailbox<LENGTH> mailbox{*words};

@@ -23,7 +23,7 @@ struct alignas(16) Mailboxes {
   BestMailbox::Storage bests;
   CutMailbox::Storage cuts;
 };
-static_assert(sizeof(Mailboxes) == MAIL_BYTES, "the host has set aside another size");
+static_assert(sizeof(Mailboxes) == MAILBOX_BYTES, "the host has set aside another size");
 
 constexpr int BAND_TILES = 4;         // a product's rows are finished in bands of this many tiles
 constexpr int INPUT_STRIDE = C + 32;  // the padding puts neighbouring segments in other banks

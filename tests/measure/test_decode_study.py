@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure import _decode_study, decode_study, load_recording, record
+from gpt2lab.measure import _decode_study, _sources, decode_study, load_recording, record
 from gpt2lab.measure._decode_study import changes_to_try, least_bytes
 from gpt2lab.measure._plain import to_plain
-from gpt2lab.measure._stopwatch import from_notes
+from gpt2lab.measure._timeline import from_timestamps
 from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 from tests.measure.fake_gpu import CEILINGS, NAME, made_up_notes, outline
 
-H100 = Sizing(gpt2lab.Config(), Target("sm_90a"))
+H100 = Sizing(MEGAKERNEL, gpt2lab.Config(), ShapeDevice("sm_90a"))
 STAGES = ["embed", "qkv", "attention", "sample"]
 
 
@@ -23,7 +23,7 @@ def path(recorder):
 
 
 def test_the_stopwatch_keeps_the_notes_to_ten_nanoseconds():
-    stopwatch = from_notes(made_up_notes(3, STAGES), STAGES, 9)
+    stopwatch = from_timestamps(made_up_notes(3, STAGES), STAGES, 9)
     times, nan = stopwatch.microseconds(), np.nan
     np.testing.assert_allclose(times[0], [[nan, 0, 0.2], [0.8, 1, 1.2], [1.8, 2, 2.2], [nan, 3, 3.2]])
     np.testing.assert_allclose(times[2, 1:3], [[0.82, 1.02, 1.22], [nan] * 3])
@@ -33,19 +33,19 @@ def test_the_stopwatch_keeps_the_notes_to_ten_nanoseconds():
 def test_a_note_from_an_earlier_token_is_left_out():
     notes = made_up_notes(3, STAGES)
     notes[1, 2, :2] -= 50_000  # its tile of keys has since left the window
-    assert np.isnan(from_notes(notes, STAGES, 9).microseconds()[1, 2]).all()
+    assert np.isnan(from_timestamps(notes, STAGES, 9).microseconds()[1, 2]).all()
 
 
 def test_a_whole_card_s_stopwatch_is_small():
-    stopwatch = from_notes(made_up_notes(H100.blocks, H100.stages), H100.stages, 256)
+    stopwatch = from_timestamps(made_up_notes(H100.blocks, H100.stages), H100.stages, 256)
     assert len(json.dumps(to_plain(stopwatch), separators=(",", ":"))) < 100_000
 
 
 def test_each_form_is_another_kernel_that_fits():
     for settings in changes_to_try(H100).values():
-        form = Sizing(H100.config, H100.device, MEGAKERNEL.replace(**settings))
-        assert settings and form.variant.settings != MEGAKERNEL.settings and form.why_not() is None
-    assert "the portable form" not in changes_to_try(Sizing(H100.config, Target("sm_80")))
+        form = Sizing(MEGAKERNEL.replace(**settings), H100.config, H100.device)
+        assert settings and form.decoder.settings != MEGAKERNEL.settings and form.why_not() is None
+    assert "the portable form" not in changes_to_try(Sizing(MEGAKERNEL, H100.config, ShapeDevice("sm_80")))
 
 
 def test_the_floor_counts_the_matrices_and_the_cache():
@@ -54,16 +54,17 @@ def test_the_floor_counts_the_matrices_and_the_cache():
 
 def test_each_form_has_its_own_time_and_a_wrong_one_has_none(monkeypatch):
     def time_decode(model, *_, top_k=0, **__):
-        return 100 + model._planner.megakernel.slots + top_k if model.plan.decoder == "megakernel" else 500
+        decoder = model.decoder()
+        return 100 + Sizing(decoder, H100.config, H100.device).slots + top_k if decoder.persistent else 500
 
     replacements = {
         "time_decode": time_decode,
-        "_logits": lambda model: np.arange(9.0) * (2 if model._settings.megakernel.settings["KEYS"] == 64 else 1),
+        "_logits": lambda model: np.arange(9.0) * (2 if model.decoder().settings.get("KEYS") == 64 else 1),
         "decode_program": lambda *_: types.SimpleNamespace(steps=[None] * 88),
         "live_ceilings": lambda: CEILINGS,
         "gpu": lambda: H100.device,
     }
-    for name in "compile_models_ahead", "time_handoffs", "read_stopwatch", *replacements:
+    for name in "compile_models", "time_handoffs", "read_stopwatch", *replacements:
         monkeypatch.setattr(_decode_study, name, replacements.get(name, lambda *_, **__: None))
     result = _decode_study.study(outline(gpt2lab.Config()), progress=False)
     forms = {form.name: form for form in result.forms}
@@ -74,7 +75,7 @@ def test_each_form_has_its_own_time_and_a_wrong_one_has_none(monkeypatch):
 
 
 def test_with_no_gpu_it_is_the_recorded_one(path, monkeypatch):
-    monkeypatch.setattr(_decode_study, "why_no_gpu", lambda: "there is none.")
+    monkeypatch.setattr(_sources, "why_no_gpu", lambda: "there is none.")
     result = decode_study()
     assert (result.origin, result.gpu, result.stale, result.decoders["graph"]) == ("recorded", NAME, False, 300)
     assert sum(result.stopwatch.stage_microseconds()) == pytest.approx(7.23)

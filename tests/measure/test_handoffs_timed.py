@@ -4,7 +4,7 @@ from gpt2lab.measure._handoffs import relay, time_handoffs
 from gpt2lab.runtime._emulated import Emulator
 
 
-@pytest.mark.parametrize("kernel", ["by_launch", "by_barrier", "by_mail"])
+@pytest.mark.parametrize("kernel", ["by_launch", "by_barrier", "by_mailbox"])
 def test_every_round_reaches_every_value(kernel):
     program, counts = relay(Emulator(races=True), kernel, blocks=5, rounds=7)
     program.run()

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._decoders import DECODER_CLASSES
+from gpt2lab.model._decoders import start_decoder
 from gpt2lab.model._forward import KVCache, Pass
 from gpt2lab.model._model import Model
-from gpt2lab.model._settings import MODEL_OPS
+from gpt2lab.model._planner import MODEL_OPS
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.runtime._emulated import Emulator
@@ -26,7 +26,7 @@ def assert_close(got, expected, model):
 @pytest.mark.parametrize("preset", ["baseline", "fastest"])
 def test_both_presets_run_in_the_emulator_with_no_race(tiny, tiny_on, preset):
     usual = tiny_on("emulator").using(preset)
-    model = Model(Weights(usual._weights.checkpoint, Emulator(races=True)), usual._settings)
+    model = Model(Weights(usual.checkpoint, Emulator(races=True)), usual.settings)
     assert_close(model.logits(IDS), tiny.logits(IDS), model)
     assert model.generate([1, 2, 3], 4, seed=0).tokens == tiny.generate([1, 2, 3], 4, seed=0).tokens
 
@@ -53,7 +53,7 @@ def test_settings_leave_the_logits_right(tiny, tiny_on, device, settings):
 @pytest.mark.parametrize("variant", [each for each in gpt2lab.variants() if each.op in MODEL_OPS], ids=repr)
 def test_every_variant_runs_in_the_model(tiny, tiny_on, kernel_device, variant, monkeypatch):
     base = tiny_on(kernel_device)
-    device = base._weights.device
+    device = base.weights.device
     if reason := why_not_on(variant, device):
         pytest.skip(reason)
     if variant.name == "flash_hopper":  # which needs heads of 64
@@ -80,21 +80,21 @@ def test_every_decoder_gives_each_row_of_a_ragged_batch_its_uncached_logits(tiny
         pytest.skip("only a GPU decodes with it by default; test_megakernel.py emulates it")
     model = model.using(decoder=decoder)
     rows = [IDS[0, :1].tolist(), IDS[0, :11].tolist(), IDS[1, :4].tolist()]
-    running = DECODER_CLASSES[decoder](model._weights, model._planner, rows, 16, {"V": 203})
+    running = start_decoder(model.weights, model.using(decoder=decoder).planner, rows, 16, {"V": 203})
     for _ in range(3):
         new_tokens = running.advance(1)
-        logits = model._weights.device.download(running.logits)[:, :203]
+        logits = model.weights.device.download(running.batch.logits)[:, :203]
         assert_close(logits, [tiny.logits(row)[-1] for row in rows], model)
         rows = [row + new for row, new in zip(rows, new_tokens, strict=True)]
 
 
 def test_a_prompt_can_go_through_the_cache_in_parts(tiny, tiny_on, device):
     model = tiny_on(device)
-    weights, target = model._weights, model._weights.device
-    tokens, cache = target.upload(IDS[:1, :9].astype(np.int32)), KVCache(weights, model.precision, 1, 9)
+    weights, target = model.weights, model.weights.device
+    tokens, cache = target.upload(IDS[:1, :9].astype(np.int32)), KVCache(weights, model.planner.precision, 1, 9)
     parts = []
     for start, length in (0, 5), (5, 3), (8, 1):
-        work = Pass(weights, model._planner, decoding=start > 0)
+        work = Pass(weights, model.planner, decoding=start > 0)
         x = work.layers(tokens, target.upload(np.array([start], np.int32)), length, cache)
         logits = work.head(work.norm("final_norm", x))
         work.program.run()

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._forward import Pass, StoredLogits
-from gpt2lab.model._kv_cache import KVCache
+from gpt2lab.model._forward import KVCache, Pass, StoredLogits
 from gpt2lab.model._model import Model
 from gpt2lab.model._prefill import DeviceLogits, Prefill
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._call import why_not_on
+from gpt2lab.ops._precision import FLOAT16
 from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 SMALL = gpt2lab.Config(layers=2, heads=2, width=128, context=1024, vocabulary=1001)
 
@@ -33,7 +33,7 @@ def hopper():
 
 
 def moved(model, device):
-    return Model(Weights(model._weights.checkpoint, device), Settings("float16")).using(matmul="wgmma")
+    return Model(Weights(model.checkpoint, device), Settings("float16")).using(matmul="wgmma")
 
 
 def random_ids(*shape):
@@ -42,8 +42,8 @@ def random_ids(*shape):
 
 def kernels_of(model):
     """Of a prompt that fills a cache, and of both kinds of head."""
-    work, ids = Pass(model._weights, model._planner), random_ids(1, 70)
-    x = work.layers(ids, np.zeros(1, np.int32), 70, KVCache(model._weights, "float16", 1, 80))
+    work, ids = Pass(model.weights, model.planner), random_ids(1, 70)
+    x = work.layers(ids, np.zeros(1, np.int32), 70, KVCache(model.weights, model.planner.precision, 1, 80))
     normed = work.norm("final_norm", x)
     work.stored_logits(normed)
     work.losses(normed, ids[0])
@@ -64,7 +64,7 @@ def kernels_of(model):
     ids=str,
 )
 def test_an_op_is_absorbed_unless_a_variant_was_chosen_for_it(on_cpu, settings, separate):
-    kernels = kernels_of(moved(on_cpu, Target("sm_90a")).using(attention="naive", **settings))
+    kernels = kernels_of(moved(on_cpu, ShapeDevice("sm_90a", compiles=True)).using(attention="naive", **settings))
     absorbed = {"layernorm": 2, "store_kv": 0, "classifier": 0}  # the first LayerNorm and the last remain
     names = [kernel.name for kernel in kernels]
     assert {op: names.count(op) for op in absorbed} == absorbed | separate
@@ -74,7 +74,7 @@ def test_an_op_is_absorbed_unless_a_variant_was_chosen_for_it(on_cpu, settings, 
 def test_centred_logits_get_their_offsets_back():
     padded = -np.arange(16, dtype=np.float16).reshape(2, 8)
     offsets = np.array([[100, 200], [300, 400]], np.float32)
-    logits = DeviceLogits(Device(), StoredLogits(padded, offsets, 4), (1, 2, 5), "float16").numpy()
+    logits = DeviceLogits(Device(), StoredLogits(padded, offsets, 4), (1, 2, 5), FLOAT16).numpy()
     assert logits.dtype == np.float32
     assert logits.tolist() == [[[100, 99, 98, 97, 296], [192, 191, 190, 189, 388]]]
 
@@ -84,14 +84,14 @@ def test_centred_logits_get_their_offsets_back():
 def test_logits_and_losses_are_right_for_any_length(on_cpu, hopper, shape):
     model, ids = moved(on_cpu, hopper), random_ids(*shape)
     np.testing.assert_allclose(model.logits(ids), on_cpu.logits(ids), atol=3e-2, rtol=0)
-    got, wanted = (Prefill(each._weights, each._planner, shape).losses(ids) for each in (model, on_cpu))
+    got, wanted = (Prefill(each.weights, each.planner, shape).losses(ids) for each in (model, on_cpu))
     np.testing.assert_allclose(got, wanted, atol=3e-2, rtol=0)
 
 
 @pytest.mark.gpu
 def test_rows_that_are_far_below_zero_keep_their_digits(on_cpu, hopper):
     """As GPT-2's are. Plain float16 would be off by up to 1/8 here, and a padding column would win its tile."""
-    checkpoint = on_cpu._weights.checkpoint
+    checkpoint = on_cpu.checkpoint
     tensors = {name: tensor.copy() for name, tensor in checkpoint.tensors.items()}
     tensors["wte"][:, 0], tensors["final_norm.gain"][0], tensors["final_norm.bias"][0] = 1, 0, -300
     expected = Model(Weights(dataclasses.replace(checkpoint, tensors=tensors), Device()), Settings("float32"))
@@ -105,7 +105,7 @@ def test_the_epilogue_fills_the_cache_as_store_kv_does(on_cpu, hopper):
     caches = []
     for settings in {}, {"store_kv": "naive"}:
         model = moved(on_cpu, hopper).using(**settings)
-        work, cache = Pass(model._weights, model._planner), KVCache(model._weights, "float16", 3, 50)
+        work, cache = Pass(model.weights, model.planner), KVCache(model.weights, model.planner.precision, 3, 50)
         for array in cache.keys, cache.values:
             hopper.fill_bytes(array, 0)
         work.layers(hopper.upload(random_ids(3, 50)), hopper.upload(np.zeros(3, np.int32)), 37, cache)

@@ -22,7 +22,7 @@ def writer(tiny):
     """A tiny model with GPT-2's tokenizer, and 47 more rows than that has ids."""
     checkpoint = random_checkpoint(gpt2lab.Config(layers=1, heads=1, width=8, context=32, vocabulary=50304), 0)
     checkpoint = dataclasses.replace(checkpoint, tokenizer=read_tokenizer(_hub.fetch_tokenizer(_hub.GPT2)))
-    return Model(Weights(checkpoint, tiny._weights.device), tiny._settings)
+    return Model(Weights(checkpoint, tiny.weights.device), tiny.settings)
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_an_array_of_texts_is_a_batch(writer):
 def test_an_id_that_the_tokenizer_lacks_is_never_sampled(writer, monkeypatch):
     bias = np.zeros(50304, np.float32)
     bias[50257:] = 100
-    monkeypatch.setitem(writer._weights.in_precision("float32"), "head.bias", bias)
+    monkeypatch.setitem(writer.weights.in_precision("float32"), "head.bias", bias)
     assert max(writer.generate("x", 5).tokens + writer.generate("x", 5, 0).tokens) <= END
 
 

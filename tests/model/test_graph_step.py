@@ -5,21 +5,21 @@ import pytest
 
 import gpt2lab
 from gpt2lab.measure._workloads import decode_program, random_ids
-from gpt2lab.model._forward import Pass
-from gpt2lab.model._kv_cache import KVCache
+from gpt2lab.model._forward import KVCache, Pass
 from gpt2lab.model._model import Model
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._matvec_tiling import tiling
-from gpt2lab.runtime._target import TARGETS, Target
+from gpt2lab.runtime._cards import CARDS
+from gpt2lab.runtime._shape_device import ShapeDevice
 from gpt2lab.views import decode_logits
 
 
 def step_on(architecture, model, B):
     """The launches of a decode step, as compiled for a card."""
-    there = Model(Weights(model._weights.checkpoint, Target(architecture)), model._settings)
-    work = Pass(there._weights, there._planner, decoding=True)
+    there = Model(Weights(model.checkpoint, ShapeDevice(architecture, compiles=True)), model.settings)
+    work = Pass(there.weights, there.planner, decoding=True)
     tokens, starts = np.zeros((B, 8), np.int32), np.zeros(B, np.int32)
-    work.layers(tokens, starts, 1, KVCache(there._weights, "float16", B, 8))
+    work.layers(tokens, starts, 1, KVCache(there.weights, there.planner.precision, B, 8))
     return work.program.steps
 
 
@@ -47,9 +47,9 @@ def test_layernorm_is_folded_unless_it_is_chosen_or_fusion_is_off(tiny_on, setti
     assert sum("layernorm/" in step.label for step in steps) == kernels
 
 
-@pytest.mark.parametrize("architecture", TARGETS)
+@pytest.mark.parametrize("architecture", CARDS)
 def test_staged_blocks_fit_each_card(architecture):
-    card = Target(architecture)
+    card = ShapeDevice(architecture)
     for M in (1, 17, 64):
         for N, K in (2304, 768), (768, 3072), (50304, 768), (4096, 1024), (50304, 1600):
             tiles = tiling(M, N, K, 12, card)

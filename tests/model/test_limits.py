@@ -54,8 +54,8 @@ def card():
 @pytest.fixture
 def model(tiny, card):
     """On the small card, whose counts start once the weights are there."""
-    model = Model(Weights(tiny._weights.checkpoint, card), tiny._settings)
-    model._weights.in_precision(model.precision)
+    model = Model(Weights(tiny.checkpoint, card), tiny.settings)
+    model.weights.in_precision(model.planner.precision)
     card.used = card.peak = card.allocations = 0
     return model
 
@@ -185,7 +185,7 @@ def test_ten_times_the_text_takes_ten_times_the_passes_and_no_more_device_memory
 
 def test_a_long_text_takes_a_few_bytes_of_host_memory_a_token(tiny):
     config, tokenizer = gpt2lab.Config(), read_tokenizer(_hub.fetch_tokenizer(_hub.GPT2))
-    checkpoint = dataclasses.replace(tiny._weights.checkpoint, config=config, tokenizer=tokenizer)
+    checkpoint = dataclasses.replace(tiny.checkpoint, config=config, tokenizer=tokenizer)
     text = "The kettle is on.\n" * 50_000
     tracemalloc.start()
     ids = _inputs.sequence(text, checkpoint)

@@ -5,10 +5,9 @@ import pytest
 
 import gpt2lab
 from gpt2lab.model._decoders import start_decoder
-from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
-from gpt2lab.model._model import Model
+from gpt2lab.model._megakernel import MEGAKERNEL
 from gpt2lab.ops._sample import reference as sample
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 # Rows that do not divide among the blocks, idle workers, and three tiles of keys.
 ODD = gpt2lab.Config(layers=2, heads=2, width=64, context=80, vocabulary=403)
@@ -25,16 +24,16 @@ PROMPT = np.random.default_rng(0).integers(403, size=63).tolist()
 def with_megakernel(device, parameters, **settings):
     model = gpt2lab.random_model(ODD, device=device).using(decoder="megakernel", **settings)
     form = MEGAKERNEL.replace(**{"KEYS": 32, **parameters})
-    return Model(model._weights, dataclasses.replace(model._settings, megakernel=form))
+    return model.using(decoder=form)
 
 
 def decoder_of(model, prompts, new, **sampling):
     rows = [np.array(prompt, np.int32) for prompt in prompts]
-    return start_decoder(model._weights, model._planner, rows, len(prompts[0]) + new, {"V": 400, **sampling})
+    return start_decoder(model.weights, model.planner, rows, len(prompts[0]) + new, {"V": 400, **sampling})
 
 
 def last_logits(model, decoder):
-    return model._weights.device.download(decoder.logits)[:, :403]
+    return model.weights.device.download(decoder.batch.logits)[:, :403]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -99,9 +98,9 @@ def test_a_block_that_never_sends_is_an_error_and_the_model_stays_usable(form):
     model = with_megakernel(device, parameters)
     right = "{ qkv.send(n, y); }"
     assert right in MEGAKERNEL.source
-    broken = model._settings.megakernel.replace(source=MEGAKERNEL.source.replace(right, "{ if (n) qkv.send(n, y); }"))
+    broken = model.decoder().replace(source=MEGAKERNEL.source.replace(right, "{ if (n) qkv.send(n, y); }"))
     with pytest.raises(gpt2lab.KernelError, match="gave up waiting" if device == "cuda" else "Deadlock"):
-        Model(model._weights, dataclasses.replace(model._settings, megakernel=broken)).generate([1], 2, top_k=5)
+        model.using(decoder=broken).generate([1], 2, top_k=5)
     assert len(model.generate([1], 2).tokens) == 2
 
 
@@ -122,15 +121,17 @@ def test_settings_yield_to_it_or_conflict():
 @pytest.mark.parametrize("size", ["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"])
 def test_every_size_fits_every_card_from_sm_80_on(size):
     config = gpt2lab.Config.named(size)
-    assert [Sizing(config, Target(card)).why_not() for card in ("sm_80", "sm_86", "sm_90a", "sm_120")] == [None] * 4
-    assert "sm_80" in Sizing(config, Target("sm_75")).why_not()
+    assert [MEGAKERNEL.why_not(config, ShapeDevice(card)) for card in ("sm_80", "sm_86", "sm_90a", "sm_120")] == [
+        None
+    ] * 4
+    assert "sm_80" in MEGAKERNEL.why_not(config, ShapeDevice("sm_75"))
 
 
 def test_its_barriers_leave_no_race_in_shared_memory():
     model = with_megakernel("emulator", {"MOST_BLOCKS": 3})
     decoder = decoder_of(model, [PROMPT], 3, temperature=1.0, top_k=300)
     decoder.advance(1)
-    model._weights.device._races = True  # the prompt's kernels have tests of their own
+    model.weights.device._races = True  # the prompt's kernels have tests of their own
     assert len(decoder.advance(2)[0]) == 2
 
 

@@ -8,16 +8,17 @@ from gpt2lab._errors import LaunchRefusedError
 from gpt2lab.model._model import Model
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
+from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 TINY = gpt2lab.Config(layers=1, heads=2, width=32, context=16, vocabulary=50)
 SMALL = gpt2lab.Config(layers=1, heads=2, width=128, context=96, vocabulary=203)
 
 
 def model_on(device, config):
-    return Model(Weights(gpt2lab.random_model(config, device="cpu")._weights.checkpoint, device), Settings("float16"))
+    return Model(Weights(gpt2lab.random_model(config, device="cpu").checkpoint, device), Settings("float16"))
 
 
 def refusing(launch):
@@ -34,12 +35,15 @@ class RefusingEmulator(Emulator):
         return refusing(launch) if launch.cooperative else super().prepare(launch)
 
 
-class RefusingHopper(Target):
+class RefusingHopper(ShapeDevice):
     """Lists its launches, and computes nothing but the next position."""
 
     def __init__(self):
-        super().__init__("sm_90a")
+        super().__init__("sm_90a", compiles=True)
         self.launched = []
+
+    has_graphs = False
+    write, download = Device.write, Device.download
 
     def empty(self, shape, dtype):
         return np.zeros(shape, dtype)

@@ -60,7 +60,7 @@ def a_key_overflows(tensors):
 
 def decoder_of(model, prompts, **sampling):
     rows = [np.array(prompt, np.int32) for prompt in prompts]
-    return start_decoder(model._weights, model._planner, rows, 12, {"V": 203, **sampling})
+    return start_decoder(model.weights, model.planner, rows, 12, {"V": 203, **sampling})
 
 
 @pytest.mark.parametrize("edit", [last_mlp_overflows, a_key_overflows])
@@ -94,8 +94,8 @@ def test_a_row_that_has_ended_may_overflow(device):
     model = edited(device, last_mlp_overflows)
     short, other = [1, 2, 3, 4], [7] * 7
     ending = model.generate(short, 1, 1e4, seed=0).tokens
-    checkpoint = dataclasses.replace(model._weights.checkpoint, end_tokens=frozenset(ending))
-    model = Model(Weights(checkpoint, model._weights.device), model._settings)
+    checkpoint = dataclasses.replace(model.checkpoint, end_tokens=frozenset(ending))
+    model = Model(Weights(checkpoint, model.weights.device), model.settings)
     results = model.generate([short, other], 5, 1e4, seed=0)
     assert [(each.finish_reason, len(each.tokens)) for each in results] == [("eos", 0), ("length", 5)]
 
@@ -170,11 +170,13 @@ def test_a_constant_added_to_the_stream_changes_nothing(tiny, device, name):
 @pytest.mark.parametrize("decoder", ["cached", "megakernel"])
 def test_the_kernels_normalize_a_stream_whose_mean_is_large(tiny, kernel_device, decoder, mean):
     model = edited(kernel_device, lambda tensors: None, decoder=decoder)
-    device, wpe = model._weights.device, model._weights.in_precision("float16")["wpe"]
+    device, wpe = model.weights.device, model.weights.in_precision(model.planner.precision)["wpe"]
     device.write(wpe, device.download(wpe) + mean)  # after the loading, which would take it out
     running = decoder_of(model, [[5, 6]])
     ((token, _),) = running.advance(2)
-    np.testing.assert_allclose(device.download(running.logits)[0, :203], tiny.logits([5, 6, token])[-1], atol=3e-2)
+    np.testing.assert_allclose(
+        device.download(running.batch.logits)[0, :203], tiny.logits([5, 6, token])[-1], atol=3e-2
+    )
 
 
 @pytest.mark.parametrize("variant", [each for each in gpt2lab.variants() if each.op == "layernorm"], ids=repr)
@@ -206,7 +208,7 @@ def test_a_model_with_the_exact_gelu_computes_it(kernel_device, settings):
     ids = list(range(70))
     running = decoder_of(model, [[5, 6]])
     ((token, _),) = running.advance(2)
-    step = model._weights.device.download(running.logits)[:, :203]
+    step = model.weights.device.download(running.batch.logits)[:, :203]
     for got, row in (model.logits(ids), ids), (step, [5, 6, token]):
         errors = [np.linalg.norm(got - each.logits(row)[-len(got) :]) for each in (exact, tanh)]
         assert 5 * errors[0] < errors[1]

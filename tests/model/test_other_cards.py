@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._forward import Pass
+from gpt2lab.model._load import shapes_only
 from gpt2lab.model._model import Model
-from gpt2lab.model._planner import Planner
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
+from gpt2lab.runtime._cards import CARDS
 from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._target import TARGETS, Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 SMALL = gpt2lab.Config(layers=2, heads=2, width=128, context=96, vocabulary=203)
 IDS = np.random.default_rng(0).integers(203, size=(2, 90))
@@ -30,7 +30,7 @@ IDS = np.random.default_rng(0).integers(203, size=(2, 90))
     ],
 )
 def test_fastest_takes_the_best_rungs_that_a_card_has(architecture, matmul, attention):
-    plan = Planner(Settings("float16"), gpt2lab.Config(), Target(architecture)).plan()
+    plan = shapes_only(gpt2lab.Config(), ShapeDevice(architecture)).plan
     assert (plan.prefill["matmul"], plan.prefill["attention"]) == (matmul, attention)
     assert plan.batch_decode["matvec"] in ("batched", "staged")  # both use tensor cores
 
@@ -38,16 +38,16 @@ def test_fastest_takes_the_best_rungs_that_a_card_has(architecture, matmul, atte
 @pytest.mark.parametrize(("architecture", "message"), [("sm_89", "sm_90 or later"), ("sm_120", "no GPU after sm_90")])
 def test_choosing_wgmma_for_another_card_says_why_not(architecture, message):
     with pytest.raises(gpt2lab.LabError, match=message):
-        Planner(Settings("float16").changed(None, {"matmul": "wgmma"}), gpt2lab.Config(), Target(architecture))
+        shapes_only(gpt2lab.Config(), ShapeDevice(architecture)).using(matmul="wgmma")
 
 
 def named(architecture, name, **changes):
-    return Target(architecture, dataclasses.replace(TARGETS[architecture], name=name, **changes))
+    return ShapeDevice(dataclasses.replace(CARDS[architecture], name=name, **changes))
 
 
 def test_a_b200_gets_the_kernels_for_roomy_multiprocessors():
     b200 = named("sm_90a", "NVIDIA B200", capability=100, multiprocessors=148)
-    plan = Planner(Settings("float16", decoder="graph"), gpt2lab.Config(), b200).plan()
+    plan = shapes_only(gpt2lab.Config(), b200).using(decoder="graph").plan
     assert (plan.prefill["matmul"], plan.prefill["attention"]) == ("rasterized", "flash")
     assert (plan.decode["matvec"], plan.batch_decode["matvec"]) == ("normed", "staged")
     assert plan.decode["decode_attention"] == "staged"
@@ -66,15 +66,13 @@ def test_turing_cards_without_tensor_cores_are_known_by_name():
 
 
 def test_a_gtx_1660_runs_no_tensor_core_instruction_unless_asked():
-    card, checkpoint = named("sm_75", "GeForce GTX 1660"), gpt2lab.random_model(SMALL, device="cpu")._weights.checkpoint
-    planner = Planner(Settings("float16"), SMALL, card)
-    work = Pass(Weights(checkpoint, card), planner)
-    work.layers(IDS.astype(np.int32), np.zeros(2, np.int32), 90)
-    assert not any("mma." in step.launch.kernel.ptx for step in work.program.steps)
-    plan = planner.plan()
+    model = shapes_only(SMALL, named("sm_75", "GeForce GTX 1660"))
+    launches = model.without_weights(compiles=True).prefill_program(2, 90).launches
+    assert launches and not any("mma." in launch.kernel.ptx for launch in launches)
+    plan = model.plan
     assert (plan.prefill["matmul"], plan.prefill["attention"]) == ("register", "flash_simt")
     assert plan.batch_decode["matvec"] == "warp"
-    assert Planner(Settings("float16").changed(None, {"matmul": "mma"}), SMALL, card).plan().prefill["matmul"] == "mma"
+    assert model.using(matmul="mma").plan.prefill["matmul"] == "mma"
 
 
 def posing_as(target):
@@ -90,12 +88,12 @@ def posing_as(target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("target", [*map(Target, ["sm_75", "sm_86", "sm_89"]), named("sm_75", "GeForce GTX 1660")])
+@pytest.mark.parametrize("target", [*map(ShapeDevice, ["sm_75", "sm_86", "sm_89"]), named("sm_75", "GeForce GTX 1660")])
 def test_another_cards_whole_plan_is_right_on_this_one(target):
     if gpu().capability < target.capability:
         pytest.skip(f"this GPU cannot run the PTX of {target.description}")
     expected = gpt2lab.random_model(SMALL, device="cpu")
-    model = Model(Weights(expected._weights.checkpoint, posing_as(target)), Settings("float16"))
+    model = Model(Weights(expected.checkpoint, posing_as(target)), Settings("float16"))
     np.testing.assert_allclose(model.logits(IDS), expected.logits(IDS), atol=3e-2, rtol=0)
     assert model.perplexity(IDS[0]) == pytest.approx(expected.perplexity(IDS[0]), rel=1e-3)
     for prompts in [IDS[0]], [[1, 2], [3], [4, 5, 6]]:
@@ -105,6 +103,10 @@ def test_another_cards_whole_plan_is_right_on_this_one(target):
 
 @pytest.mark.parametrize(("architecture", "longest"), [("sm_80", 64), ("sm_90a", 40)])
 def test_only_a_short_prompt_goes_through_matvec(architecture, longest):
-    planner = Planner(Settings("float16"), gpt2lab.Config(), Target(architecture))
-    assert [planner.linear_op(rows, decoding=False) for rows in (longest, longest + 1)] == ["matvec", "matmul"]
-    assert planner.linear_op(64, decoding=True) == "matvec"
+    model = shapes_only(gpt2lab.Config(layers=1), ShapeDevice(architecture))
+    programs = model.prefill_program(1, longest), model.prefill_program(1, longest + 1), model.step_program(64, 8)
+    assert [next(use.op for use in each.uses if use.role == "qkv") for each in programs] == [
+        "matvec",
+        "matmul",
+        "matvec",
+    ]

@@ -1,8 +1,8 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.model._planner import Planner
-from gpt2lab.runtime._target import Target
+from gpt2lab.model._load import shapes_only
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def test_baseline_is_naive_float32_and_uncached_and_fastest_comes_back(model):
     assert (plan.precision, plan.fuse, plan.decoder) == ("float32", False, "recompute")
     assert {name for op, name in plan.decode.items() if op != "sample"} == {"naive"}
     assert baseline.using("fastest").plan == model.plan
-    assert baseline._weights is model._weights
+    assert baseline.weights is model.weights
 
 
 def test_what_is_unsaid_yields_to_a_chosen_variant(model):
@@ -73,8 +73,8 @@ def test_a_graph_with_no_gpu_says_what_it_does(tiny):
 
 
 def test_a_t4_still_gets_tensor_cores_and_is_told_what_it_cannot_run(model):
-    t4 = Target("sm_75")
-    plan = Planner(model._settings, model.config, t4).plan()
+    t4 = ShapeDevice("sm_75")
+    plan = shapes_only(model.config, t4).plan
     assert (plan.prefill["matmul"], plan.prefill["attention"]) == ("mma", "flash")
     with pytest.raises(gpt2lab.LabError, match="sm_80 or later"):
-        Planner(model._settings.changed(None, {"matmul": "pipelined"}), model.config, t4)
+        shapes_only(model.config, t4).using(matmul="pipelined")

@@ -4,18 +4,19 @@ import pytest
 import gpt2lab
 from gpt2lab import Config, LabError, views
 from gpt2lab.model._forward import KVCache
+from gpt2lab.ops._precision import FLOAT32
 from gpt2lab.views._kv_cache import cache_use
 
 SMALL = Config(layers=2, heads=2, width=32, context=16, vocabulary=100)
 
 
 def test_the_bytes_are_those_of_the_real_cache_and_weights():
-    weights = gpt2lab.random_model(SMALL, device="cpu")._weights
+    weights = gpt2lab.random_model(SMALL, device="cpu").weights
     use = cache_use(SMALL, "float32", batch=3, step=5)
-    cache = KVCache(weights, "float32", 3, use.capacity)
+    cache = KVCache(weights, FLOAT32, 3, use.capacity)
     assert use.reserved_bytes == sum(array.nbytes for layer in cache.layers for array in layer.values())
     names = ["head", *(f"{layer}.{name}" for layer in range(2) for name in ("qkv", "proj", "up", "down"))]
-    assert use.weight_bytes == sum(weights.in_precision("float32")[f"{name}.weight"].nbytes for name in names)
+    assert use.weight_bytes == sum(weights.in_precision(FLOAT32)[f"{name}.weight"].nbytes for name in names)
 
 
 def test_every_control_redraws():

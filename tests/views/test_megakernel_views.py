@@ -1,10 +1,9 @@
-import json
 
 import pytest
 
 from gpt2lab import LabError, views
-from gpt2lab.measure import load_recording
-from gpt2lab.views import _bench, _playground
+from gpt2lab.measure import _sources, load_recording
+from gpt2lab.views import _playground
 from tests.measure.fake_gpu import folders
 from tests.views.recorded import live, recorded, recording_file
 
@@ -14,21 +13,6 @@ __all__ = ["folders", "live", "recorded", "recording_file"]
 @pytest.fixture
 def study(recorded):
     return load_recording().decode_study
-
-
-@pytest.fixture
-def older(recorded):
-    """As it would have been recorded before `fastest` had the megakernel."""
-    content = json.loads(recorded.read_text())
-    entries = {(each["kind"], each["key"]): each for each in content["entries"]}
-    del entries["decode_study", "gpt2"]
-    entries["timeline", "fastest decode 1x256"]["data"] = entries.pop(("timeline", "graph decode 1x256"))["data"]
-    ablation = entries["ablation", "gpt2"]["data"]
-    for group in "alone", "removed":
-        ablation[group] = [each for each in ablation[group] if each["decoder"] != "megakernel"]
-    ablation["removed"] = [each for each in ablation["removed"] if each["changes"] != {"decoder": "graph"}]
-    ablation["fastest"]["decoder"] = "graph"
-    recorded.write_text(json.dumps(content | {"entries": list(entries.values())}))
 
 
 @pytest.mark.parametrize(
@@ -71,8 +55,8 @@ def test_bad_arguments_are_named(study):
 def test_a_kernel_file_is_shown_whole_or_in_part():
     assert "#pragma once" in views.source("megakernel/ring.cuh").text
     assert "__launch_bounds__" in views.source("megakernel/decode.cu", only="decode").text.splitlines()[1]
-    part = views.source("megakernel/decode.cu", only="Patience").text
-    assert "From megakernel/patience.cuh" in part and "#pragma once" not in part
+    part = views.source("megakernel/decode.cu", only="SpinLimit").text
+    assert "From megakernel/spin.cuh" in part and "#pragma once" not in part
 
 
 def test_the_graph_has_launches_and_the_megakernel_stages(recorded):
@@ -82,28 +66,8 @@ def test_the_graph_has_launches_and_the_megakernel_stages(recorded):
     assert views.waterfall().layout.yaxis.ticktext[-2:] == ("+ megakernel", "fastest")
 
 
-def test_an_older_recording_is_not_taken_for_the_megakernel_s(older):
-    assert "88 launches" in views.timeline("graph", "decode").layout.title.subtitle.text
-    assert views.waterfall().layout.yaxis.ticktext[-2:] == ("+ CUDA graph", "fastest")
-    board = views.switchboard(_bench.bench_for("Fake").model(), "fastest")
-    assert board.times["yours"].decode_microseconds is None and "Choose the decoder graph" in board.figure.to_json()
-
-
-def test_the_megakernel_s_time_is_recorded_and_never_modelled(recorded):
-    board = views.switchboard(_bench.bench_for("Fake").model(), "fastest", matmul="mma")
-    assert (board.times["yours"].decode_microseconds, board.times["yours"].decode_origin) == (10, "recorded")
-    assert "decode:  decoder/megakernel<" in board._plan.value
-
-
-def test_a_lesson_sets_its_variants_side_by_side_in_the_graph(live, monkeypatch):
-    decoders = set()
-    monkeypatch.setattr(_bench, "time_decode", lambda model, *_: decoders.add(model.plan.decoder) or 1)
-    views.compare("matmul", ["register", "mma"], ["up"], precision="float16")
-    assert decoders == {"graph"}
-
-
 def test_the_playground_offers_it_only_where_it_can_run(recorded, tiny):
-    on_gpu = _bench.bench_for("Fake").model()
+    on_gpu = _sources.source_for("Fake").model()
     assert "megakernel" in _playground._decoders_on_offer(on_gpu)
     assert "megakernel" not in _playground._decoders_on_offer(tiny)
     models = on_gpu, on_gpu.using(decoder="graph"), on_gpu.using(matvec="warp")
@@ -114,17 +78,3 @@ def test_the_switchboard_says_that_numpy_has_none(recorded, tiny):
     board = views.switchboard(tiny, decoder="megakernel")
     board._generate.click()
     assert "cached in place of the megakernel" in board._text.value
-
-
-def test_a_recorded_h100_is_modelled_with_the_kernels_that_it_ran(recorded):
-    def kernels():
-        bench = _bench.bench_for("Fake")
-        graph = bench.model().using(decoder="graph")
-        assert bench.time_model(graph).decode_microseconds > 0
-        return graph.plan.decode["matvec"], graph.plan.decode["decode_attention"]
-
-    assert kernels() == ("normed", "staged")
-    content = json.loads(recorded.read_text())
-    older = [each for each in content["entries"] if "normed" not in each["key"] and "staged" not in each["key"]]
-    recorded.write_text(json.dumps(content | {"entries": older}))
-    assert kernels() == ("warp", "split")
