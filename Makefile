@@ -9,17 +9,19 @@ BIN := .venv/bin
 # Two workers with one BLAS thread each: more threads would only fight over the same cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: help setup lab demo lint test test-slow notebooks ptx
+.PHONY: help setup lab demo lint test test-slow refresh release-check notebooks ptx
 
 help:
-	@echo "make lab        open the notebooks in JupyterLab"
-	@echo "make demo       stream a generation in the terminal"
-	@echo "make lint       check formatting, style and types"
-	@echo "make test       lint, then run the tests and the notebooks"
-	@echo "make test-slow  run the long checks"
-	@echo "make notebooks  execute the notebooks, and store their still pictures"
-	@echo "make ptx        compile what the lab ships for machines with no NVRTC"
-	@echo "make setup      only create .venv and install into it"
+	@echo "make lab            open the notebooks in JupyterLab"
+	@echo "make demo           stream a generation in the terminal"
+	@echo "make lint           check formatting, style and types"
+	@echo "make test           lint, then run the tests and the notebooks"
+	@echo "make test-slow      run the long checks"
+	@echo "make refresh        write every generated file that needs no GPU"
+	@echo "make release-check  fail if a shipped figure, picture or PTX is stale"
+	@echo "make notebooks      only execute the notebooks, and store their still pictures"
+	@echo "make ptx            only compile what the lab ships for machines with no NVRTC"
+	@echo "make setup          only create .venv and install into it"
 
 setup:
 	@$(PYTHON) scripts/set_up.py $(EXTRA)
@@ -42,8 +44,18 @@ test: lint
 test-slow: setup
 	$(PYTEST) -m slow
 
+refresh: setup
+	$(BIN)/python -m scripts.index_kernels
+	$(BIN)/python -m scripts.kernels_doc
+	$(BIN)/python -m scripts.headlines
+	$(BIN)/python -m scripts.ship_ptx
+	$(BIN)/python -m scripts.execute_notebooks --stale
+
+release-check: setup
+	$(BIN)/python -m scripts.release_check
+
 notebooks: setup
-	$(BIN)/python scripts/execute_notebooks.py $(NOTEBOOKS)
+	$(BIN)/python -m scripts.execute_notebooks $(NOTEBOOKS)
 
 ptx: setup
-	$(BIN)/python scripts/ship_ptx.py
+	$(BIN)/python -m scripts.ship_ptx

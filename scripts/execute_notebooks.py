@@ -1,9 +1,10 @@
 """Execute notebooks in place, and store a still picture of each figure, so that they can be read on GitHub.
 
-Usage: .venv/bin/python scripts/execute_notebooks.py [NOTEBOOK ...]
+Usage: .venv/bin/python -m scripts.execute_notebooks [--stale | NOTEBOOK ...]
 
-A notebook is a path, or the start of a name in notebooks/, such as 06; the default is all of them. The pictures are
-made by kaleido, with a Chromium or Chrome from PATH. A notebook that fails, or is too large, stays as it was.
+A notebook is a path, or the start of a name in notebooks/, such as 06; the default is all of them. --stale takes
+those whose cells, or the kernels, or the shipped recordings, have changed since they last ran. The pictures are made by
+kaleido, with a Chromium or Chrome from PATH. A notebook that fails, or is too large, stays as it was.
 """
 
 import ast
@@ -24,6 +25,7 @@ from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernel
 from nbformat import NotebookNode
 from PIL import Image
 
+from gpt2lab.ops._fingerprint import digest
 from gpt2lab.views._report._chromium import chromium_on_path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -46,6 +48,18 @@ def notebooks_named(names: list[str]) -> list[Path]:
             sys.exit(f"There is no notebook {name}. Choose from: {', '.join(path.stem for path in every)}.")
         found += matches
     return found or every
+
+
+def inputs_hash(notebook: NotebookNode) -> str:
+    """Of what its outputs show. A listing shows a kernel's comments too."""
+    files = [*ROOT.glob("kernels/**/*.cu*"), *ROOT.glob("data/recordings/*.json")]
+    texts = [file.read_text(encoding="utf-8") for file in sorted(files)]
+    return digest([cell.source for cell in notebook.cells if cell.cell_type == "code"], texts)
+
+
+def is_stale(path: Path) -> bool:
+    notebook = nbformat.read(path, as_version=4)
+    return notebook.metadata.get("gpt2lab_inputs") != inputs_hash(notebook)
 
 
 async def execute(notebook: NotebookNode, folder: Path) -> None:
@@ -72,6 +86,7 @@ async def execute(notebook: NotebookNode, folder: Path) -> None:
     await client.async_execute(env={**os.environ, "PLOTLY_RENDERER": "plotly_mimetype"})
     notebook.metadata.pop("widgets", None)
     notebook.metadata.language_info = {"name": "python"}
+    notebook.metadata.gpt2lab_inputs = inputs_hash(notebook)
 
 
 async def widget_parts(client: NotebookClient, model_id: str) -> list[NotebookNode]:
@@ -127,7 +142,7 @@ async def refresh(path: Path, browser: str) -> str:
 
 
 def main(names: list[str]) -> int:
-    paths = notebooks_named(names)
+    paths = list(filter(is_stale, notebooks_named([]))) if names == ["--stale"] else notebooks_named(names)
     browser = chromium_on_path()
     if browser is None:
         sys.exit("The pictures need Chromium or Chrome on PATH. On Debian: apt-get install chromium")

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpt2lab import LabError, Variant
-from gpt2lab.measure import _evidence, _tables
-from gpt2lab.measure._cells import Cells
-from gpt2lab.measure._document import Block, Heading, Marked, Paragraph, Row, Table, markdown
+from gpt2lab.measure import _evidence
 from gpt2lab.measure._recording import Recording, read_recording
-from gpt2lab.measure._recordings import SHIPPED
+from gpt2lab.measure._store import SHIPPED
 from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._op import Op
+from gpt2lab.views._report import _tables
+from gpt2lab.views._report._document import Block, Heading, Marked, Paragraph, Row, Table, code, markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, NOTES = ROOT / "docs" / "kernels.md", ROOT / "scripts" / "kernels_notes.md"
@@ -24,20 +25,28 @@ def shipped_recording() -> Path:
 
 
 def page(recording: Recording) -> str:
-    cells, ablation = Cells(recording), recording.ablation
+    cells, ablation = _tables.Cells(recording), recording.ablation
     blocks = [*introduction(recording), Heading(2, "Ladders")]
     for op in OPS.values():
         declared = Table(op.name, [declaration(variant) for variant in op.variants])
-        blocks += [Heading(3, op.name), prose(op.summary), declared, *_tables.ladder(op, cells)]
+        blocks += [Heading(3, op.name), prose(op.summary), *interface(op), declared, *_tables.ladder(op, cells)]
     blocks.append(Heading(2, "Evidence"))
     for exhibit in _evidence.exhibits():
         blocks += _tables.evidence(exhibit, cells)
     blocks += [*_tables.perplexities(recording), *_tables.sweeps(recording)]
     blocks += [Heading(2, "The whole model"), _tables.workloads(ablation)]
-    blocks += [*_tables.alone(ablation), *_tables.removed(ablation), Heading(3, "Pairs"), *_tables.pairs(ablation)]
+    blocks += [*_tables.alone(ablation), *map(ratios_only, _tables.removed(ablation))]
+    blocks += [Heading(3, "Pairs"), *_tables.pairs(ablation)]
     if notes := NOTES.read_text(encoding="utf-8").strip():
         blocks += [Heading(2, "Why variants win or lose"), prose(notes)]
     return "\n\n".join(map(markdown, blocks)) + "\n"
+
+
+def ratios_only(block: Block) -> Block:
+    """The times of `fastest` and of its decoders stand in performance.md."""
+    if not isinstance(block, Table):
+        return block
+    return Table(block.name, [{key: row[key] for key in row if not key.endswith(" us")} for row in block.rows])
 
 
 def prose(text: str) -> Paragraph:
@@ -54,13 +63,23 @@ def introduction(recording: Recording) -> Iterator[Block]:
         f"Every figure here is recorded: {recording.gpu}, {recording.date}, a driver for {recording.driver}, NVRTC "
         f"{recording.nvrtc}. Times are medians, and sectors, conflicts and DRAM bytes are Nsight Compute's. "
         "`gpt2lab record data/recordings` measures them again ([recordings.md](recordings.md)), and "
-        "`python scripts/kernels_doc.py` rewrites this page."
+        "`make refresh` rewrites this page."
     )
     yield _tables.ceilings(recording.ceilings)
     yield prose(
         "Unless its needs say otherwise, a variant runs in both precisions, from sm_75 on. "
         f"A parameter's first value is its default. {_tables.READING}"
     )
+
+
+def interface(op: Op) -> Iterator[Table]:
+    arrays = [
+        {"Array": code(each.name), "Role": each.role, "Dimensions": code(each.dimensions), "Holds": each.holds}
+        for each in op.arrays
+    ]
+    yield Table(f"{op.name} arrays", arrays)
+    if forms := [{"Fused form": code(f"{each.key}={each.name}"), "Does": each.summary} for each in op.forms]:
+        yield Table(f"{op.name} forms", forms)
 
 
 def declaration(variant: Variant) -> Row:
@@ -74,6 +93,7 @@ def declaration(variant: Variant) -> Row:
         "Variant": Marked(link if variant.source else f"`{variant.name}`"),
         "Idea": variant.idea,
         "Needs": "; ".join(needs),
+        "Fuses": ", ".join(variant.all_fusions),
         "Parameters": "; ".join(f"{name} {', '.join(map(str, each))}" for name, each in variant.parameters.items()),
     }
 

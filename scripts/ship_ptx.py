@@ -1,6 +1,6 @@
 """Write data/ptx.json.xz: all that the lab compiles as it is shipped, for machines with no NVRTC.
 
-Usage: .venv/bin/python scripts/ship_ptx.py [--check]
+Usage: .venv/bin/python -m scripts.ship_ptx [--check]
 
 It notes what the compiler is asked for, as on a machine with no GPU, by the catalogue (every variant, and GPT-2's
 presets in the emulator) and by each notebook. A notebook is run again only if its code cells have changed, or
@@ -28,17 +28,18 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import gpt2lab
-from gpt2lab._paths import DATA, KERNELS, NOTEBOOKS
-from gpt2lab._whole_files import write_files
+from gpt2lab._files import DATA, KERNELS, NOTEBOOKS, write_files
 from gpt2lab.measure import resources
-from gpt2lab.measure._case import Case
+from gpt2lab.measure._case import teaching_case
+from gpt2lab.measure._check import default_cases
 from gpt2lab.measure._dry_run import dry_run
-from gpt2lab.ops._call import why_not_at, why_not_on
+from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.runtime import _compiler, _shipped
 from gpt2lab.runtime._code import code_lines
-from gpt2lab.runtime._cubin import count_instructions
+from gpt2lab.runtime._compiler import count_instructions
 from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.runtime._shape_device import ShapeDevice
 from gpt2lab.runtime._toolkit import nvrtc_version, why_no_compiler
 
 PRESETS = ("baseline", "fastest")
@@ -67,9 +68,10 @@ def rehearse(job: str) -> None:
         for variant in op.variants:
             for precision in variant.precisions if variant.source else ():
                 resources(variant, precision=precision)
-                for shape in map(op.shape, [op.teaching_shape, *op.awkward_shapes, *op.large_shapes]):
-                    if not why_not_on(variant, emulator) and not why_not_at(variant, shape):
-                        dry_run(Case(variant, shape, precision), emulator)
+                if not why_not_on(variant, emulator):
+                    taught = teaching_case(variant, precision=precision)
+                    for case in taught, *default_cases(variant, precision, emulator):
+                        dry_run(case, ShapeDevice.like(emulator, compiles=True))
 
 
 def run_notebook(path: Path) -> list[str]:
@@ -206,7 +208,7 @@ def write() -> bool:
 def main(arguments: list[str]) -> str | None:
     """What went wrong, if anything."""
     if arguments == ["--check"]:
-        return (reason := why_stale()) and f"The shipped PTX is stale: {reason}. Run: make ptx"
+        return (reason := why_stale()) and f"The shipped PTX is stale: {reason}. Run: make refresh"
     if arguments:
         return __doc__
     if reason := why_no_compiler():

@@ -3,6 +3,7 @@ name: test
 on:
   push:
     branches: [main]
+    tags: ["v*"]
   pull_request:
 
 permissions:
@@ -24,3 +25,5 @@ jobs:
           path: ~/.cache/huggingface
           key: huggingface-gpt2
       - run: make test
+      - run: make release-check
+        if: github.ref_type == 'tag'

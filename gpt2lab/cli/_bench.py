@@ -6,11 +6,20 @@ from itertools import groupby
 from typing import Any
 
 from gpt2lab._errors import KernelError, LabError
-from gpt2lab.cli._arguments import Commands, add_command, add_json, add_kernels, chosen_variants
+from gpt2lab.cli._arguments import (
+    Commands,
+    add_command,
+    add_json,
+    add_kernels,
+    chosen_variants,
+    note,
+    show_json,
+    show_table,
+)
 from gpt2lab.cli._models import add_use, parse_use
-from gpt2lab.cli._output import note, show_json, show_table
-from gpt2lab.measure._benchmark import Benchmark, benchmark
-from gpt2lab.measure._peers import time_peers
+from gpt2lab.measure._instruments import benchmark
+from gpt2lab.measure._peers import PEER, PEER_PARTS, time_peers
+from gpt2lab.measure._results import Benchmark
 from gpt2lab.measure._workloads import time_workloads
 from gpt2lab.model._config import Config
 from gpt2lab.model._load import random_model
@@ -18,18 +27,27 @@ from gpt2lab.ops._call import why_not_at
 from gpt2lab.ops._catalogue import op_named
 from gpt2lab.runtime._devices import gpu, why_no_gpu
 
-_PEER = "compile+graph"
+_RATE_UNITS = {"gb_s": "GB/s", "tflops": "TFLOP/s", "tokens_s": "tokens/s"}
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "bench", run, "time GPT-2's prefill and decode, or single kernels")
     add_kernels(parser, default="the whole model")
     parser.add_argument("--peers", action="store_true", help="time PyTorch on the same workloads, and give the ratios")
+    parser.add_argument(
+        "--pytorch",
+        nargs="*",
+        choices=PEER_PARTS,
+        metavar="PART",
+        help=f"time PyTorch alone: any of {', '.join(PEER_PARTS)} (default: all)",
+    )
     add_use(parser)
     add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.pytorch is not None:
+        return _bench_pytorch(arguments)
     if not arguments.kernels:
         return _bench_workloads(arguments)
     if arguments.peers or arguments.use:
@@ -37,20 +55,43 @@ def run(arguments: argparse.Namespace) -> int:
     return _bench_kernels(arguments)
 
 
+def _bench_pytorch(arguments: argparse.Namespace) -> int:
+    if arguments.kernels or arguments.peers or arguments.use:
+        raise LabError("--pytorch times PyTorch alone. Leave out kernels, --peers and --use.")
+    parts = arguments.pytorch or PEER_PARTS
+    note(f"Timing PyTorch: {', '.join(parts)}.")
+    times = time_peers(parts).values()
+    if arguments.json:
+        show_json([asdict(time) for time in times])
+        return 0
+    show_table(
+        [
+            {
+                "name": time.name,
+                "us": f"{time.microseconds:,.1f}",
+                "rate": ", ".join(f"{rate:,.1f} {_RATE_UNITS[name]}" for name, rate in time.rates.items()),
+                "origin": f"live, {time.gpu}, PyTorch {time.pytorch}",
+            }
+            for time in times
+        ]
+    )
+    return 0
+
+
 def _bench_workloads(arguments: argparse.Namespace) -> int:
     preset, settings = parse_use(arguments.use)
     model = random_model(Config(), device="cuda").using(preset, **settings)
     peers = {}
     if arguments.peers:
-        note(f"Timing PyTorch ({_PEER}). Its compilation takes a minute or two.")
+        note(f"Timing PyTorch ({PEER}). Its compilation takes a minute or two.")
         peers = time_peers()
     note(f"Timing {model!r}.")
 
     results: list[dict[str, Any]] = []
     for workload, time in time_workloads(model).items():
         results.append({"workload": workload, **asdict(time)})
-        if peers:
-            peer = peers[f"{_PEER}/{workload}"]
+        if f"{PEER}/{workload}" in peers:
+            peer = peers[f"{PEER}/{workload}"].microseconds
             results[-1] |= {"peer_microseconds": peer, "speedup": peer / time.microseconds}
     if arguments.json:
         show_json(results)
@@ -62,7 +103,7 @@ def _bench_workloads(arguments: argparse.Namespace) -> int:
 def _workload_row(result: dict[str, Any]) -> dict[str, str]:
     row = {"workload": result["workload"], "us": f"{result['microseconds']:,.1f}", "spread": f"{result['spread']:,.1f}"}
     if "speedup" in result:
-        row |= {f"{_PEER} us": f"{result['peer_microseconds']:,.1f}", "speedup": f"{result['speedup']:.2f}"}
+        row |= {f"{PEER} us": f"{result['peer_microseconds']:,.1f}", "speedup": f"{result['speedup']:.2f}"}
     return row | {"origin": f"{result['origin']}, {result['gpu']}"}
 
 

@@ -3,10 +3,9 @@
 import argparse
 from dataclasses import asdict
 
-from gpt2lab.cli._arguments import Commands, add_command, add_json
-from gpt2lab.cli._output import note, show, show_json
+from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json
 from gpt2lab.measure._jobs import PARTS
-from gpt2lab.measure._record import record
+from gpt2lab.measure._recorder import record
 
 
 def register(commands: Commands) -> None:

@@ -1,43 +1,27 @@
 """One GPU's figures, read from a file, for a machine that lacks that GPU."""
 
 import dataclasses
+import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gpt2lab._errors import LabError
-from gpt2lab.measure._ablation import Ablation
-from gpt2lab.measure._benchmark import Benchmark
-from gpt2lab.measure._ceilings import Ceilings
-from gpt2lab.measure._decode_study import DecodeStudy
-from gpt2lab.measure._plain import from_plain
-from gpt2lab.measure._prediction import Footprint
-from gpt2lab.measure._problem import ShapeLike
-from gpt2lab.measure._recording_file import Address, damaged, hashes, read_file
-from gpt2lab.measure._sweep import Grid, Sweep, configurations
-from gpt2lab.measure._timeline import Timeline
-from gpt2lab.measure._traffic import Traffic
-from gpt2lab.measure._trial import Trial, shipped, trial_for
+from gpt2lab._files import KERNELS
+from gpt2lab.measure._case import Case, ShapeLike, case_for, shipped
+from gpt2lab.measure._entries import Address, Entry, read_file
+from gpt2lab.measure._jobs import PeerTimes, case_address, stale_among
+from gpt2lab.measure._model_results import Ablation, DecodeStudy, Perplexity, Timeline
+from gpt2lab.measure._peers import PeerTime
+from gpt2lab.measure._results import Benchmark, Ceilings, Footprint, Grid, Sweep, Traffic
+from gpt2lab.measure._sweeper import configurations
+from gpt2lab.measure._workloads import WorkloadTime
 from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._migration import damaged
 from gpt2lab.ops._variant import Variant
-
-
-@dataclass(frozen=True, kw_only=True)
-class Perplexity:
-    """Of the first `tokens` tokens of a text, with one attention mask."""
-
-    model: str
-    text: str  # the file's name. Another text of that name is "test.txt (2)", and so is another model
-    tokens: int
-    window: int | None
-    sinks: int
-    perplexity: float
-    device: str  # that it was computed on
-    precision: str
-    model_hash: str | None = None  # of the weights and their sizes
-    text_hash: str | None = None  # of the tokens that were scored
-    origin: str = "recorded"
-
 
 _KINDS: dict[str, type] = {
     "benchmark": Benchmark,
@@ -48,6 +32,8 @@ _KINDS: dict[str, type] = {
     "timeline": Timeline,
     "decode_study": DecodeStudy,
     "ablation": Ablation,
+    "workload": WorkloadTime,
+    "peers": PeerTimes,
     "perplexity": Perplexity,
 }
 
@@ -58,7 +44,7 @@ class NotRecordedError(LabError):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Recording:
-    """Its results have the origin "recorded", and are `stale` where a shipped kernel has changed since.
+    """Its results have the origin "recorded", and are `stale` where the lab would now launch something else.
 
     Asking for one that it lacks raises a LabError.
     """
@@ -69,7 +55,14 @@ class Recording:
     driver: str
     nvrtc: str
     date: str
+    _entries: dict[Address, Entry] = field(repr=False)
     _results: dict[Address, Any] = field(repr=False)
+    _stale: dict[Address, bool] = field(repr=False, default_factory=dict)  # of the results that were asked for
+
+    @property
+    def results(self) -> dict[Address, Any]:
+        """All of them, by their kinds and keys."""
+        return self._checked(list(self._results))
 
     @property
     def is_empty(self) -> bool:
@@ -91,7 +84,17 @@ class Recording:
     @property
     def timelines(self) -> dict[str, Timeline]:
         """By names such as "fastest prefill 4x1024"."""
-        return {key: result for (kind, key), result in self._results.items() if kind == "timeline"}
+        return self._by_key("timeline")
+
+    @property
+    def workloads(self) -> dict[str, WorkloadTime]:
+        """The times of `fastest`, by names such as "decode batch 1"."""
+        return self._by_key("workload")
+
+    @property
+    def peers(self) -> dict[str, PeerTime]:
+        """PyTorch's times, by names such as "compile+graph/decode batch 1"."""
+        return {time.name: time for part in self._all("peers") for time in part.times}
 
     @property
     def ceilings(self) -> Ceilings:
@@ -115,7 +118,7 @@ class Recording:
         alignment: int | None = None,
     ) -> Benchmark:
         """The recorded result of `gpt2lab.benchmark` with the same arguments."""
-        return self._one("benchmark", benchmark_key(_unedited(trial_for(variant, shape, precision, l2, alignment))))
+        return self._one(*case_address("benchmark", _unedited(case_for(variant, shape, precision, alignment, l2))))
 
     def traffic(
         self,
@@ -126,7 +129,7 @@ class Recording:
         alignment: int | None = None,
     ) -> Traffic:
         """What Nsight Compute counted, by default at the op's first real shape."""
-        return self._one("traffic", str(_unedited(trial_for(variant, shape, precision, None, alignment))))
+        return self._one(*case_address("traffic", _unedited(case_for(variant, shape, precision, alignment))))
 
     def sweep(
         self,
@@ -137,63 +140,85 @@ class Recording:
         parameters: Grid | None = None,
     ) -> Sweep:
         """The variant's largest recorded sweep, or with `parameters` those rows of its sweeps."""
-        trial = _unedited(trial_for(variant, shape, precision))
+        case = _unedited(case_for(variant, shape, precision))
         wanted = configurations(variant, parameters)
-        own = [
-            each for each in self.sweeps if all(getattr(each, key) == value for key, value in trial.identity.items())
-        ]
+        sweeps = {address: each for address, each in self._results.items() if address[0] == "sweep"}
+        matching = [address for address, each in sweeps.items() if case.identity.items() <= vars(each).items()]
+        own = list(self._checked(matching).values())
         if own and parameters is None:
             return max(own, key=lambda each: len(each.rows))
         rows = {_sorted(row.settings): (row, each.stale) for each in own for row in each.rows}
         if not all(_sorted(settings) in rows for settings in wanted):
-            raise NotRecordedError(f"{self.path} lacks this sweep of {trial}. Its `sweeps` are the ones that it has.")
+            raise NotRecordedError(f"{self.path} lacks this sweep of {case}. Its `sweeps` are the ones that it has.")
         found = [rows[_sorted(settings)] for settings in wanted]
         return dataclasses.replace(own[0], rows=tuple(row for row, _ in found), stale=any(stale for _, stale in found))
 
-    def _all(self, wanted: str) -> tuple[Any, ...]:
-        return tuple(result for (kind, _), result in self._results.items() if kind == wanted)
+    def find(self, kind: str, case: Case) -> Any:
+        """The "benchmark", "traffic" or "footprint" of a case, or None if it was not recorded."""
+        address = case_address(kind, case)
+        return self._one(*address) if address in self._results and shipped(case.variant) else None
+
+    def _all(self, kind: str) -> tuple[Any, ...]:
+        return tuple(self._by_key(kind).values())
+
+    def _by_key(self, kind: str) -> dict[str, Any]:
+        results = self._checked([address for address in self._results if address[0] == kind])
+        return {key: result for (_, key), result in results.items()}
 
     def _one(self, kind: str, key: str) -> Any:
         if (kind, key) not in self._results:
             raise NotRecordedError(f"{self.path} has no {kind} of {key}. Choose another, or run `gpt2lab record`.")
-        return self._results[kind, key]
+        return self._checked([(kind, key)])[kind, key]
+
+    def _checked(self, addresses: list[Address]) -> dict[Address, Any]:
+        """Those results, marked if they are stale. Each is checked when first asked for, which may compile a kernel."""
+        new = [each for each in addresses if each not in self._stale and hasattr(self._results[each], "stale")]
+        stale = stale_among([self._entries[address] for address in new])
+        self._results.update({address: dataclasses.replace(self._results[address], stale=True) for address in stale})
+        self._stale.update({address: address in stale for address in new})
+        return {address: self._results[address] for address in addresses}
 
 
 def read_recording(path: Path) -> Recording:
     """An entry of a kind that a later release added is left out."""
     header, entries = read_file(path)
-    current = hashes()
     results = {}
     for address, entry in entries.items():
         if entry.kind in _KINDS:
-            implied = {"gpu": header.gpu, "origin": "recorded", "stale": not entry.kernels.items() <= current.items()}
             try:
-                results[address] = from_plain(_KINDS[entry.kind], _with_all_options(entry.data) | implied)
-            except TypeError as error:
-                raise damaged(path, error) from None
-    return Recording(path=path, **dataclasses.asdict(header), _results=results)
+                result = msgspec.convert(entry.data | {"gpu": header.gpu, "origin": "recorded"}, _KINDS[entry.kind])
+            except msgspec.ValidationError as error:
+                raise damaged(path, f"{entry.key}: {error}") from None
+            op = OPS.get(getattr(result, "op", ""))
+            if op and (missing := [size for size in op.sizes if size not in entry.data["shape"]]):
+                raise damaged(path, f"a shape of {op.name} lacks {', '.join(missing)}")
+            results[address] = result
+    return Recording(path=path, **dataclasses.asdict(header), _entries=entries, _results=results)
 
 
-def _with_all_options(data: dict[str, Any]) -> dict[str, Any]:
-    """A shape that was stored before its op had an option was measured with that option at its default."""
-    op, shape = OPS.get(str(data.get("op"))), data.get("shape")
-    if op is None or not isinstance(shape, dict):
-        return data
-    if missing := [size for size in op.sizes if size not in shape]:
-        raise TypeError(f"a shape of {op.name} lacks {', '.join(missing)}")
-    return data | {"shape": shape | {name: shape.get(name, option.default) for name, option in op.options.items()}}
+def lab_state() -> tuple[object, ...]:
+    """Changes with a kernel's file, and when a name in the ops or the model is bound anew, as by a reload.
+
+    A Recording remembers what is stale, so one that was read in another state must be read again.
+    """
+    files = [Path(folder, name).stat() for folder, _, names in os.walk(KERNELS) for name in names if ".cu" in name[-4:]]
+    modules = [
+        module for name, module in list(sys.modules.items()) if name.startswith(("gpt2lab.ops", "gpt2lab.model"))
+    ]
+    bindings = [id(value) for module in modules for value in list(vars(module).values())]
+    return *((each.st_ino, each.st_mtime_ns, each.st_ctime_ns, each.st_size) for each in files), hash(tuple(bindings))
 
 
-def benchmark_key(trial: Trial) -> str:
-    return f"{trial}, {trial.l2}"
-
-
-def _unedited(trial: Trial) -> Trial:
-    if shipped(trial.variant) is None:
-        name = f"{trial.variant.op}/{trial.variant.name}"
+def _unedited(case: Case) -> Case:
+    if shipped(case.variant) is None:
+        name = f"{case.variant.op}/{case.variant.name}"
         raise NotRecordedError(f"{name} is your own variant, and a recording holds only the shipped ones.")
-    return trial
+    return case
 
 
 def _sorted(settings: dict[str, int]) -> tuple[tuple[str, int], ...]:
     return tuple(sorted(settings.items()))
+
+
+def benchmark_key(case):  # TEMPORARY
+    return case_address("benchmark", case)[1]

@@ -1,9 +1,7 @@
 """Time PyTorch on the lab's workloads, on the current GPU: the peers that every speed ratio is taken against.
 
-    python -m gpt2lab.measure._torch_peers [ceilings] [ops] [hf] [graph] [compile]      (default: all)
-
-Weights are random with GPT-2 124M's shapes: time does not depend on their values.
-Prints one JSON line a figure; times are medians in microseconds.
+`time_peers` runs this file in a process of its own, with the names of some PARTS. It prints one JSON line a figure.
+The weights are random with GPT-2 124M's shapes, because a time does not depend on their values.
 """
 
 import json
@@ -21,13 +19,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 LAYERS, HEADS, WIDTH, CONTEXT, VOCAB, PADDED_VOCAB = 12, 12, 768, 1024, 50257, 50304
 PROMPT, NEW = 128, 256
-HALF: dict[str, Any] = {"device": "cuda", "dtype": torch.float16}
+DEVICE = "cuda"
+HALF: dict[str, Any] = {"device": DEVICE, "dtype": torch.float16}
 
 Cache = tuple[torch.Tensor, ...]  # one layer's keys and values
 
 
-def report(name: str, us: float, **extra: float) -> None:
-    print(json.dumps({"name": name, "us": round(us, 2), **{k: round(v, 1) for k, v in extra.items()}}), flush=True)
+def report(name: str, us: float, **rates: float) -> None:
+    machine = {"gpu": torch.cuda.get_device_name(), "pytorch": torch.__version__}
+    print(json.dumps({"name": name, "microseconds": us, "rates": rates, **machine}), flush=True)
 
 
 def median_us(run: Callable[[], object], repeats: int = 15, inner: int = 1) -> float:
@@ -139,9 +139,9 @@ def ops() -> None:
         with sdpa_kernel(backend):
             us = op_us(lambda: F.scaled_dot_product_attention(queries, keys, values, is_causal=True))
         report(f"sdpa/{backend.name}", us, tflops=2 * 4 * HEADS * CONTEXT**2 * 64 / us / 1e6)
-    logits, targets = torch.randn(rows, VOCAB, **HALF), torch.randint(VOCAB, (rows,), device="cuda")
+    logits, targets = torch.randn(rows, VOCAB, **HALF), torch.randint(VOCAB, (rows,), device=DEVICE)
     report("torch/cross_entropy", op_us(lambda: F.cross_entropy(logits, targets)))
-    p = torch.randn(124_439_808, device="cuda", requires_grad=True)
+    p = torch.randn(124_439_808, device=DEVICE, requires_grad=True)
     p.grad = torch.randn_like(p)
     us = median_us(torch.optim.AdamW([p], fused=True).step)
     report("torch/fused adamw", us, gb_s=7 * p.nbytes / us / 1e3)
@@ -152,10 +152,10 @@ def hf() -> None:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config()).to(**HALF).eval()
-    tokens = torch.randint(VOCAB, (4, CONTEXT), device="cuda")
+    tokens = torch.randint(VOCAB, (4, CONTEXT), device=DEVICE)
     report("hf/prefill 4x1024", median_us(lambda: model(tokens, use_cache=False)))
     for batch in (1, 32):
-        prompt = torch.randint(VOCAB, (batch, PROMPT), device="cuda")
+        prompt = torch.randint(VOCAB, (batch, PROMPT), device=DEVICE)
         times = []
         for _ in range(3):
             start = time.perf_counter()
@@ -176,7 +176,7 @@ def hf() -> None:
 def lean(label: str, prepare: Callable[[Callable], Callable]) -> None:
     model = Lean().to(**HALF).eval()
     forward, step = prepare(model.forward), prepare(model.step)
-    tokens = torch.randint(VOCAB, (4, CONTEXT), device="cuda")
+    tokens = torch.randint(VOCAB, (4, CONTEXT), device=DEVICE)
     report(f"{label}/prefill 4x1024", median_us(captured(lambda: forward(tokens))))
     for batch in (1, 32):
         us = decode_us(step, batch)
@@ -185,8 +185,8 @@ def lean(label: str, prepare: Callable[[Callable], Callable]) -> None:
 
 def decode_us(step: Callable, batch: int) -> float:
     caches = [tuple(torch.randn(batch, HEADS, PROMPT + NEW, 64, **HALF) for _ in "kv") for _ in range(LAYERS)]
-    token = torch.randint(VOCAB, (batch, 1), device="cuda")
-    position = torch.tensor([PROMPT], device="cuda")
+    token = torch.randint(VOCAB, (batch, 1), device=DEVICE)
+    position = torch.tensor([PROMPT], device=DEVICE)
 
     def advance() -> None:
         token.copy_(step(token, position, caches))
@@ -212,6 +212,5 @@ PARTS = {"ceilings": ceilings, "ops": ops, "hf": hf, "graph": lambda: lean("grap
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit(f"PyTorch {torch.__version__} sees no GPU. Run on an NVIDIA GPU, with a CUDA build of PyTorch.")
-    print(json.dumps({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}))
-    for part in sys.argv[1:] or PARTS:
+    for part in sys.argv[1:]:
         PARTS[part]()

@@ -2,15 +2,26 @@
 
 import json
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gpt2lab._errors import LabError
-from gpt2lab._user_files import file_name, read_versioned, update_whole, user_folder
-from gpt2lab.ops._fingerprint import fingerprint
+from gpt2lab._files import file_name, update_whole, user_folder
+from gpt2lab.ops._catalogue import op_of
+from gpt2lab.ops._fingerprint import Fingerprint, Listing, fingerprints, listing_device, still_hold, variant_program
+from gpt2lab.ops._migration import VERSION, WINNERS, damaged, read_stored
 from gpt2lab.ops._variant import Variant
 
-_FORMAT, _VERSION = "gpt2lab winners", 1
+
+@dataclass(frozen=True, kw_only=True)
+class _Winner:
+    settings: dict[str, Any]
+    shape: dict[str, Any]  # that was swept
+    fingerprint: Fingerprint
+    fingerprint_settings: dict[str, Any] | None = None  # if the fingerprint was taken with other settings
 
 
 def tuned(variant: Variant, gpu_name: str, precision: str) -> Variant:
@@ -20,29 +31,35 @@ def tuned(variant: Variant, gpu_name: str, precision: str) -> Variant:
     except LabError as error:
         warnings.warn(f"The saved sweep winners are not used. {error}", stacklevel=1)
         return variant
-    if saved is None or saved["settings"].keys() != variant.settings.keys():
+    if saved is None or saved.settings.keys() != variant.settings.keys():
         return variant
     try:
-        winner = variant.replace(**saved["settings"])
+        winner = variant.replace(**saved.settings)
+        listing = winner_listing(winner.replace(**saved.fingerprint_settings or {}), precision)
     except LabError as error:
         warnings.warn(f"A winner in {_path(gpu_name)} is not used. {error}", stacklevel=1)
         return variant
-    return winner if fingerprint(winner) == saved["kernel"] else variant
+    return winner if all(still_hold([(saved.fingerprint, listing)])) else variant
 
 
 def save_winner(winner: Variant, gpu_name: str, precision: str, shape: dict[str, Any]) -> Path:
     """Keep the variant's settings, beside the winners of other variants."""
-    path = _path(gpu_name)
-    entry = {"settings": winner.settings, "kernel": fingerprint(winner), "shape": shape}
+    path, (fingerprint,) = _path(gpu_name), fingerprints([winner_listing(winner, precision)])
+    entry = _Winner(settings=winner.settings, shape=shape, fingerprint=fingerprint)
 
     def updated() -> str:
-        winners = {**_read(path), _key(winner, precision): entry}
-        return (
-            json.dumps({"format": _FORMAT, "version": _VERSION, "gpu": gpu_name, "winners": winners}, indent=2) + "\n"
-        )
+        winners = msgspec.to_builtins({**_read(path), _key(winner, precision): entry})
+        return json.dumps({"format": WINNERS, "version": VERSION, "gpu": gpu_name, "winners": winners}, indent=2) + "\n"
 
     update_whole(path, updated)
     return path
+
+
+def winner_listing(variant: Variant, precision: str) -> Listing:
+    """A winner is known by its launches at its op's first real shape on an H100, which can run every variant."""
+    op, device = op_of(variant), listing_device("sm_90a")
+    shape = op.shape(next(iter(op.real_shapes)))
+    return Listing.of([variant_program(variant, shape, precision, device)], device.architecture)
 
 
 def _path(gpu_name: str) -> Path:
@@ -53,13 +70,10 @@ def _key(variant: Variant, precision: str) -> str:
     return f"{variant.op}/{variant.name} {precision}"
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, _Winner]:
     if not path.exists():
         return {}
-    winners = read_versioned(path, _FORMAT, _VERSION).get("winners")
-    if not isinstance(winners, dict) or not all(
-        isinstance(entry, dict) and isinstance(entry.get("settings"), dict) and "kernel" in entry
-        for entry in winners.values()
-    ):
-        raise LabError(f"{path} is damaged. Delete it, and sweep again.")
-    return winners
+    try:
+        return msgspec.convert(read_stored(path, WINNERS).get("winners"), dict[str, _Winner])
+    except msgspec.ValidationError as error:
+        raise damaged(path, error) from None

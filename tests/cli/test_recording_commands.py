@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gpt2lab import load
-from gpt2lab.measure._recordings import load_recording
-from gpt2lab.model._snapshot import Snapshot
+from gpt2lab.measure._store import load_recording
+from gpt2lab.model._hub import Snapshot
 from tests.measure.fake_gpu import NAME, fake_gpu, folders, recorder
 
 

@@ -6,17 +6,20 @@ import numpy as np
 import pytest
 
 from gpt2lab import Benchmark, Config, random_model
-from gpt2lab.measure import _ablation, _benchmark, _jobs, _record, _recordings, _sweep
-from gpt2lab.measure._ceilings import Ceilings
-from gpt2lab.measure._counters import _STALLS
+from gpt2lab.measure import _ablation, _benchmark, _instruments, _jobs, _recorder, _sources, _store, _sweeper
 from gpt2lab.measure._decode_study import DecodeStudy, Form
-from gpt2lab.measure._prediction import Footprint
-from gpt2lab.measure._recording_file import Header
-from gpt2lab.measure._stopwatch import from_notes
-from gpt2lab.measure._timeline import Timeline, spans_from
-from gpt2lab.measure._traffic import Traffic
+from gpt2lab.measure._entries import Header
+from gpt2lab.measure._modelled import weightless_model
+from gpt2lab.measure._nsight import _STALLS
+from gpt2lab.measure._peers import PEER, PeerTime
+from gpt2lab.measure._resources import Footprint
+from gpt2lab.measure._results import Ceilings, Traffic
+from gpt2lab.measure._timeline import Timeline, from_timestamps, spans_from
+from gpt2lab.measure._workloads import WORKLOADS, Workload, WorkloadTime
+from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
 from gpt2lab.ops._catalogue import op_of
-from gpt2lab.runtime._target import Target
+from gpt2lab.ops._fingerprint import Fingerprint
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 NAME = "Fake H100"
 TINY = Config(layers=1, heads=1, width=64, context=64, vocabulary=128)
@@ -44,37 +47,40 @@ class FakeGpu:
     def __init__(self, patch):
         self._patch = patch
         self.timed = []
-        self.device = Target("sm_90a")
+        self.device = ShapeDevice("sm_90a", compiles=True)
         self.device.name, self.device.description = "cuda", NAME
         self.microseconds = lambda trial: 2 + trial.least_bytes / 2e6 + op_of(trial.variant).flops(trial.shape) / 3e8
         self.plug(True)
-        for module in _benchmark, _sweep, _record, _ablation:
+        for module in _benchmark, _instruments, _sources, _sweeper, _recorder, _ablation:
             patch.setattr(module, "gpu", lambda: self.device)
-        for module in _benchmark, _sweep, _jobs:
+        for module in _instruments, _sources, _sweeper, _jobs:
             patch.setattr(module, "time_trial", self._time)
-        for module in _sweep, _jobs:
+        for module in _instruments, _sources, _sweeper, _jobs:
             patch.setattr(module, "live_ceilings", lambda: CEILINGS)
 
     def plug(self, present):
-        for module in _benchmark, _sweep, _record, _ablation:
+        for module in _sources, _recorder:
             self._patch.setattr(module, "why_no_gpu", lambda: None if present else "this machine has no NVIDIA driver.")
 
     def compile_nothing(self):
         """For whole recordings, whose hundreds of kernels would take minutes."""
         patch = self._patch
         header = Header(gpu=NAME, architecture="sm_90a", driver="CUDA 13.0", nvrtc="13.0", date="2026-01-01")
-        for module in _record, _sweep:
-            patch.setattr(module, "compile_ahead", lambda trials, progress: [[] for _ in trials])
-        patch.setattr(_record, "_this_machine", lambda: header)
-        patch.setattr(_record, "_prepare", lambda group: None)
-        patch.setattr(_record, "traffic_many", lambda cases: [counted(case) for case in cases])
-        patch.setattr(_sweep, "footprint", lambda launches, card: FOOTPRINT)
-        patch.setattr(_sweep, "predicted_microseconds", lambda trial, *_: sum(trial.variant.settings.values()) / 7)
+        patch.setattr(_sweeper, "compile_ahead", lambda cases, progress: [[] for _ in cases])
+        patch.setattr(_recorder, "_compile_ahead", lambda kernels: None)
+        patch.setattr(_recorder, "fingerprints", fingerprints_of_source)
+        patch.setattr(Workload, "time", lambda workload, model: WorkloadTime(microseconds=200, spread=1, gpu=NAME))
+        patch.setattr(_jobs, "time_peers", made_up_peers)
+        patch.setattr(_recorder, "_this_machine", lambda: header)
+        patch.setattr(_recorder, "_prepare", lambda group: None)
+        patch.setattr(_recorder, "traffic_many", lambda cases: [counted(case) for case in cases])
+        patch.setattr(_sweeper, "footprint", lambda launches, card: FOOTPRINT)
+        patch.setattr(_sweeper, "predicted_microseconds", lambda trial, *_: sum(trial.variant.settings.values()) / 7)
         patch.setattr(_jobs, "_footprint", lambda trial: FOOTPRINT)
         patch.setattr(_jobs, "timeline", made_up_timeline)
         patch.setattr(_jobs, "study", made_up_study)
         patch.setattr(_jobs, "random_model", lambda *_, **__: random_model(TINY, device="emulator"))
-        patch.setattr(_ablation, "compile_models_ahead", lambda *_, **__: None)
+        patch.setattr(_ablation, "compile_models", lambda *_, **__: None)
         patch.setattr(_ablation, "time_prefill", model_microseconds)
         patch.setattr(_ablation, "time_decode", model_microseconds)
 
@@ -96,17 +102,23 @@ class FakeGpu:
 
 def outline(config):
     """A model with no weights, as an H100 would plan it."""
-    pytest.importorskip("plotly")
-    from gpt2lab.views._bench import RecordedBench
-
-    recording = types.SimpleNamespace(architecture="sm_90a", benchmarks=[types.SimpleNamespace(variant="normed")])
-    return RecordedBench(recording).model(types.SimpleNamespace(config=config))
+    return weightless_model(config, "sm_90a")
 
 
 def model_microseconds(model, *_):
     """Naive matmul costs 900 and naive attention 90; any other kernel for either, 5."""
     kernels = model.plan.prefill
     return (900 if kernels["matmul"] == "naive" else 5) + (90 if kernels["attention"] == "naive" else 5)
+
+
+def fingerprints_of_source(listings):
+    return [Fingerprint(listing.architecture, listing.source_hash) for listing in listings]
+
+
+def made_up_peers(parts):
+    kernels = ["sdpa/FLASH_ATTENTION", "sdpa/CUDNN_ATTENTION", "torch/cross_entropy"]
+    names = kernels if parts == ["ops"] else [f"{PEER}/{name}" for name in WORKLOADS]
+    return {name: PeerTime(name=name, microseconds=500, rates={}, gpu=NAME, pytorch="2.11.0+cu130") for name in names}
 
 
 def counted(case):
@@ -128,7 +140,7 @@ def counted(case):
 def made_up_timeline(model, phase, batch, tokens):
     labels = ["norm1: layernorm/naive"] * (172 if model.plan.decoder == "recompute" else 88)
     if (phase, model.plan.decoder) == ("decode", "megakernel"):
-        labels = [f"{stage}: decoder/megakernel" for stage in model._planner.megakernel.stages]
+        labels = [f"{stage}: decoder/megakernel" for stage in Sizing(MEGAKERNEL, model.config, model.weights.device).stages]
     spans = spans_from(labels, [[100 / 7] * len(labels)])
     sizes = {"phase": phase, "batch": batch, "tokens": tokens}
     return Timeline(
@@ -146,7 +158,7 @@ def made_up_notes(blocks, stages):
 
 
 def made_up_study(model, progress):
-    stages = model._planner.megakernel.stages
+    stages = Sizing(MEGAKERNEL, model.config, model.weights.device).stages
     return DecodeStudy(
         config=model.config,
         prompt=128,
@@ -161,7 +173,7 @@ def made_up_study(model, progress):
             Form(name="half the SMs", settings={"MOST_BLOCKS": 2}, failure="It gave up."),
         ),
         sampling={"greedy": 200.0, "with top-k 50": 220.0},
-        stopwatch=from_notes(made_up_notes(4, stages), stages, 256),
+        stopwatch=from_timestamps(made_up_notes(4, stages), stages, 256),
         gpu=NAME,
     )
 
@@ -170,7 +182,7 @@ def made_up_study(model, progress):
 def folders(tmp_path, monkeypatch):
     """Empty ones, in place of the user's own and of the shipped recordings."""
     monkeypatch.setenv("GPT2LAB_DATA", str(tmp_path / "own"))
-    monkeypatch.setattr(_recordings, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(_store, "SHIPPED", tmp_path / "shipped")
     return types.SimpleNamespace(own=tmp_path / "own", shipped=tmp_path / "shipped")
 
 

@@ -1,10 +1,11 @@
+import json
+import shutil
+
 from gpt2lab import variants
 from gpt2lab.measure._evidence import exhibits
-from gpt2lab.measure._jobs import gpu_jobs
-from gpt2lab.measure._record import is_fresh, record
+from gpt2lab.measure._recorder import record
 from gpt2lab.measure._recording import read_recording
-from gpt2lab.measure._recording_file import read_file
-from scripts import kernels_doc
+from scripts import headlines, kernels_doc, release_check
 
 
 def test_the_page_has_every_variant_and_all_the_evidence(recorder):
@@ -18,14 +19,36 @@ def test_the_page_has_every_variant_and_all_the_evidence(recorder):
         assert not any("| - |" in row for row in own)
 
 
-def test_the_shipped_recording_is_whole_and_fresh():
-    path = kernels_doc.shipped_recording()
-    _, entries = read_file(path)
-    wanting = [job.address for job in gpu_jobs() if not is_fresh(job, entries)]
-    assert not wanting, "On a GPU, run: gpt2lab record data/recordings --stale-only"
-    assert path.stat().st_size < 480_000
-
-
-def test_the_committed_page_is_current():
+def test_the_page_can_be_written_from_the_shipped_recording():
     page = kernels_doc.page(read_recording(kernels_doc.shipped_recording()))
-    assert kernels_doc.PAGE.read_text(encoding="utf-8") == page, "Run: python scripts/kernels_doc.py"
+    assert all(each.idea in page for each in variants())
+
+
+def test_headlines_wait_for_their_entries_and_the_release_check_for_fresh_ones(recorder, tmp_path, monkeypatch):
+    pages = [shutil.copy(page, tmp_path / page.name) for page in headlines.PAGES]
+    monkeypatch.setattr(headlines, "PAGES", pages)
+    monkeypatch.setattr(kernels_doc, "PAGE", tmp_path / "kernels.md")
+
+    def refresh():
+        recording = read_recording(path)
+        kernels_doc.PAGE.write_text(kernels_doc.page(recording), encoding="utf-8")
+        for page in pages:
+            page.write_text(headlines.rewritten(page, recording)[0], encoding="utf-8")
+        return pages[0].read_text(encoding="utf-8")
+
+    def faults():
+        return " ".join([*release_check.faults_of_recording(path), *release_check.faults_of_docs(path)])
+
+    readme, path = pages[0].read_text(encoding="utf-8"), record(progress=False).path
+    assert refresh() == readme
+    assert "--stale-only --part peer-kernels --part peer-model" in faults() and "README.md keeps" in faults()
+
+    record(parts=["peer-kernels", "peer-model"], progress=False)
+    assert "README.md does not have the recording's figures" in faults()
+    assert "| Decode at batch 1, a token | 200.0 | 1.0 | 500.0 | 2.50 |\n" in refresh() and not faults()
+    assert "takes 300.0 us." in pages[1].read_text(encoding="utf-8")
+
+    content = json.loads(path.read_text())
+    next(entry for entry in content["entries"] if entry["key"] == "decode batch 1")["fingerprint"]["source"] = "older"
+    path.write_text(json.dumps(content))
+    assert "| 2.50 | stale |" in refresh() and "--stale-only --part workloads" in faults()

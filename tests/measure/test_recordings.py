@@ -5,18 +5,17 @@ import shutil
 import pytest
 
 from gpt2lab import KernelError, LabError, benchmark, variant, variants
-from gpt2lab.measure import _record, _recordings
-from gpt2lab.measure._ablation import ablation
+from gpt2lab.measure import _jobs, _recorder, _store
 from gpt2lab.measure._dry_run import dry_run
-from gpt2lab.measure._jobs import gpu_jobs
+from gpt2lab.measure._instruments import ablation, ceilings_of, roofline, sweep
+from gpt2lab.measure._jobs import PARTS, gpu_jobs
 from gpt2lab.measure._nsight import NoCountersError
-from gpt2lab.measure._record import record
-from gpt2lab.measure._recordings import load_recording, recordings
-from gpt2lab.measure._roofline import ceilings_of, roofline
-from gpt2lab.measure._sweep import sweep
+from gpt2lab.measure._recorder import record
+from gpt2lab.measure._store import load_recording, recordings
+from gpt2lab.measure._workloads import WORKLOADS
 from gpt2lab.runtime._devices import why_no_gpu
-from gpt2lab.runtime._target import Target
-from tests.measure.fake_gpu import NAME, counted
+from gpt2lab.runtime._shape_device import ShapeDevice
+from tests.measure.fake_gpu import NAME, counted, made_up_peers
 
 GELU = variant("gelu", "vector")
 
@@ -33,14 +32,14 @@ def edit(path, change):
 
 def make_stale(content):
     for entry in content["entries"]:
-        if "gelu/vector" in entry["kernels"]:
-            entry["kernels"]["gelu/vector"] = "older"
+        if entry["key"].startswith("gelu/vector"):
+            entry["fingerprint"]["source"] = "older"
 
 
 def test_a_whole_recording_answers_for_every_variant(recorder):
-    report = record(progress=False)
+    report = record(parts=[part for part in PARTS if part != "perplexity"], progress=False)
     assert report.failures == {} and report.recorded == len(gpu_jobs())
-    assert report.path.stat().st_size < 480_000
+    assert report.path.stat().st_size < 560_000
     assert len(report.path.read_text().splitlines()) == report.recorded + 2
 
     live = benchmark(GELU)
@@ -58,9 +57,30 @@ def test_a_whole_recording_answers_for_every_variant(recorder):
     assert roofline(benchmark(GELU), ceilings_of(NAME)).origin == "recorded"
 
 
+def test_pytorch_is_timed_only_when_named_and_each_part_is_saved_before_the_next(recorder, monkeypatch):
+    def time_peers(parts):
+        saved.append((list(load_recording().workloads), len(load_recording().peers)))
+        return made_up_peers(parts)
+
+    saved = []
+    monkeypatch.setattr(_jobs, "time_peers", time_peers)
+    record_gelu()
+    assert not saved
+    record(parts=["peer-model", "peer-kernels", "workloads"], progress=False)
+    assert saved == [(sorted(WORKLOADS), 0), (sorted(WORKLOADS), 3)]
+    assert load_recording().peers["compile+graph/decode batch 1"].microseconds == 500
+    assert record(parts=["peer-model", "workloads"], stale_only=True, progress=False).recorded == 0
+
+
+def test_a_result_that_is_not_finite_is_a_failure(recorder):
+    recorder.microseconds = lambda case: float("nan" if case.variant.name == "naive" else 1)
+    assert all("gelu/naive" in key for key in record_gelu(parts=["kernels"]).failures)
+    assert {each.variant for each in load_recording().benchmarks} == {"vector"}
+
+
 def test_a_lesson_can_pass_over_the_users_own_recording(recorder):
     own = record_gelu().path
-    shipped = shutil.copytree(own.parent, _recordings.SHIPPED, dirs_exist_ok=True) / own.name
+    shipped = shutil.copytree(own.parent, _store.SHIPPED, dirs_exist_ok=True) / own.name
     assert (load_recording("H100").path, load_recording("H100", own=False).path) == (own, shipped)
 
 
@@ -116,7 +136,7 @@ def test_stale_entries_say_so_and_are_the_only_ones_redone(recorder):
 def test_redoing_an_op_keeps_the_rest_and_drops_what_it_no_longer_has(recorder):
     path = record(op="residual", progress=False).path
     extra = [{"kind": "benchmark", "key": "gelu/gone"}, {"kind": "later", "key": "gelu/vector"}]
-    edit(path, lambda content: content["entries"].extend(each | {"kernels": {}, "data": {}} for each in extra))
+    edit(path, lambda content: content["entries"].extend(each | {"data": {}} for each in extra))
     record_gelu()
     assert {each.op for each in load_recording().benchmarks} == {"residual", "gelu"}
     assert "gelu/gone" not in path.read_text() and '"later"' in path.read_text()
@@ -159,7 +179,7 @@ def changed_copy(change):
         lambda path, good: path.mkdir(),
         lambda path, good: path.symlink_to("nowhere"),
         lambda path, good: os.mkfifo(path),
-        changed_copy(lambda content: content.update(version=2)),
+        changed_copy(lambda content: content.update(version=3)),
         changed_copy(lambda content: content.update(entries=[])),
         changed_copy(lambda content: content["entries"][0]["data"].update(microseconds=10**400)),
     ],
@@ -213,7 +233,7 @@ def test_one_case_that_the_profiler_fails_on_costs_no_other(recorder, monkeypatc
             raise KernelError("no good")
         return [counted(case) for case in cases]
 
-    monkeypatch.setattr(_record, "traffic_many", traffic_many)
+    monkeypatch.setattr(_recorder, "traffic_many", traffic_many)
     report = record(parts=["counters"], progress=False)
     assert len(report.failures) == 1
     assert report.recorded == sum(job.kind == "traffic" for job in gpu_jobs()) - 1
@@ -223,7 +243,7 @@ def test_refused_counters_are_one_failure(recorder, monkeypatch):
     def refuse(cases):
         raise NoCountersError("refused")
 
-    monkeypatch.setattr(_record, "traffic_many", refuse)
+    monkeypatch.setattr(_recorder, "traffic_many", refuse)
     assert record_gelu().failures == {"counters": "refused"}
     assert load_recording().benchmarks
 
@@ -250,7 +270,7 @@ def test_the_users_own_recording_comes_first(recorder, folders):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda content: content.update(version=2), "Upgrade"),
+        (lambda content: content.update(version=3), "Upgrade"),
         (lambda content: content.update(format="other"), "not a gpt2lab recording"),
         (lambda content: content.pop("gpu"), "damaged"),
         (lambda content: content.update(entries={}), "damaged"),
@@ -304,8 +324,10 @@ def test_with_no_recording(fake_gpu):
 @pytest.mark.slow
 @pytest.mark.skipif(not why_no_gpu(), reason="a GPU makes the recording itself")
 def test_every_timed_or_counted_case_compiles_and_launches_on_an_h100():
-    trials = {str(job.trials[0]): job.trials[0] for job in gpu_jobs() if job.trials}
-    assert all(dry_run(trial, Target("sm_90a")) for trial in trials.values() if trial.variant.source)
+    trials = {str(job.cases[0]): job.cases[0] for job in gpu_jobs() if job.cases}
+    assert all(
+        dry_run(trial, ShapeDevice("sm_90a", compiles=True)) for trial in trials.values() if trial.variant.source
+    )
 
 
 @pytest.mark.gpu

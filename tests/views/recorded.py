@@ -5,15 +5,15 @@ import types
 
 import pytest
 
-from gpt2lab.measure import _jobs
-from gpt2lab.measure._record import record
-from gpt2lab.views import _bench, _lesson
-from tests.measure.fake_gpu import CEILINGS, FakeGpu, counted, model_microseconds, outline
+from gpt2lab.measure import _jobs, _sources
+from gpt2lab.measure._recorder import record
+from gpt2lab.ops._catalogue import op_named
+from tests.measure.fake_gpu import FakeGpu, counted, model_microseconds, outline
 
 
 def slower_down_the_ladder(trial):
     """1 us for each MFLOP or MB on the top rung, 2 on the one below, and so on."""
-    op = _lesson.op_named(trial.variant.op)
+    op = op_named(trial.variant.op)
     rungs_above = [each.name for each in reversed(op.variants)].index(trial.variant.name)
     return (1 + rungs_above) * (1 + (trial.least_bytes + op.flops(trial.shape) / 100) / 1e6)
 
@@ -33,7 +33,7 @@ def recording_file(tmp_path_factory):
 @pytest.fixture
 def recorded(recording_file, folders, monkeypatch):
     """A machine with no GPU and one recording, whose file this is."""
-    monkeypatch.setattr(_bench, "why_no_gpu", lambda: "this machine has no NVIDIA driver.")
+    monkeypatch.setattr(_sources, "why_no_gpu", lambda: "this machine has no NVIDIA driver.")
     folders.shipped.mkdir()
     return shutil.copyfile(recording_file, folders.shipped / "fake.json")
 
@@ -46,15 +46,11 @@ def live(recorded, monkeypatch):
     fake.device.capability = 75
     profiled = []
     replacements = {
-        "why_no_gpu": lambda: None,
-        "gpu": lambda: fake.device,
-        "time_trial": fake._time,
-        "live_ceilings": lambda: CEILINGS,
         "time_prefill": model_microseconds,
         "time_decode": model_microseconds,
         "_random_model": outline,
+        "traffic_many": lambda cases: profiled.append(cases) or list(map(counted, cases)),
     }
     for name, replacement in replacements.items():
-        monkeypatch.setattr(_bench, name, replacement)
-    monkeypatch.setattr(_lesson, "traffic_many", lambda cases: profiled.append(cases) or list(map(counted, cases)))
+        monkeypatch.setattr(_sources, name, replacement)
     return types.SimpleNamespace(timed=fake.timed, profiled=profiled)
