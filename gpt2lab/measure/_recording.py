@@ -118,7 +118,7 @@ class Recording:
         alignment: int | None = None,
     ) -> Benchmark:
         """The recorded result of `gpt2lab.benchmark` with the same arguments."""
-        return self._one(*case_address("benchmark", _unedited(case_for(variant, shape, precision, alignment, l2))))
+        return self._one(*case_address("benchmark", _unedited(case_for(variant, shape, precision, alignment, l2=l2))))
 
     def traffic(
         self,

@@ -124,11 +124,11 @@ __constant__ float table[2] = {1, 2};
 __device__ __noinline__ float helper(float x) { return 3 * x; }
 __global__ void other(float* y) { *y = 4; }
 __global__ void kernel(float* y, int n) {
-  __shared__ float tile[32];
-  tile[threadIdx.x] = table[n];
+  __shared__ float staged[32];
+  staged[threadIdx.x] = table[n];
   asm volatile("{ .reg .pred ready; again: setp.eq.s32 ready, %0, 5; @ready bra again; }" ::"r"(n));
   __syncthreads();
-  y[threadIdx.x] = helper(tile[n]);
+  y[threadIdx.x] = helper(staged[n]);
 }
 """
 
@@ -136,7 +136,7 @@ __global__ void kernel(float* y, int n) {
 @pytest.mark.parametrize(
     ("old", "new", "same"),
     [
-        *((name, "renamed", True) for name in ("table", "helper", "tile", "ready", "again")),
+        *((name, "renamed", True) for name in ("table", "helper", "staged", "ready", "again")),
         ("= 4", "= 6", True),
         ("{1, 2}", "{1, 7}", False),
         ("3 * x", "8 * x", False),
