@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from gpt2lab._errors import LabError
-from gpt2lab.cli._arguments import Commands, add_command, add_json
-from gpt2lab.cli._output import note, show, show_json
-from gpt2lab.measure._sweep import sweep
+from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json
+from gpt2lab.measure._instruments import sweep
 from gpt2lab.ops._catalogue import variant
-from gpt2lab.ops._variant import PRECISIONS
+from gpt2lab.ops._precision import PRECISIONS
 
 
 def register(commands: Commands) -> None:

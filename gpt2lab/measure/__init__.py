@@ -1,16 +1,14 @@
 """Instruments. Each returns plain data."""
 
-from gpt2lab.measure._ablation import Ablation, ablation
-from gpt2lab.measure._ceilings import Ceilings
-from gpt2lab.measure._decode_study import DecodeStudy, decode_study
-from gpt2lab.measure._profile import Profile, profile
-from gpt2lab.measure._record import record
+from gpt2lab.measure._instruments import ablation, ceilings, decode_study, roofline, sweep
+from gpt2lab.measure._model_results import Ablation, DecodeStudy, Span, Timeline
+from gpt2lab.measure._nsight import Profile, profile
+from gpt2lab.measure._recorder import record
 from gpt2lab.measure._recording import Recording
-from gpt2lab.measure._recordings import load_recording, recordings
 from gpt2lab.measure._resources import LaunchResources, Resources, resources
-from gpt2lab.measure._roofline import Roofline, ceilings, roofline
-from gpt2lab.measure._sweep import Sweep, sweep
-from gpt2lab.measure._timeline import Span, Timeline, timeline
+from gpt2lab.measure._results import Ceilings, Roofline, Sweep
+from gpt2lab.measure._store import load_recording, recordings
+from gpt2lab.measure._timeline import timeline
 from gpt2lab.measure._trace import WarpTrace, trace
 from gpt2lab.measure._workloads import WorkloadTime, time_workloads
 

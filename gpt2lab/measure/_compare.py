@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpt2lab._errors import LabError
-from gpt2lab._paths import DATA
-from gpt2lab._text_files import read_text
+from gpt2lab._files import DATA, read_text
 from gpt2lab.measure._benchmark import median_and_spread
+from gpt2lab.measure._sources import recorded_sources
 from gpt2lab.measure._workloads import random_ids, time_decode
 from gpt2lab.model._config import Config
 from gpt2lab.model._model import Model
@@ -24,7 +24,7 @@ _MOST_EMULATED = 32 * parameter_count(Config())  # tokens times parameters, to g
 _POSITION, _STEPS = 256, 8
 _CACHED_STEPS = 32  # with a KV cache on both sides, steps are cheap, and a few would mostly time the host
 _ROUNDS = range(3, 16)  # at least and at most
-_PATIENCE_SECONDS = 0.5
+_TIMING_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Speedup:
     model_microseconds: float
     other_microseconds: float
     ratio: float  # model over other, so above 1 `other` is faster; the median over rounds
-    spread: float | None  # the ratio's interquartile range; None if it is modelled
+    spread: float | None  # the ratio's interquartile range; None unless it is live
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +49,19 @@ class Comparison:
     mean_kl: float | None  # KL(model || other) of the next token's distribution, in nats
     top1_agreement: float | None  # from 0 to 1. Both are None if the tokens past a window cannot be scored
     scored: str  # what those two were taken on, or why they were not
-    origin: str | None = None  # "live", "modelled" from a recording, or None where there are no times
+    origin: str | None = None  # "live", "recorded", "modelled" if any time is, or None where there are no times
     gpu: str | None = None
     stale: bool = False
     decoders: tuple[str, ...] = ()  # of the two models. Choosing one kernel can cost a model its megakernel
+    precisions: tuple[str, ...] = ()  # of the two models. Choosing one kernel can change this too
 
     def __str__(self) -> str:
         lines = []
-        decode = "decode" + (f", {' to '.join(self.decoders)}" if len(set(self.decoders)) > 1 else "")
-        for name, times in (f"prefill {self.batch} x {self.tokens}", self.prefill), (decode, self.decode):
+        decoders, precisions = (
+            f", {' to '.join(pair)}" if len(set(pair)) > 1 else "" for pair in (self.decoders, self.precisions)
+        )
+        prefill, decode = f"prefill {self.batch} x {self.tokens}{precisions}", f"decode{decoders}{precisions}"
+        for name, times in (prefill, self.prefill), (decode, self.decode):
             if times is not None:
                 spread = "" if times.spread is None else f" (spread {times.spread:.2f})"
                 lines.append(
@@ -65,7 +69,9 @@ class Comparison:
                     f"{times.ratio:.2f} times as fast{spread}; "
                     f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
                 )
-        lines = lines or ["no times: they need both models on a GPU, or a recording of all their kernels"]
+        lines = lines or [
+            "no times: they need both models on a GPU, or a recording of all their kernels at these sizes"
+        ]
         if self.mean_kl is None:
             return "\n".join([*lines, f"no KL: {self.scored}"])
         return "\n".join([*lines, f"mean KL {self.mean_kl:.1e}, top-1 {self.top1_agreement:.1%}, on {self.scored}"])
@@ -74,8 +80,9 @@ class Comparison:
 def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -> Comparison:
     """Time two models in turns on prefill and decode, and compare their predictions on a page of prose.
 
-    Prefill is `batch` rows of `tokens` tokens, or of the context if that is shorter. On the emulator the times are
-    modelled, as sums of recorded kernel times; where that cannot be done, and on `cpu`, they are None.
+    Prefill is `batch` rows of `tokens` tokens, or of the context if that is shorter. On the emulator the times come
+    from a recording: as measured there, or else modelled from its kernels' times. Where neither can be done, and on
+    `cpu`, they are None.
 
     If a model has a window, predictions are compared where the window hides keys, or not at all.
     """
@@ -92,7 +99,7 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
 
     mean_kl, top1_agreement, scored = _predictions(model, other)
     on_gpu = model.device == other.device == "cuda"
-    times = (_live if on_gpu else _modelled)(model, other, batch, tokens, position)
+    times = (_live if on_gpu else _from_recording)(model, other, batch, tokens, position)
     return Comparison(
         **times,
         batch=batch,
@@ -102,6 +109,7 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
         top1_agreement=top1_agreement,
         scored=scored,
         decoders=(model.plan.decoder, other.plan.decoder),
+        precisions=(model.precision, other.precision),
     )
 
 
@@ -152,7 +160,7 @@ def _live(model: Model, other: Model, batch: int, tokens: int, position: int) ->
     ids = np.random.default_rng(0).integers(model.config.vocabulary, size=(batch, tokens), dtype=np.int32)
     prefill = _in_turns(model, other, lambda each: gpu().microseconds(lambda: each.forward(ids)))
     room = min(model.config.context, other.config.context) - position - 1
-    steps = _STEPS if "recompute" in (model.plan.decoder, other.plan.decoder) else min(_CACHED_STEPS, room)
+    steps = min(_CACHED_STEPS, room) if model.decoder().keeps_cache and other.decoder().keeps_cache else _STEPS
     decode = _in_turns(model, other, lambda each: time_decode(each, 1, position, steps)) if position else None
     return {"prefill": prefill, "decode": decode, "origin": "live", "gpu": gpu().description}
 
@@ -161,7 +169,7 @@ def _in_turns(model: Model, other: Model, microseconds: Callable[[Model], float]
     """Each ratio is of two neighbours in time, so a clock that drifts moves both. They take turns to go first."""
     microseconds(model), microseconds(other)  # compiles, and warms up
     rounds: list[tuple[float, float]] = []
-    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    deadline = time.perf_counter() + _TIMING_SECONDS
     while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[-1] and time.perf_counter() < deadline):
         if len(rounds) % 2:
             second = microseconds(other)
@@ -173,24 +181,19 @@ def _in_turns(model: Model, other: Model, microseconds: Callable[[Model], float]
     return Speedup(model_microseconds=first, other_microseconds=second, ratio=ratio, spread=spread)
 
 
-def _modelled(model: Model, other: Model, batch: int, tokens: int, position: int) -> dict[str, Any]:
-    """Both models' sums come from one recording."""
-    from gpt2lab.measure._modelled import modelled_times
-    from gpt2lab.measure._recordings import recordings
-
+def _from_recording(model: Model, other: Model, batch: int, tokens: int, position: int) -> dict[str, Any]:
+    """Both models' times come from one recording: the first that has either phase of them both."""
     if "cpu" in (model.device, other.device) or not position:
         return {}
-    for recording in recordings():
-        first, second = (modelled_times(each, recording, batch, tokens, position) for each in (model, other))
-        if first and second:
-            prefill, decode = (
-                Speedup(model_microseconds=mine, other_microseconds=theirs, ratio=mine / theirs, spread=None)
-                if mine and theirs
-                else None
-                for mine, theirs in zip(first[:2], second[:2], strict=True)
-            )
-            labels = {"origin": "modelled", "gpu": recording.gpu, "stale": first[2] or second[2]}
-            # A matmul's time for 4,096 rows says little about a decode step's few.
-            sound = not any("matmul" in each.plan.decode for each in (model, other))
-            return {"prefill": prefill, "decode": decode if sound else None, **labels}
+    for source in recorded_sources():
+        first, second = (source.time_model(each, batch, tokens, position) for each in (model, other))
+        phases = {"prefill": (first.prefill, second.prefill), "decode": (first.decode, second.decode)}
+        speedups = {
+            name: Speedup(model_microseconds=mine, other_microseconds=theirs, ratio=mine / theirs, spread=None)
+            for name, pair in phases.items()
+            if (mine := pair[0].microseconds) and (theirs := pair[1].microseconds)
+        }
+        if used := [time for name in speedups for time in phases[name]]:
+            origin = "recorded" if all(time.origin == "recorded" for time in used) else "modelled"
+            return {**speedups, "origin": origin, "gpu": used[0].gpu, "stale": any(time.stale for time in used)}
     return {}

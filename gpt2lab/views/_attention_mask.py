@@ -6,10 +6,11 @@ import ipywidgets as widgets
 import numpy as np
 import plotly.graph_objects as go
 
-from gpt2lab import LabError, Variant, variant
-from gpt2lab.ops._catalogue import OPS
+from gpt2lab._errors import LabError
+from gpt2lab.ops._catalogue import OPS, variant
 from gpt2lab.ops._mask import visible, visible_pairs
-from gpt2lab.views import _theme
+from gpt2lab.ops._variant import Variant
+from gpt2lab.views import _style
 from gpt2lab.views._still import Canvas
 
 SKIPPED, EDGE, WHOLE = range(3)
@@ -99,7 +100,7 @@ def _menu(description: str, options: list[tuple[str, object]], value: object) ->
 
 def _figure(tiles: MaskTiles) -> go.Figure:
     T, (rows, columns) = tiles.T, tiles.kinds.shape
-    figure = _theme.empty_figure(x="Key (position)", y="Query (position)")
+    figure = _style.empty_figure(x="Key (position)", y="Query (position)")
     gap = 1 if max(rows, columns) <= 64 else 0
     figure.add_heatmap(
         z=tiles.kinds.astype(np.uint8),
@@ -129,7 +130,7 @@ def _figure(tiles: MaskTiles) -> go.Figure:
         f"Modelled from the kernel's settings, for one head. A tile is {tiles.queries} queries by {tiles.keys} keys."
     )
     figure.update_layout(
-        title=_theme.title(finding, origin),
+        title=_style.title(finding, origin),
         height=540,
         width=780,
         legend={"orientation": "v", "x": 1.02, "y": 1, "yanchor": "top", "itemclick": False, "itemdoubleclick": False},

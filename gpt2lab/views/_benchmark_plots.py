@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from gpt2lab import Benchmark, LabError
-from gpt2lab.measure._roofline import ceilings_of
+from gpt2lab._errors import LabError
+from gpt2lab.measure._instruments import ceilings_of
+from gpt2lab.measure._results import Benchmark
 from gpt2lab.ops._catalogue import OPS
-from gpt2lab.views import _theme
-from gpt2lab.views._bars import figures
+from gpt2lab.ops._precision import PRECISIONS
+from gpt2lab.views import _style
+from gpt2lab.views._style import figures
 
 _LIMIT = "#5f6b78"
 _ALIKE = 1.02  # closer than this, two rates are called the same
@@ -18,15 +20,15 @@ _ALIKE = 1.02  # closer than this, two rates are called the same
 
 def plot_bandwidth(benchmarks: Sequence[Benchmark]) -> go.Figure:
     """The useful bytes a second of each benchmark, under its GPU's measured and theoretical bandwidth."""
-    _check(benchmarks, "plot_bandwidth")
+    check_benchmarks(benchmarks, "plot_bandwidth")
     if len({each.gpu for each in benchmarks}) > 1:
         raise LabError("These benchmarks are of different GPUs, whose ceilings differ. Plot each GPU's apart.")
     ceilings = ceilings_of(benchmarks[0].gpu)
     copy, theory = ceilings.gigabytes_per_second, ceilings.theoretical_gigabytes_per_second
-    names, rates = _names(benchmarks), [each.gigabytes_per_second for each in benchmarks]
+    names, rates = benchmark_names(benchmarks), [each.gigabytes_per_second for each in benchmarks]
     places = list(range(len(rates)))  # not the names, of which two may be alike
 
-    figure = _theme.empty_figure(x="The fewest bytes that the op can move, over its time (GB/s)", y="")
+    figure = _style.empty_figure(x="The fewest bytes that the op can move, over its time (GB/s)", y="")
     for name, rate, dash in ("a large copy", copy, "dash"), ("in theory", theory, "dot"):
         line = {"color": _LIMIT, "dash": dash, "width": 1.5}
         figure.add_scatter(
@@ -36,7 +38,7 @@ def plot_bandwidth(benchmarks: Sequence[Benchmark]) -> go.Figure:
         x=rates,
         y=places,
         orientation="h",
-        marker_color=[_theme.colour(each.variant) for each in benchmarks],
+        marker_color=[_style.colour(each.variant) for each in benchmarks],
         text=[f"{each.gigabytes_per_second / copy:.0%}, {figures(each.microseconds)} µs" for each in benchmarks],
         textposition=["inside" if rate > copy / 2 else "outside" for rate in rates],
         insidetextanchor="start",  # clear of the ceilings' lines
@@ -50,13 +52,13 @@ def plot_bandwidth(benchmarks: Sequence[Benchmark]) -> go.Figure:
     elif len(rates) > 1:
         finding = f"These all reach about {rates[best] / copy:.0%} of a copy's bandwidth"
     figure.update_layout(
-        title=_theme.title(finding, _origin(benchmarks)),
+        title=_style.title(finding, benchmark_origin(benchmarks)),
         height=190 + 38 * len(rates),
         title_y=1 - 26 / (190 + 38 * len(rates)),
         xaxis={"range": [0, 1.04 * max(theory, *rates)], "tickformat": ","},
         yaxis={
             "tickvals": places,
-            "ticktext": [_theme.plain(name) for name in names],
+            "ticktext": [_style.plain(name) for name in names],
             "range": [len(rates) - 0.4, -0.6],
             "showgrid": False,
         },
@@ -66,11 +68,11 @@ def plot_bandwidth(benchmarks: Sequence[Benchmark]) -> go.Figure:
 
 def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
     """Attention's time and memory against T: a line for each variant and mask, from benchmarks at several lengths."""
-    _check(benchmarks, "plot_scaling")
+    check_benchmarks(benchmarks, "plot_scaling")
     if any(each.op != "attention" for each in benchmarks):
         raise LabError("plot_scaling draws benchmarks of the op attention. Leave the others out.")
     lines: dict[str, dict[int, Benchmark]] = {}
-    for name, each in zip(_names(benchmarks, but="T"), benchmarks, strict=True):
+    for name, each in zip(benchmark_names(benchmarks, but="T"), benchmarks, strict=True):
         lines.setdefault(name, {})[each.shape["T"]] = each
     if any(len(line) < 2 for line in lines.values()):
         raise LabError("A line needs two lengths or more. Benchmark each variant and mask at several values of T.")
@@ -84,11 +86,11 @@ def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
         growth[name] = 2 ** math.log(times[-1] / times[-2], lengths[-1] / lengths[-2])
         style = {
             "x": lengths,
-            "name": _theme.plain(name),
+            "name": _style.plain(name),
             "legendgroup": str(index),
             "mode": "lines+markers",
             "line": {
-                "color": _theme.colour(first.variant),
+                "color": _style.colour(first.variant),
                 "dash": "solid" if first.shape["window"] is None else "dot",
             },
             # Open markers of growing size, so that lines which coincide all show.
@@ -98,8 +100,8 @@ def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
         figure.add_scatter(y=[_megabytes(line[T]) for T in lengths], showlegend=False, row=1, col=2, **style)
 
     finding = "Doubling T multiplies the time by " + ", ".join(f"{by:.1f} for {name}" for name, by in growth.items())
-    origin = f"{_origin(benchmarks, but='T')} The factors are of the last step."
-    figure.update_layout(template=_theme.TEMPLATE, height=430, title=_theme.title(finding, origin))
+    origin = f"{benchmark_origin(benchmarks, but='T')} The factors are of the last step."
+    figure.update_layout(template=_style.TEMPLATE, height=430, title=_style.title(finding, origin))
     figure.update_xaxes(type="log", title="T (tokens)", tickvals=sorted({each.shape["T"] for each in benchmarks}))
     figure.update_yaxes(type="log", dtick="D2", tickformat=",~r")
     figure.update_yaxes(title="Time (µs)", col=1)
@@ -108,11 +110,11 @@ def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
 
 
 def _megabytes(benchmark: Benchmark) -> float:
-    element = 2 if benchmark.precision == "float16" else 4
+    element = PRECISIONS[benchmark.precision].activations.itemsize
     return (OPS[benchmark.op].least_bytes(benchmark.shape, element) + benchmark.scratch_bytes) / 1e6
 
 
-def _check(benchmarks: Sequence[Benchmark], caller: str) -> None:
+def check_benchmarks(benchmarks: Sequence[Benchmark], caller: str) -> None:
     if not (isinstance(benchmarks, Sequence) and benchmarks and all(isinstance(b, Benchmark) for b in benchmarks)):
         raise LabError(f"{caller} takes a list of one or more results of gpt2lab.benchmark.")
 
@@ -129,7 +131,7 @@ def _shared_traits(benchmarks: Sequence[Benchmark], but: str) -> list[str]:
     return [trait for trait in first if all(trait in other for other in others)]
 
 
-def _names(benchmarks: Sequence[Benchmark], but: str = "") -> list[str]:
+def benchmark_names(benchmarks: Sequence[Benchmark], but: str = "") -> list[str]:
     """Each benchmark's variant, with whatever sets it apart from the others of its op."""
     names = []
     for each in benchmarks:
@@ -138,13 +140,15 @@ def _names(benchmarks: Sequence[Benchmark], but: str = "") -> list[str]:
         words = [each.variant if len(kin) == len(benchmarks) else f"{each.op}/{each.variant}"]
         words += [f"{key}={value}" for key, value in each.settings.items() if any(t.get(key) != value for t in twins)]
         words += [trait for trait in _traits(each, but) if trait not in _shared_traits(kin, but)]
+        if each.precision not in [*words, *_shared_traits(benchmarks, but)]:
+            words.append(each.precision)
         if len({other.gpu for other in benchmarks}) > 1:
             words.append(f"on {each.gpu}")
         names.append(" ".join(words))
     return names
 
 
-def _origin(benchmarks: Sequence[Benchmark], but: str = "") -> str:
+def benchmark_origin(benchmarks: Sequence[Benchmark], but: str = "") -> str:
     sources = dict.fromkeys(f"{each.origin}{' (stale)' if each.stale else ''}, {each.gpu}" for each in benchmarks)
     text = "; ".join([" and ".join(sources), ", ".join(_shared_traits(benchmarks, but))]).rstrip("; ")
     return f"{text[0].upper()}{text[1:]}."

@@ -1,17 +1,24 @@
 """The lesson widget: toggle variants and shapes, and see time, traffic and the whole model's speed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import ipywidgets as widgets
+import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
+from gpt2lab.measure._results import Traffic
+from gpt2lab.ops._catalogue import op_named
 from gpt2lab.ops._variant import Variant
-from gpt2lab.views import _theme
+from gpt2lab.views import _style
 from gpt2lab.views._controls import Measuring, dropdown
-from gpt2lab.views._lesson import Lesson, Row, Shapes
-from gpt2lab.views._lesson_plot import METRICS, lesson_figure, telling_metric
+from gpt2lab.views._lesson import Choice, Lesson, Row, Shapes
+from gpt2lab.views._panels import Bar, Panel, model_panels, panels, times_panel
+from gpt2lab.views._style import amount, duration, origin, times, with_precision
 from gpt2lab.views._transcript import message
+
+_ALIKE = 1.05  # closer than this, two figures are called the same
 
 
 def compare(
@@ -46,15 +53,15 @@ class Comparer(Measuring):
         self._metric.value = metric
         self._counted: set[object] = set()
         self._notes = widgets.HTML()
-        # On a card that runs none of them, such as Hopper's kernels elsewhere, it starts on a recording.
-        able = (bench for _, bench in self._bench.options if not all(map(bench.why_not, lesson.variants.values())))
-        self._bench.value = next(able, self._bench.value)
-        self._start([list(self._toggles.values()), [self._shape, self._metric, self._bench]], self._notes)
+        # Where the GPU can run none of the variants, the widget starts on a recording.
+        able = (source for _, source in self._source.options if lesson.has_times(source))
+        self._source.value = next(able, self._source.value)
+        self._start([list(self._toggles.values()), [self._shape, self._metric, self._source]], self._notes)
 
     def _redraw(self) -> None:
-        lesson, bench = self._lesson, self._bench.value
+        lesson, source = self._lesson, self._source.value
         self.rows, self._notes.value = [], ""
-        choices = {each.label: each for each in lesson.choices(bench)}
+        choices = {each.label: each for each in lesson.choices(source)}
         if self._shape.options != tuple(choices):
             before, self._shape.options = self._shape.value, tuple(choices)
             self._shape.value = before if before in choices else next(iter(choices))
@@ -68,12 +75,12 @@ class Comparer(Measuring):
         rows = []
         for number, label in enumerate(labels, 1):
             self._say(f"Checking and timing {label} ({number} of {len(labels)})...")
-            rows.append(lesson.row(bench, choice, label))
-        if bench.recording is None and choice not in self._counted:  # show the times while the profiler works
+            rows.append(lesson.row(source, choice, label))
+        if source.recording is None and choice not in self._counted:  # show the times while the profiler works
             metric = self._metric.value or next(iter(METRICS))
             self._canvas.draw(lesson_figure(rows, choice, metric, in_model=lesson.in_model))
         self._say("Counting the traffic, which takes a few seconds the first time...")
-        traffic = lesson.traffic(bench, choice)
+        traffic = lesson.traffic(source, choice)
         self._counted.add(choice)
 
         self.rows = [replace(row, traffic=traffic.get(row.label)) for row in rows]
@@ -83,5 +90,95 @@ class Comparer(Measuring):
 
 
 def _toggle(label: str, variant: Variant) -> widgets.ToggleButton:
-    layout = {"width": "auto", "border_bottom": f"3px solid {_theme.colour(variant.name)}"}
+    layout = {"width": "auto", "border_bottom": f"3px solid {_style.colour(variant.name)}"}
     return widgets.ToggleButton(True, description=label, tooltip=variant.idea, layout=layout)
+
+
+class Metric(NamedTuple):
+    axis: str
+    fields: tuple[str, ...]  # of Traffic, added up
+    floor: Callable[[Traffic], float | None] = lambda traffic: None
+
+    def of(self, traffic: Traffic | None) -> int | None:
+        counts = [getattr(traffic, field, None) for field in self.fields]
+        return None if None in counts else sum(filter(None, counts))
+
+
+METRICS = {
+    "global sectors": Metric(
+        "32-byte sectors, loaded and stored",
+        ("global_load_sectors", "global_store_sectors"),
+        lambda traffic: traffic.least_bytes / 32,
+    ),
+    "shared wavefronts": Metric("Wavefronts, loaded and stored", ("shared_load_wavefronts", "shared_store_wavefronts")),
+    "bank conflicts": Metric("Wavefronts beyond the ideal number", ("bank_conflicts",)),
+    "DRAM bytes": Metric(
+        "Bytes moved; some writes stay in L2",
+        ("dram_read_bytes", "dram_write_bytes"),
+        lambda traffic: traffic.least_bytes,
+    ),
+}
+
+
+def telling_metric(traffics: Iterable[Traffic]) -> str:
+    """The first in which the variants differ."""
+    traffics = list(traffics)
+    for name, metric in METRICS.items():
+        counts = [count for count in map(metric.of, traffics) if count is not None]
+        if counts and max(counts) > 1.2 * min(counts):
+            return name
+    return next(iter(METRICS))
+
+
+def lesson_figure(rows: Sequence[Row], choice: Choice, metric: str, *, in_model: bool) -> go.Figure:
+    """The kernel's time and traffic, and below them the whole model's prefill and decode."""
+    if any(row.precision != choice.precision for row in rows):
+        rows = [replace(row, label=with_precision(row.label, row.precision)) for row in rows]
+    grid = [_time_panel(rows), _traffic_panel(rows, choice, metric)]
+    if in_model:
+        grid += model_panels([(row.label, _colour(row), row.model) for row in rows], ", by graph")
+    subtitle = (
+        f"{rows[0].variant.op} at {choice.label}. A black tick is the floor: the card's roofline, or the fewest bytes."
+    )
+    return panels(_finding(rows), subtitle, grid)
+
+
+def _colour(row: Row) -> str:
+    return _style.colour(row.variant.name)
+
+
+def _time_panel(rows: Sequence[Row]) -> Panel:
+    known = [row.benchmark for row in rows if row.benchmark]
+    timed = [(row.label, _colour(row), row.benchmark.microseconds if row.benchmark else None) for row in rows]
+    heading = "The kernel's time" + (f", L2 {known[0].l2}" if known else "")
+    return times_panel(heading, origin(known), timed, [row.floor_microseconds for row in rows])
+
+
+def _traffic_panel(rows: Sequence[Row], choice: Choice, name: str) -> Panel:
+    """The heading names the shape only if it is not the one in the figure's subtitle."""
+    metric, bars = METRICS[name], []
+    for row in rows:
+        count = metric.of(row.traffic)
+        if count is None or row.traffic is None:
+            bars.append(Bar(row.label, None, "not counted", _colour(row)))
+        else:
+            bars.append(Bar(row.label, count, amount(count), _colour(row), metric.floor(row.traffic)))
+    known = [row.traffic for row in rows if row.traffic]
+    elsewhere = known and op_named(known[0].op).shape(known[0].shape) != choice.shape
+    where = f" at {op_named(known[0].op).describe(known[0].shape)}" if elsewhere else ""
+    return Panel(f"{name[0].upper()}{name[1:]}{where}", origin(known) or "no counts", metric.axis, bars)
+
+
+def _finding(rows: Sequence[Row]) -> str:
+    """The fastest against the first, or where the first is the fastest, against the slowest."""
+    timed = {row.label: row.benchmark.microseconds for row in rows if row.benchmark}
+    if not timed:
+        return "None of these variants has a time here"
+    first, best, worst = next(iter(timed)), min(timed, key=timed.__getitem__), max(timed, key=timed.__getitem__)
+    if len(timed) == 1:
+        return f"{first} takes {duration(timed[first])}"
+    if timed[worst] < _ALIKE * timed[best]:
+        return f"These variants take the same time, to within {_ALIKE - 1:.0%}: about {duration(timed[best])}"
+    other = worst if timed[first] < _ALIKE * timed[best] else first
+    both = f"{duration(timed[best])} against {duration(timed[other])}"
+    return f"{best} is {times(timed[other] / timed[best])} as fast as {other}: {both}"

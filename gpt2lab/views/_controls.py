@@ -1,4 +1,4 @@
-"""What the widgets that measure have in common: a choice of bench, a line of progress, and errors in words."""
+"""What the widgets that measure have in common: a choice of source, a line of progress, and errors in words."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import ipywidgets as widgets
 import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
-from gpt2lab.views._bench import benches
+from gpt2lab.measure._sources import sources
 from gpt2lab.views._still import Canvas
 from gpt2lab.views._transcript import message
 
@@ -18,7 +18,7 @@ class Measuring(widgets.VBox):
 
     def __init__(self) -> None:
         super().__init__(layout={"max_width": "1000px"})
-        self._bench = dropdown("Times", [(each.label, each) for each in benches()])
+        self._source = dropdown("Times", [(each.label, each) for each in sources()])
         self._status = widgets.HTML()
         self._canvas = Canvas()
         self._busy = False

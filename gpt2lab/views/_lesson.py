@@ -2,26 +2,25 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._benchmark import Benchmark
-from gpt2lab.measure._case import teaching_case
+from gpt2lab.measure._case import Case, ShapeLike, case_for, changed_settings, teaching_case
+from gpt2lab.measure._instruments import roofline
+from gpt2lab.measure._model_results import ModelTime
 from gpt2lab.measure._nsight import NsightError
-from gpt2lab.measure._problem import ShapeLike
-from gpt2lab.measure._recording import NotRecordedError, Recording
-from gpt2lab.measure._roofline import roofline
-from gpt2lab.measure._traffic import Traffic, emulated_traffic, traffic_many
-from gpt2lab.measure._trial import Trial, changed_settings, shipped, trial_for
-from gpt2lab.model._settings import MODEL_OPS
+from gpt2lab.measure._recording import Recording
+from gpt2lab.measure._results import Benchmark, Traffic
+from gpt2lab.measure._sources import Source, recorded_sources
+from gpt2lab.measure._traffic import emulated_traffic
+from gpt2lab.model._planner import MODEL_OPS
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_named
-from gpt2lab.ops._variant import PRECISIONS, Variant
+from gpt2lab.ops._precision import PRECISIONS
+from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.views._bench import Bench, ModelTime, RecordedBench, benches
 
 Shapes = Sequence[ShapeLike] | Mapping[str, ShapeLike]
 
@@ -43,6 +42,7 @@ class Row:
 
     label: str
     variant: Variant
+    precision: str  # the chosen one, unless the variant lacks it
     notes: list[str]
     benchmark: Benchmark | None = None
     floor_microseconds: float | None = None  # the roofline's
@@ -63,17 +63,20 @@ class Lesson:
         self._precisions = [precision] if precision else self._usual_precisions()
         self._known: dict[tuple[Any, ...], Any] = {}
 
-    def choices(self, bench: Bench) -> list[Choice]:
-        """What the bench can time. If that is nothing, the first shape stays, for its traffic."""
-        return self._once(("choices", bench), lambda: self._choices(bench))
+    def choices(self, source: Source) -> list[Choice]:
+        """What the source can time. If that is nothing, the first shape stays, for its traffic."""
+        return self._once(("choices", source), lambda: self._choices(source))
 
-    def row(self, bench: Bench, choice: Choice, label: str) -> Row:
+    def has_times(self, source: Source) -> bool:
+        return any(not source.why_not(case) for each in self.choices(source) for case in self._cases(each).values())
+
+    def row(self, source: Source, choice: Choice, label: str) -> Row:
         """A variant's times. Its traffic comes from `traffic`, for all the variants at once."""
-        return self._once(("row", bench, choice, label), lambda: self._row(bench, choice, label))
+        return self._once(("row", source, choice, label), lambda: self._row(source, choice, label))
 
-    def traffic(self, bench: Bench, choice: Choice) -> dict[str, Traffic]:
+    def traffic(self, source: Source, choice: Choice) -> dict[str, Traffic]:
         """All from one origin and one shape, so that they can be compared."""
-        return self._once(("traffic", bench, choice), lambda: self._traffic(bench, choice))
+        return self._once(("traffic", source, choice), lambda: self._traffic(source, choice))
 
     def _once(self, key: tuple[Any, ...], work: Callable[[], _Result]) -> _Result:
         if key not in self._known:
@@ -98,14 +101,14 @@ class Lesson:
         plain = any("float32" in each.precisions and each.source for each in self.variants.values())
         return own if self.op.name == "matmul" and plain else own[::-1]
 
-    def _choices(self, bench: Bench) -> list[Choice]:
-        shapes = self._shapes or self._default_shapes(bench.recording)
+    def _choices(self, source: Source) -> list[Choice]:
+        shapes = self._shapes or self._default_shapes(source.recording)
         every = [
             Choice(f"{name + ': ' if name else ''}{self.op.describe(shape)}, {precision}", shape, precision)
             for precision in self._precisions
             for name, shape in shapes
         ]
-        timed = {each: [bench.offers(trial) for trial in self._trials(each).values()] for each in every}
+        timed = {each: [not source.why_not(case) for case in self._cases(each).values()] for each in every}
         enough = min(2, max(map(sum, timed.values())))  # one time alone is no comparison
         return [each for each in every if sum(timed[each]) >= enough] if enough else every[:1]
 
@@ -119,50 +122,50 @@ class Lesson:
         others.sort(key=lambda shape: ([shape[size] for size in self.op.sizes], str(shape)))
         return real + [("", shape) for shape in others]
 
-    def _trials(self, choice: Choice) -> dict[str, Trial]:
+    def _cases(self, choice: Choice) -> dict[str, Case]:
         return {
-            label: trial_for(variant, choice.shape, _precision(variant, choice))
+            label: case_for(variant, choice.shape, _precision(variant, choice))
             for label, variant in self.variants.items()
             if not why_not_at(variant, choice.shape)
         }
 
-    def _row(self, bench: Bench, choice: Choice, label: str) -> Row:
+    def _row(self, source: Source, choice: Choice, label: str) -> Row:
         variant = self.variants[label]
-        row = Row(label=label, variant=variant, notes=[])
+        row = Row(label=label, variant=variant, precision=_precision(variant, choice), notes=[])
         try:
-            trial = trial_for(variant, choice.shape, _precision(variant, choice))
-            if reason := bench.why_not(variant):
-                raise LabError(f"{reason} {_apart(trial)}".strip())
-            if not bench.offers(trial):
-                raise LabError("Not recorded at this shape." if shipped(variant) else "Timing your own needs a GPU.")
-            row.benchmark = bench.time(trial)
-            row.floor_microseconds = row.benchmark.microseconds * roofline(row.benchmark, bench.ceilings).share
+            case = case_for(variant, choice.shape, row.precision)
+            if reason := source.why_not(case):
+                raise LabError(f"{reason} {_elsewhere(case)}".strip())
+            row.benchmark = source.time(case)
+            row.floor_microseconds = row.benchmark.microseconds * roofline(row.benchmark, source.ceilings).share
             if self.in_model:
-                key = "model", bench, label, trial.precision
-                # Some variants would leave the megakernel and others keep it, which is none of their doing.
-                settings: dict[str, Any] = {self.op.name: variant, "precision": trial.precision, "decoder": "graph"}
-                row.model = self._once(key, lambda: bench.time_model(bench.model().using(**settings)))
+                key = "model", source, label, case.precision
+                # All use the graph. Otherwise a variant that rules out the megakernel would be charged for that.
+                settings: dict[str, Any] = {self.op.name: variant, "precision": case.precision, "decoder": "graph"}
+                row.model = self._once(key, lambda: source.time_model(source.model().using(**settings)))
+                phases = {"prefill": row.model.prefill, "decode": row.model.decode}
+                row.notes += [f"No {name} time. {time.why_none}" for name, time in phases.items() if time.why_none]
         except LabError as error:
             row.notes.append(str(error))
         return row
 
-    def _traffic(self, bench: Bench, choice: Choice) -> dict[str, Traffic]:
-        if bench.recording is not None:
+    def _traffic(self, source: Source, choice: Choice) -> dict[str, Traffic]:
+        if source.recording is not None:
             first = Choice("", self.op.shape(next(iter(self.op.real_shapes))), choice.precision)
             for each in choice, first:
-                counted = _recorded_traffic(bench.recording, self._trials(each))
+                counted = source.counted_traffic(self._cases(each))
                 if all(label in counted for label, variant in self.variants.items() if variant.source):
                     return counted
         else:
-            sound = {label: t for label, t in self._trials(choice).items() if self.row(bench, choice, label).benchmark}
+            sound = {label: t for label, t in self._cases(choice).items() if self.row(source, choice, label).benchmark}
             try:
-                return dict(zip(sound, traffic_many(list(sound.values())), strict=True))
+                return source.counted_traffic(sound)
             except NsightError as error:
                 for label in list(sound)[:1]:
-                    self.row(bench, choice, label).notes.append(f"The traffic is emulated, not counted. {error}")
-        return self._emulated_traffic(bench, choice)
+                    self.row(source, choice, label).notes.append(f"The traffic is emulated, not counted. {error}")
+        return self._emulated_traffic(source, choice)
 
-    def _emulated_traffic(self, bench: Bench, choice: Choice) -> dict[str, Traffic]:
+    def _emulated_traffic(self, source: Source, choice: Choice) -> dict[str, Traffic]:
         found = {}
         for label, variant in self.variants.items():
             if why_not_on(variant, Emulator()):
@@ -171,7 +174,7 @@ class Lesson:
                 case = teaching_case(variant, None, _precision(variant, choice))
                 found[label] = self._once(("emulated", label, case.precision), partial(emulated_traffic, case))
             except LabError as error:
-                self.row(bench, choice, label).notes.append(str(error))
+                self.row(source, choice, label).notes.append(str(error))
         return found
 
 
@@ -188,17 +191,9 @@ def _precision(variant: Variant, choice: Choice) -> str:
     return choice.precision if choice.precision in variant.precisions else variant.precisions[0]
 
 
-def _apart(trial: Trial) -> str:
+def _elsewhere(case: Case) -> str:
     """Another card's time, in words, so that it is not read against the bars."""
-    for bench in benches():
-        if isinstance(bench, RecordedBench) and bench.offers(trial):
-            return f"For reference only: {bench.time(trial)}."
+    for source in recorded_sources():
+        if not source.why_not(case):
+            return f"For reference only: {source.time(case)}."
     return ""
-
-
-def _recorded_traffic(recording: Recording, trials: Mapping[str, Trial]) -> dict[str, Traffic]:
-    found = {}
-    for label, trial in trials.items():
-        with suppress(NotRecordedError):
-            found[label] = recording.traffic(trial.variant, shape=trial.shape, precision=trial.precision)
-    return found

@@ -1,16 +1,19 @@
-"""A sweep as a heat map, and its predictions against its results."""
+"""A sweep as a heat map, its predictions against its results, and a widget to browse sweeps."""
 
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import ipywidgets as widgets
 import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
-from gpt2lab.measure._sweep import Sweep, SweepRow
+from gpt2lab.measure._results import Sweep, SweepRow
+from gpt2lab.measure._store import recordings
 from gpt2lab.ops._catalogue import OPS
-from gpt2lab.views import _theme
+from gpt2lab.views import _style
+from gpt2lab.views._still import Canvas
 
 
 class Quantity(NamedTuple):
@@ -51,7 +54,7 @@ def sweep_map(sweep: Sweep, *, show: str = "microseconds", across: str | None = 
     lines = sorted({_values(row, others) for row in sweep.rows})
 
     values: list[list[float | None]] = [[None] * len(columns) for _ in lines]
-    figure = _theme.empty_figure(x=across, y=", ".join(others))
+    figure = _style.empty_figure(x=across, y=", ".join(others))
     for row in sweep.rows:
         x, y = columns.index(row.settings[across]), lines.index(_values(row, others))
         values[y][x] = value = getattr(row, show)
@@ -81,7 +84,7 @@ def sweep_map(sweep: Sweep, *, show: str = "microseconds", across: str | None = 
     if show != "microseconds" and sweep.best and (own := getattr(sweep.best, show)) is not None:
         least, most, own = (format(value, quantity.format) for value in (min(known), max(known), own))
         finding = f"{quantity.name}: from {least} to {most}, and {own} for the fastest, which is framed"
-    title = _theme.title(finding, f"{quantity.name}; {_origin(sweep)}")
+    title = _style.title(finding, f"{quantity.name}; {_origin(sweep)}")
     return figure.update_layout(title=title, height=180 + 42 * max(len(lines), 2), margin_t=84)
 
 
@@ -91,9 +94,9 @@ def sweep_prediction(sweep: Sweep) -> go.Figure:
     A sweep of one parameter shows both times against that parameter.
     """
     names = swept(checked(sweep))
-    figure = _theme.empty_figure(x="Modelled time (µs)", y="Measured time (µs)")
+    figure = _style.empty_figure(x="Modelled time (µs)", y="Measured time (µs)")
     rows = [row for row in sweep.rows if row.microseconds and row.predicted_microseconds]
-    figure.update_layout(title=_theme.title(_verdict(sweep, rows), _origin(sweep)), height=440)
+    figure.update_layout(title=_style.title(_verdict(sweep, rows), _origin(sweep)), height=440)
     if not rows:
         return figure
     if len(names) == 1:
@@ -159,7 +162,7 @@ def _along(figure: go.Figure, rows: Sequence[SweepRow], name: str) -> go.Figure:
     )
     line = {"color": _INK, "dash": "dot", "width": 1.5}
     figure.add_scatter(x=x, y=[row.predicted_microseconds for row in rows], name="modelled", line=line)
-    return figure.update_layout(xaxis={"type": "category", "title": _theme.plain(name)}, yaxis_title="Time (µs)")
+    return figure.update_layout(xaxis={"type": "category", "title": _style.plain(name)}, yaxis_title="Time (µs)")
 
 
 def _values(row: SweepRow, names: Sequence[str]) -> tuple[int, ...]:
@@ -184,7 +187,7 @@ def _hover(row: SweepRow, names: Sequence[str]) -> str:
     for field, quantity in QUANTITIES.items():
         if (value := getattr(row, field)) is not None:
             lines.append(f"{quantity.name}: {value:{quantity.format}}")
-    return "<br>".join(map(_theme.plain, lines + textwrap.wrap(row.failure or "", 70)))
+    return "<br>".join(map(_style.plain, lines + textwrap.wrap(row.failure or "", 70)))
 
 
 def _origin(sweep: Sweep) -> str:
@@ -219,3 +222,60 @@ def _verdict(sweep: Sweep, rows: Sequence[SweepRow]) -> str:
     return (
         "The formula chooses as well as the sweep" if loss < 0.005 else f"Trusting the formula would cost {cost}"
     ) + order
+
+
+def sweeps(*results: Sweep) -> widgets.Widget:
+    """Browse these results of `measure.sweep`, and every recording's sweeps. It measures nothing."""
+    sources: list[tuple[str, Sequence[Sweep]]] = [("these results", [*map(checked, results)])] if results else []
+    sources += [(f"{each.gpu}, recorded {each.date}", each.sweeps) for each in recordings() if each.sweeps]
+    if not sources:
+        raise LabError(
+            "No recording holds a sweep. Pass the results of gpt2lab.measure.sweep, or run `gpt2lab record`."
+        )
+    return _Browser(sources)
+
+
+class _Browser(widgets.VBox):
+    """The lists' values are positions, because two sweeps may be equal or have one label."""
+
+    def __init__(self, sources: Sequence[tuple[str, Sequence[Sweep]]]) -> None:
+        self._sweeps = [each for _, each in sources]
+        self._source = _dropdown("From", [(name, index) for index, (name, _) in enumerate(sources)])
+        self._sweep = _dropdown("Sweep", [], width="540px")
+        self._show = _dropdown("Show", [(quantity.name, field) for field, quantity in QUANTITIES.items()])
+        self._across = _dropdown("Columns", [])
+        self._map, self._prediction = Canvas(), Canvas()
+        self._updating = False
+        rows = [self._source, self._sweep], [self._show, self._across]
+        controls = [widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
+        super().__init__([*controls, self._map, self._prediction])
+        for control in self._source, self._sweep, self._show, self._across:
+            control.observe(lambda change: self._update(change.owner), "value")
+        self._update(self._source)
+
+    def _update(self, moved: widgets.Dropdown) -> None:
+        """Refill the lists that depend on the one that moved, and then draw once."""
+        if self._updating:
+            return
+        self._updating = True
+        try:
+            on_offer = self._sweeps[self._source.value]
+            if moved is self._source:
+                self._sweep.options = [(_label(each), index) for index, each in enumerate(on_offer)]
+                self._sweep.value = 0
+            sweep = on_offer[self._sweep.value]
+            if moved in (self._source, self._sweep):
+                self._across.options = swept(sweep)
+                self._across.value = widest(sweep)
+                self._prediction.draw(sweep_prediction(sweep))
+            self._map.draw(sweep_map(sweep, show=self._show.value, across=self._across.value))
+        finally:
+            self._updating = False
+
+
+def _dropdown(description: str, options: list[tuple[str, Any]], width: str = "340px") -> widgets.Dropdown:
+    return widgets.Dropdown(options=options, description=description, layout={"width": width})
+
+
+def _label(sweep: Sweep) -> str:
+    return f"{sweep.op}/{sweep.variant} over {', '.join(swept(sweep))}"

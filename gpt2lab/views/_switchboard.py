@@ -4,26 +4,28 @@ import html
 from typing import Any
 
 import ipywidgets as widgets
+import plotly.graph_objects as go
 
 from gpt2lab._errors import LabError
 from gpt2lab.measure._ablation import OPS_TIMED
+from gpt2lab.measure._model_results import ModelTime
+from gpt2lab.measure._sources import Source
 from gpt2lab.model._model import Model
 from gpt2lab.model._plan import Plan
 from gpt2lab.model._settings import DECODERS, PRESETS
 from gpt2lab.ops._catalogue import OPS
-from gpt2lab.ops._variant import PRECISIONS
-from gpt2lab.views import _theme
-from gpt2lab.views._bars import panels, times
-from gpt2lab.views._bench import Bench, ModelTime
+from gpt2lab.ops._precision import PRECISIONS
+from gpt2lab.views import _style
 from gpt2lab.views._controls import Measuring, dropdown
-from gpt2lab.views._lesson_plot import model_panels
+from gpt2lab.views._panels import model_panels, panels
+from gpt2lab.views._style import times, with_precision
 
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     **{op: tuple(each.name for each in OPS[op].variants) for op in OPS_TIMED if op not in ("store_kv", "sample")},
-    "precision": PRECISIONS,
+    "precision": tuple(PRECISIONS),
     "fuse": (True, False),
     "overlap": (True, False),
-    "decoder": DECODERS,
+    "decoder": tuple(DECODERS),
     "window": (32, 128, 512),
     "sinks": (1, 4),
     "alignment": (4, 16, 32, 128),
@@ -56,7 +58,7 @@ class Switchboard(Measuring):
         super().__init__()
         self.times: dict[str, ModelTime] = {}
         self._model = model.using(window=None, sinks=None, alignment=None)
-        self._known: dict[tuple[Bench, str], ModelTime] = {}
+        self._known: dict[tuple[Source, str], ModelTime] = {}
         self._preset = dropdown("preset", PRESETS, "280px", "128px")
         self._preset.value = preset
         self._switches = {}
@@ -67,7 +69,7 @@ class Switchboard(Measuring):
         self._plan, self._text = widgets.HTML(), widgets.HTML()
         self._generate = widgets.Button(description="Generate", icon="play", disabled=model.tokenizer is None)
         self._generate.on_click(self._write)
-        rows = [[self._preset, self._bench], list(self._switches.values())]
+        rows = [[self._preset, self._source], list(self._switches.values())]
         self._start(rows, self._plan, widgets.HBox([self._generate, self._text]))
 
     @property
@@ -77,34 +79,22 @@ class Switchboard(Measuring):
 
     def _redraw(self) -> None:
         self.times, self._plan.value, self._text.value = {}, "", ""
-        bench, preset = self._bench.value, self._preset.value
-        plan = self._using(bench, preset, self.settings).plan  # conflicts show before anything is timed
+        source, preset = self._source.value, self._preset.value
+        plan = self._using(source, preset, self.settings).plan  # conflicts show before anything is timed
         wanted = {"baseline": ("baseline", {}), "yours": (preset, self.settings), "fastest": ("fastest", {})}
-        self.times = {name: self._time(bench, name, *each) for name, each in wanted.items()}
+        self.times = {name: self._time(source, name, *each) for name, each in wanted.items()}
 
-        baseline, yours = self.times["baseline"], self.times["yours"]
-        prefill = times(baseline.prefill_microseconds / yours.prefill_microseconds)
-        finding = f"Yours is {prefill} as fast as baseline in prefill"
-        if baseline.decode_microseconds and yours.decode_microseconds:
-            finding += f", and {times(baseline.decode_microseconds / yours.decode_microseconds)} in decode"
-        note = "A modelled time is a sum of recorded kernel times: cached equals graph, and overlap does nothing."
-        if yours.decode_microseconds is None and plan.decoder == "megakernel":
-            note = "The megakernel cannot be modelled, and this one was not recorded. Choose the decoder graph."
-        elif yours.decode_microseconds is None:
-            note = "A decode step that uses matmul cannot be modelled, and this one was not recorded. Choose a matvec."
-        colours = {"yours": _theme.colour("cached")}
-        bars = [(name, colours.get(name, _theme.colour(name)), time) for name, time in self.times.items()]
-        self._canvas.draw(panels(finding, note if bench.recording else "Decode is at batch 1.", model_panels(bars)))
+        self._canvas.draw(_figure(self.times))
         self._plan.value = _PRE.format(html.escape(f"{_call(preset, self.settings)}\n{_kernels(plan)}"))
 
-    def _using(self, bench: Bench, preset: str, settings: dict[str, Any]) -> Model:
-        return bench.model(self._model).using("fastest", precision="float16").using(preset, **settings)
+    def _using(self, source: Source, preset: str, settings: dict[str, Any]) -> Model:
+        return source.model(self._model).using("fastest", precision="float16").using(preset, **settings)
 
-    def _time(self, bench: Bench, name: str, preset: str, settings: dict[str, Any]) -> ModelTime:
-        key = bench, _call(preset, settings)
+    def _time(self, source: Source, name: str, preset: str, settings: dict[str, Any]) -> ModelTime:
+        key = source, _call(preset, settings)
         if key not in self._known:
             self._say(f"Timing {name}. A kernel is compiled the first time that it is used...")
-            self._known[key] = bench.time_model(self._using(bench, preset, settings))
+            self._known[key] = source.time_model(self._using(source, preset, settings))
         return self._known[key]
 
     def _write(self, _button: object) -> None:
@@ -114,7 +104,7 @@ class Switchboard(Measuring):
             if self._model.device == "cpu":
                 heeded = {name: self.settings.get(name) for name in _WITHOUT_KERNELS}
                 where = "NumPy on the cpu, which heeds only decoder, window and sinks"
-                if heeded["decoder"] == "megakernel":
+                if heeded["decoder"] and DECODERS[heeded["decoder"]].persistent:
                     heeded["decoder"], where = "cached", f"{where}, and has cached in place of the megakernel"
                 model = self._model.using(**heeded)
             else:
@@ -123,19 +113,37 @@ class Switchboard(Measuring):
             self._text.value = _PRE.format(html.escape(f"{_PROMPT}{text}\n({where})"))
 
 
+def _figure(timed: dict[str, ModelTime]) -> go.Figure:
+    mixed = len({time.precision for time in timed.values()}) > 1
+    colours = {"yours": _style.colour("cached")}
+    bars = [
+        (with_precision(name, time.precision) if mixed else name, colours.get(name, _style.colour(name)), time)
+        for name, time in timed.items()
+    ]
+    baseline, yours = timed["baseline"], timed["yours"]
+    phases = {"prefill": (baseline.prefill, yours.prefill), "decode": (baseline.decode, yours.decode)}
+    speedups = [
+        f"{times(before.microseconds / after.microseconds)} as fast as baseline in {phase}"
+        for phase, (before, after) in phases.items()
+        if before.microseconds and after.microseconds
+    ]
+    name = "Yours" if yours.precision == baseline.precision else f"Yours, in {yours.precision},"
+    finding = f"{name} is {', and '.join(speedups)}" if speedups else "The recording has no time to compare"
+    reasons = [each.why_none for pair in phases.values() for each in pair[::-1] if each.why_none]
+    note = " ".join(list(dict.fromkeys(reasons))[:2]) or "Decode is at batch 1."
+    return panels(finding, note, model_panels(bars))
+
+
 def _call(preset: str, settings: dict[str, Any]) -> str:
     return f"model.using({', '.join([repr(preset), *(f'{name}={value!r}' for name, value in settings.items())])})"
 
 
 def _kernels(plan: Plan) -> str:
-    """What runs, once the switches that are not set have yielded to those that are."""
+    """What runs. The settings that have no switch set were chosen to fit those that have."""
     phases = {"prefill": plan.prefill, "decode": plan.decode}
     lines = [f"  {plan.precision}, decoder {plan.decoder}, {'fused' if plan.fuse else 'unfused'}"]
     for phase, kernels in phases.items():
-        names = (
-            "decoder/megakernel" if name == "megakernel" else f"{op}/{name}"
-            for op, name in kernels.items()
-            if op in _SETTINGS
-        )
+        replaced = DECODERS[plan.decoder].replaces if phase == "decode" else ()
+        names = (f"{'decoder' if op in replaced else op}/{name}" for op, name in kernels.items() if op in _SETTINGS)
         lines.append(f"  {phase + ':':8} " + " ".join(dict.fromkeys(names)))
     return "\n".join(lines)

@@ -140,7 +140,9 @@ def counted(case):
 def made_up_timeline(model, phase, batch, tokens):
     labels = ["norm1: layernorm/naive"] * (172 if model.plan.decoder == "recompute" else 88)
     if (phase, model.plan.decoder) == ("decode", "megakernel"):
-        labels = [f"{stage}: decoder/megakernel" for stage in Sizing(MEGAKERNEL, model.config, model.weights.device).stages]
+        labels = [
+            f"{stage}: decoder/megakernel" for stage in Sizing(MEGAKERNEL, model.config, model.weights.device).stages
+        ]
     spans = spans_from(labels, [[100 / 7] * len(labels)])
     sizes = {"phase": phase, "batch": batch, "tokens": tokens}
     return Timeline(

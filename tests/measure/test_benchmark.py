@@ -2,8 +2,9 @@
 
 import pytest
 
-from gpt2lab import KernelError, LabError, benchmark, check, variant
-from gpt2lab.measure import _benchmark
+from gpt2lab import KernelError, LabError, benchmark, variant
+from gpt2lab.measure import _benchmark, _sources
+from gpt2lab.measure._check import check_case
 from gpt2lab.runtime._emulated import Emulator
 
 GELU = variant("gelu", "naive")
@@ -13,9 +14,10 @@ GELU = variant("gelu", "naive")
 def emulated_gpu(monkeypatch):
     device = Emulator()
     device.l2_bytes = 4096
-    monkeypatch.setattr(_benchmark, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(_benchmark, "gpu", lambda: device)
-    monkeypatch.setattr(_benchmark, "check", lambda kernel, _, **options: check(kernel, "emulator", **options))
+    monkeypatch.setattr(_sources, "why_no_gpu", lambda: None)
+    for module in _benchmark, _sources:
+        monkeypatch.setattr(module, "gpu", lambda: device)
+    monkeypatch.setattr(_benchmark, "check_case", lambda case: check_case(case, "emulator"))
     monkeypatch.setattr(_benchmark, "time_graph", lambda run: (12.0, 0.6))
 
 
@@ -33,7 +35,7 @@ def test_a_kernel_that_is_wrong_only_when_misaligned_gets_no_time():
     source = GELU.source.replace("{\n", "{\n  if ((unsigned long long)x % 8) return;\n", 1)
     picky = GELU.replace(source=source)
     assert benchmark(picky, shape=(100,), alignment=8).alignment == 8
-    with pytest.raises(KernelError, match="aligned to 4 gives a wrong y"):
+    with pytest.raises(KernelError, match="A wrong kernel gets no time"):
         benchmark(picky, shape=(100,), alignment=4)
     with pytest.raises(LabError, match="alignment of 16"):
         benchmark(variant("gelu", "vector"), shape=(128,), alignment=4)

@@ -1,15 +1,18 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 from gpt2lab import Config, LabError, random_model, variant
 from gpt2lab.measure import _ablation, _compare
-from gpt2lab.measure._ablation import ablate, ablation
+from gpt2lab.measure._ablation import ablate
 from gpt2lab.measure._compare import agreement, compare
-from gpt2lab.measure._compile_ahead import compile_models_ahead
-from gpt2lab.measure._modelled import modelled_times
-from gpt2lab.measure._record import record
-from gpt2lab.measure._recordings import load_recording
+from gpt2lab.measure._instruments import ablation
+from gpt2lab.measure._recorder import record
+from gpt2lab.measure._workloads import compile_models
+from gpt2lab.model._load import shapes_only
 from gpt2lab.runtime import _compiler
+from gpt2lab.runtime._shape_device import ShapeDevice
 from tests.measure.fake_gpu import NAME, TINY, model_microseconds, outline
 
 
@@ -88,30 +91,31 @@ def test_turns_cancel_a_drifting_clock():
     assert result.ratio == pytest.approx(3, rel=0.011) and 0 < result.spread < 0.1
 
 
-def test_the_emulator_is_given_modelled_times_only_from_a_recording(recorder, emulated):
-    assert compare(emulated, emulated).origin is None
-    recorder.microseconds = lambda trial: 2.0
+def test_the_emulator_is_given_times_only_from_a_recording_of_such_sizes(recorder, emulated):
+    model = shapes_only(Config(layers=1), ShapeDevice("sm_80"))
+    baseline = model.using("baseline")
+    assert _compare._from_recording(baseline, model, 4, 1024, 256) == {}
+    recorder.microseconds = lambda case: 2.0
     record(parts=["kernels"], progress=False)
-    result = compare(emulated.using("baseline"), emulated)
-    assert (result.origin, result.gpu, result.stale) == ("modelled", NAME, False) and "modelled" in str(result)
-    assert result.mean_kl < 1e-4
+    assert compare(emulated.using("baseline"), emulated).origin is None  # a toy is bound by other things
+
+    times = _compare._from_recording(baseline, model, 4, 1024, 256)
+    assert (times["origin"], times["gpu"], times["stale"]) == ("modelled", NAME, False)
     # One layer, and every launch 2 us: 13 ops unfused and 10 fused. A decode step also samples.
-    assert (result.prefill.model_microseconds, result.prefill.other_microseconds) == (26, 20)
-    assert result.decode is None  # the baseline decodes with its matmul
-    decode = compare(emulated.using(fuse=False), emulated).decode
+    assert (times["prefill"].model_microseconds, times["prefill"].other_microseconds) == (26, 20)
+    assert "decode" not in times  # the baseline decodes with its matmul
+    graph = model.using(decoder="graph")
+    decode = _compare._from_recording(graph.using(fuse=False), graph, 4, 1024, 256)["decode"]
     assert (decode.ratio, decode.spread) == (28 / 22, None)
 
-    assert modelled_times(emulated.using(decoder="megakernel"), load_recording(), 1, 8, 8)[1] is None
-
-    mine = emulated.using(layernorm=variant("layernorm", "warp").replace(name="mine"))
-    assert modelled_times(mine, load_recording(), 1, 8, 8) is None
+    mine = model.using(layernorm=variant("layernorm", "warp").replace(name="mine"))
+    assert _compare._from_recording(mine, model, 4, 1024, 256) == {}
 
 
-def test_a_modelled_time_grows_with_the_work(recorder):
-    record(parts=["kernels"], progress=False)
-    model = random_model(Config(layers=1, vocabulary=1024), device="emulator")
-    small, large = (modelled_times(model, load_recording(), batch, 1024, 256)[0] for batch in (4, 8))
-    assert large / small == pytest.approx(2, rel=0.1)
+def test_times_in_two_precisions_say_so(emulated):
+    result = compare(emulated.using("baseline"), emulated)
+    speedup = _compare.Speedup(model_microseconds=2, other_microseconds=1, ratio=2, spread=None)
+    assert "float32 to float16: 2 us" in str(dataclasses.replace(result, prefill=speedup))
 
 
 def test_ablation_reads_effects_and_synergies_off_the_times(recorder, emulated):
@@ -175,7 +179,7 @@ def test_models_are_compiled_for_the_gpu_ahead_of_time(emulated, monkeypatch):
         return compile_one(source, name, architecture, file, *others)
 
     monkeypatch.setattr(_compiler, "_compile", spy)
-    compile_models_ahead([emulated.using("baseline", decoder="cached")], 8)
+    compile_models([emulated.using("baseline", decoder="cached")], 8)
     assert compiled >= {"matmul/naive.cu", "decode_attention/naive.cu", "sample/argmax.cu"}
 
 

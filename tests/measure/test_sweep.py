@@ -5,9 +5,9 @@ import types
 import pytest
 
 from gpt2lab import KernelError, LabError, variant
-from gpt2lab.measure import _sweep
-from gpt2lab.measure._sweep import sweep
-from gpt2lab.ops._fingerprint import fingerprint
+from gpt2lab.measure import _sweeper
+from gpt2lab.measure._instruments import sweep
+from gpt2lab.ops._fingerprint import source_hash
 from gpt2lab.ops._winners import save_winner, tuned
 from gpt2lab.runtime._devices import gpu
 from tests.measure.fake_gpu import NAME
@@ -91,7 +91,7 @@ def test_a_variant_with_no_parameters():
 
 
 def test_a_saved_winner_serves_its_own_gpu_precision_and_kernel(fake_gpu, monkeypatch):
-    monkeypatch.setattr(_sweep, "check", lambda *_, **__: True)
+    monkeypatch.setattr(_sweeper, "check", lambda *_, **__: True)
     fake_gpu.microseconds = lambda trial: 1 / trial.variant.settings["THREADS"]
     sweep(GELU, save=True, **SMALL)
     save_winner(GELU.replace(THREADS=128), "Another", "float16", {})
@@ -100,7 +100,7 @@ def test_a_saved_winner_serves_its_own_gpu_precision_and_kernel(fake_gpu, monkey
     assert tuned(GELU, NAME, "float16").settings == {"THREADS": 1024}
     assert tuned(GELU, "Another", "float16").settings == {"THREADS": 128}
     assert tuned(GELU, NAME, "float32") is GELU
-    changed = GELU.replace(source=GELU.source + "\nconstexpr int EXTRA = 1;")
+    changed = GELU.replace(source="#define blockIdx (dim3(blockIdx.x ^ 1))\n" + GELU.source)
     assert tuned(changed, NAME, "float16") is changed
 
 
@@ -109,7 +109,7 @@ def test_a_winner_that_fails_at_another_shape_is_not_saved(fake_gpu, monkeypatch
         def __bool__(self):
             return False
 
-    monkeypatch.setattr(_sweep, "check", lambda *_, **__: Failed(message="fails at N=7"))
+    monkeypatch.setattr(_sweeper, "check", lambda *_, **__: Failed(message="fails at N=7"))
     with pytest.raises(KernelError, match="N=7"):
         sweep(GELU, save=True, **SMALL)
     with pytest.raises(LabError, match="edited"):
@@ -117,7 +117,7 @@ def test_a_winner_that_fails_at_another_shape_is_not_saved(fake_gpu, monkeypatch
     assert not folders.own.exists()
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"winners": []}, {"winners": {"x": 1}}, {"format": None}])
+@pytest.mark.parametrize("change", [{"version": 3}, {"winners": []}, {"winners": {"x": 1}}, {"format": None}])
 def test_unreadable_winners_warn_and_are_never_overwritten(change):
     path = save_winner(GELU.replace(THREADS=128), NAME, "float16", {})
     path.write_text(text := json.dumps(json.loads(path.read_text()) | change))
@@ -141,18 +141,18 @@ def test_unreadable_winners_warn_and_are_never_overwritten(change):
     ],
 )
 def test_the_hash_ignores_only_comments_and_white_space(first, second, same):
-    assert (fingerprint(GELU.replace(source=first)) == fingerprint(GELU.replace(source=second))) == same
+    assert (source_hash(GELU.replace(source=first)) == source_hash(GELU.replace(source=second))) == same
 
 
 def test_the_hash_covers_settings_and_headers(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     header, mine = tmp_path / "mine.cuh", GELU.replace(source='#include "mine.cuh"\n' + GELU.source)
     header.write_text("int one;")
-    before = fingerprint(mine)
-    assert fingerprint(mine.replace(THREADS=128)) != before
-    assert fingerprint(mine) == before
+    before = source_hash(mine)
+    assert source_hash(mine.replace(THREADS=128)) != before
+    assert source_hash(mine) == before
     header.write_text("int other;")
-    assert fingerprint(mine) != before
+    assert source_hash(mine) != before
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from gpt2lab import Config, Model
 from gpt2lab.model._checkpoint import random_checkpoint
 from gpt2lab.model._hub import GPT2, fetch_tokenizer
 from gpt2lab.model._settings import Settings
-from gpt2lab.model._tokenizer_files import read_tokenizer
+from gpt2lab.model._tokenizer import read_tokenizer
 from gpt2lab.model._weights import Weights
 from gpt2lab.runtime._devices import open_device
 

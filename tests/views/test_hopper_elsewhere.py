@@ -4,8 +4,6 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.measure._modelled import _uses
-from tests.measure.fake_gpu import outline
 
 HOPPER = gpt2lab.variant("attention", "flash_hopper")
 
@@ -35,10 +33,3 @@ def test_a_long_kernel_is_shown_in_parts_also_from_its_headers():
 def test_a_part_that_is_not_there_is_refused(only, words):
     with pytest.raises(LabError, match=words):
         views.source(HOPPER, only=only)
-
-
-def test_a_modelled_time_compiles_nothing_and_counts_every_layernorm():
-    """At this size wgmma would absorb the norms."""
-    uses = _uses(outline(gpt2lab.Config(layers=2)), 1, 256, 256)
-    ops = [variant.op for variant, _ in uses]
-    assert (ops.count("layernorm"), ops.count("matmul")) == (5, 9)

@@ -4,9 +4,10 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
+from gpt2lab.measure import _sources
 from gpt2lab.measure._nsight import NoCountersError
-from gpt2lab.views import _lesson, _still
-from gpt2lab.views._lesson_plot import METRICS
+from gpt2lab.views import _still
+from gpt2lab.views._compare import METRICS
 from tests.measure.fake_gpu import folders
 from tests.views.recorded import live, recorded, recording_file
 
@@ -63,11 +64,11 @@ def test_the_reader_picks_among_recordings_and_sees_what_is_stale(recorded):
     other = json.loads(recorded.read_text().replace("Fake H100", "Other"))
     for entry in other["entries"]:
         if entry["key"].startswith("gelu/vector"):
-            entry["kernels"] = dict.fromkeys(entry["kernels"], "0")
+            entry["fingerprint"] = {"architecture": "sm_90a", "source": "earlier"}
     recorded.with_name("other.json").write_text(json.dumps(other))
     widget = views.compare("gelu", ["naive", "vector"])
     assert "stale" not in words(widget)
-    widget._bench.index = 1
+    widget._source.index = 1
     assert {row.benchmark.gpu for row in widget.rows} == {"Other"}
     assert "stale: vector" in words(widget)
 
@@ -78,6 +79,17 @@ def test_an_own_variant_has_emulated_traffic_no_recorded_time_and_a_name_that_st
     assert [row.traffic.origin for row in widget.rows] == ["emulated"] * 2
     assert bars(widget, TIME)[1] is None and "needs a GPU" in widget._notes.value
     assert "<b>mine" not in widget._notes.value + str(widget.figure.layout.yaxis.ticktext)
+
+
+@pytest.mark.parametrize("names", [["naive", "flash_simt", "flash"], ["flash_simt", "flash"]])
+def test_bars_in_different_precisions_say_so_in_every_panel(recorded, names):
+    widget = views.compare("attention", names, ["prefill"])
+    axes = [list(widget.figure.layout[f"yaxis{number}"].ticktext) for number in range(1, 5)]
+    assert axes == [names] * 4
+    widget._shape.value = next(label for label in widget._shape.options if "float32" in label)
+    axes = [list(widget.figure.layout[f"yaxis{number}"].ticktext)[-2:] for number in range(1, 5)]
+    assert axes == [["flash_simt (fp32)", "flash (fp16)"]] * 4
+    assert "(fp" in widget.figure.layout.title.text
 
 
 def test_a_softmax_changes_the_whole_model_and_adamw_is_no_part_of_it(recorded):
@@ -122,7 +134,7 @@ def test_without_counters_the_traffic_is_emulated_and_says_so(live, monkeypatch)
     def refuse(cases):
         raise NoCountersError("The driver keeps its counters.")
 
-    monkeypatch.setattr(_lesson, "traffic_many", refuse)
+    monkeypatch.setattr(_sources, "traffic_many", refuse)
     widget = views.compare("gelu", ["naive"])
     assert widget.rows[0].traffic.origin == "emulated" and "keeps its counters" in widget._notes.value
 

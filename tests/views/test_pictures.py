@@ -5,9 +5,8 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.measure._trace import trace
-from gpt2lab.measure._traffic import traffic
-from gpt2lab.measure._writers import writers
+from gpt2lab.measure._instruments import traffic
+from gpt2lab.measure._trace import trace, writers
 
 SMALL = (32, 32, 32)
 

@@ -6,7 +6,7 @@ import pytest
 
 from gpt2lab import Benchmark, LabError, views
 from gpt2lab.measure import Ceilings
-from gpt2lab.measure._recording import Perplexity
+from gpt2lab.measure._model_results import Perplexity
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.views import _benchmark_plots
 

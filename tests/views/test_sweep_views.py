@@ -4,8 +4,8 @@ import ipywidgets as widgets
 import pytest
 
 from gpt2lab import LabError, views
-from gpt2lab.measure._record import record
-from gpt2lab.measure._sweep import Sweep, SweepRow
+from gpt2lab.measure._recorder import record
+from gpt2lab.measure._results import Sweep, SweepRow
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.views._still import Canvas, _leaves
 from tests.measure.fake_gpu import fake_gpu, folders, recorder

@@ -1,8 +1,8 @@
 import pytest
 
 from gpt2lab import LabError, random_model, views
+from gpt2lab.measure._sources import source_for
 from gpt2lab.model._config import Config
-from gpt2lab.views import _bench
 from tests.measure.fake_gpu import folders
 from tests.views.recorded import live, recorded, recording_file
 
@@ -12,7 +12,7 @@ __all__ = ["folders", "live", "recorded", "recording_file"]
 @pytest.fixture
 def gpt2(recorded):
     """Only its shapes, which is all that a modelled time needs."""
-    return _bench.bench_for("Fake").model()
+    return source_for("Fake").model()
 
 
 def test_every_switch_reaches_the_plan_and_the_time(gpt2):
@@ -35,11 +35,17 @@ def test_every_switch_reaches_the_plan_and_the_time(gpt2):
 
 def test_a_decode_step_that_uses_matmul_is_recorded_or_has_no_time(gpt2):
     board = views.switchboard(gpt2, matmul="mma")
-    assert (board.times["yours"].decode_microseconds, board.times["yours"].decode_origin) == (95, "recorded")
+    assert (board.times["yours"].decode_microseconds, board.times["yours"].decode.origin) == (95, "recorded")
     board._switches["gelu"].value = "vector"
     assert board.times["yours"].decode_microseconds is None and "Choose a matvec" in board.figure.to_json()
     board._switches["matvec"].value = "warp"
     assert board.times["yours"].decode_microseconds > 0
+
+
+def test_bars_in_different_precisions_say_so(gpt2):
+    figure = views.switchboard(gpt2, matmul="mma").figure
+    assert figure.layout.yaxis.ticktext == ("baseline (fp32)", "yours (fp16)", "fastest (fp16)")
+    assert "in float16" in figure.layout.title.text
 
 
 def test_a_conflict_is_shown_in_words_until_it_is_undone(gpt2):
@@ -53,8 +59,8 @@ def test_a_conflict_is_shown_in_words_until_it_is_undone(gpt2):
 def test_live_and_recorded_times_are_never_shown_together(live, gpt2):
     board = views.switchboard(gpt2, matmul="mma")
     assert [time.prefill_microseconds for time in board.times.values()] == [990, 95, 10]
-    board._bench.index = 1
-    assert {time.origin for time in board.times.values()} == {"modelled"}
+    board._source.index = 1
+    assert [time.origin for time in board.times.values()] == ["modelled", "modelled", "recorded"]
 
 
 def test_generate_writes_with_the_switches(recorded, tiny):

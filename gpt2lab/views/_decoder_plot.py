@@ -1,3 +1,0 @@
-from gpt2lab.views._decoder_runs import plot_decoders  # GOING
-
-__all__ = ["plot_decoders"]
