@@ -12,8 +12,7 @@ import gpt2lab
 from gpt2lab._files import DATA, read_text
 from gpt2lab.measure._check import checking_device
 from gpt2lab.measure._recording import read_recording
-from gpt2lab.model._forward import Pass
-from gpt2lab.model._kv_cache import KVCache
+from gpt2lab.model._forward import KVCache, Pass
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import OPS
 from tests.model.saved_models import VOCAB, write_llmc, write_model, write_shards
@@ -76,10 +75,10 @@ def test_any_split_of_a_prompt_through_the_cache_gives_the_logits_of_the_whole(d
         mask = {"window": draw(between(0, 19)), "sinks": draw(between(0, 3))} if masked else {}
         model, length = base.using(**mask), draw(between(2, 96))
         ids, cuts = random_ids(draw, (2, length)), [draw(between(0, length - 1)) for _ in range(3)]
-        weights, target = model._weights, model._weights.device
-        tokens, cache, parts = target.upload(ids), KVCache(weights, model.precision, 2, length), []
+        weights, target = model.weights, model.weights.device
+        tokens, cache, parts = target.upload(ids), KVCache(weights, model.planner.precision, 2, length), []
         for start, end in pairwise(sorted({0, length, *cuts})):
-            work = Pass(weights, model._planner, decoding=start > 0)
+            work = Pass(weights, model.planner, decoding=start > 0)
             x = work.layers(tokens, target.upload(np.full(2, start, np.int32)), end - start, cache)
             logits = work.head(work.norm("final_norm", x))
             work.program.run()

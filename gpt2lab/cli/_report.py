@@ -7,7 +7,7 @@ from gpt2lab._errors import LabError
 from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json
 from gpt2lab.cli._generate import DEFAULT_PROMPT
 from gpt2lab.measure._agreement import Agreement, agreement
-from gpt2lab.measure._record import record
+from gpt2lab.measure._recorder import record
 from gpt2lab.measure._store import load_recording
 from gpt2lab.model._load import load
 from gpt2lab.runtime._devices import why_no_gpu

@@ -36,10 +36,6 @@ class Exhibit:
     code: tuple[str, ...] = ()
     sums: tuple[tuple[Case, ...], ...] = ()  # rows that add up several cases
 
-    @property
-    def trials(self) -> tuple[Case, ...]:  # TEMPORARY
-        return self.cases
-
 
 def ladder(op: Op) -> list[Case]:
     """Each variant at each real shape in its default precision, and at the first shape in float32 too."""

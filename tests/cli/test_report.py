@@ -14,7 +14,7 @@ from gpt2lab._files import DATA
 from gpt2lab.cli import _report
 from gpt2lab.measure._agreement import agreement
 from gpt2lab.measure._evidence import exhibits
-from gpt2lab.measure._record import record
+from gpt2lab.measure._recorder import record
 from tests.measure.fake_gpu import FakeGpu, fake_gpu, folders, recorder
 
 __all__ = ["fake_gpu", "folders", "recorder"]
@@ -109,7 +109,7 @@ def test_stale_figures_are_marked_where_they_stand(cli, recording, tmp_path):
     def age(content):
         for entry in content["entries"]:
             if entry["key"].startswith("matmul/tiled"):
-                entry["kernels"]["matmul/tiled"] = "earlier"
+                entry["fingerprint"] = {"architecture": "sm_90a", "source": "earlier"}
 
     recording(age)
     cli("report")

@@ -6,7 +6,7 @@ from importlib import metadata
 
 from gpt2lab.measure import _evidence
 from gpt2lab.measure._agreement import Agreement
-from gpt2lab.measure._record import RecordReport
+from gpt2lab.measure._recorder import RecordReport
 from gpt2lab.measure._recording import NotRecordedError, Recording
 from gpt2lab.ops._catalogue import OPS, variants
 from gpt2lab.ops._precision import FLOAT16, PRECISIONS

@@ -6,7 +6,7 @@ from typing import Any
 from gpt2lab.measure import _evidence
 from gpt2lab.measure._case import Case, case_for, changed_settings
 from gpt2lab.measure._model_results import Ablation, Effect
-from gpt2lab.measure._recording import NotRecordedError, Recording, benchmark_key
+from gpt2lab.measure._recording import Recording
 from gpt2lab.measure._results import Benchmark, Ceilings, Sweep
 from gpt2lab.ops._catalogue import OPS, variants
 from gpt2lab.ops._op import Op
@@ -44,7 +44,7 @@ class Cells:
     """Reads a table's cells from a recording, by column name. A figure that was not recorded is a dash."""
 
     def __init__(self, recording: Recording) -> None:
-        self._recording, card = recording, recording.ceilings
+        self._find, card = recording.find, recording.ceilings
         theory = card.theoretical_gigabytes_per_second
         # For each column: the kind of result, how to read the figure from it, and how to format the figure.
         self._columns: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any], str]]] = {
@@ -77,7 +77,7 @@ class Cells:
 
     def row(self, columns: Sequence[str], *cases: Case) -> Row:
         """The cells of one case, or of the sum of several."""
-        results = {kind: [self._result(kind, it) for it in cases] for kind in ("benchmark", "traffic", "footprint")}
+        results = {kind: [self._find(kind, it) for it in cases] for kind in ("benchmark", "traffic", "footprint")}
         row = {}
         for column in columns:
             kind, read, show = self._columns[column]
@@ -87,16 +87,10 @@ class Cells:
 
     def benchmarks(self, cases: Sequence[Case]) -> list[Benchmark]:
         """The times of those cases that are recorded."""
-        return [result for case in cases if (result := self._result("benchmark", case))]
-
-    def _result(self, kind: str, case: Case) -> Any:
-        try:
-            return self._recording._one(kind, benchmark_key(case) if kind == "benchmark" else str(case))
-        except NotRecordedError:
-            return None
+        return [result for case in cases if (result := self._find("benchmark", case))]
 
     def _share_of_cublas(self, mine: Benchmark) -> float | None:
-        cublas = self._result("benchmark", case_for(OPS["matmul"].variant("cublas"), mine.shape, mine.precision))
+        cublas = self._find("benchmark", case_for(OPS["matmul"].variant("cublas"), mine.shape, mine.precision))
         return cublas.microseconds / mine.microseconds if cublas and mine.microseconds else None
 
 
