@@ -11,20 +11,11 @@ from gpt2lab._errors import KernelError
 from gpt2lab._files import KERNELS
 from gpt2lab.model._megakernel import MEGAKERNEL, has_tma
 from gpt2lab.ops._precision import FLOAT16
-from gpt2lab.ops._variant import Variant
 from gpt2lab.runtime._device import Array, Device
 from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._launch import checked_launch
 from gpt2lab.runtime._program import Program
 
-HANDOFFS = Variant(  # GOING
-    op="decoder",
-    name="handoffs",
-    idea="Hand a vector round and round, and do nothing else.",
-    source=(KERNELS / "megakernel" / "handoffs.cu").read_text(encoding="utf-8"),
-    parameters={"LENGTH": (768,), "PAUSE": (300,)},
-    launch=lambda call: None,  # it is no op's variant: `relay` below starts it
-)
 _FILE = "megakernel/handoffs.cu"
 SOURCE = (KERNELS / _FILE).read_text(encoding="utf-8")
 SETTINGS = {"LENGTH": 768, "PAUSE": 300}

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpt2lab._errors import LabError
 from gpt2lab.measure._benchmark import median_and_spread
-from gpt2lab.measure._compile_ahead import _in_threads
+from gpt2lab.measure._dry_run import in_threads
 from gpt2lab.model._decoders import start_decoder
 from gpt2lab.model._inputs import check_fits
 from gpt2lab.model._model import Model
@@ -116,7 +116,7 @@ def compile_models(models: Sequence[Model], tokens: int, *, progress: bool = Fal
     twins = [model.without_weights(compiles=True) for model in models]
     twins.sort(key=lambda twin: not twin.decoder().persistent)  # those kernels take longest
     methods = Model.step_program, Model.prompt_program, Model.prefill_program
-    _in_threads([partial(method, twin, 1, tokens) for method in methods for twin in twins], progress)
+    in_threads([partial(method, twin, 1, tokens) for method in methods for twin in twins], progress)
 
 
 def random_ids(model: Model, batch: int, tokens: int) -> np.ndarray:

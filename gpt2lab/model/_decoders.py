@@ -39,11 +39,8 @@ class Batch:
         self._state = self.device.upload(state)
         # A position is that of the row's last token, and `sample` moves it on. Tokens after a row's limit are void.
         self.tokens, self.positions, self._limits = self._parts(self._state)
-        P = weights.checkpoint.config.padded_vocabulary
-        # Every step writes its logits here.
-        self.logits = Program(self.device, planner.alignment).allocate(
-            (len(prompts), P), np.float32
-        )  # of the last step
+        logits_shape = len(prompts), weights.checkpoint.config.padded_vocabulary
+        self.logits = Program(self.device, planner.alignment).allocate(logits_shape, np.float32)  # of the last step
 
     @cached_property
     def cache(self) -> KVCache:
@@ -211,6 +208,3 @@ def at_position(weights: Weights, planner: Planner, rows: int, position: int, **
     """A decoder whose rows hold `position` zeros and have room for one token more. It is for listing launches."""
     prompts, V = list(np.zeros((rows, position), np.int32)), weights.checkpoint.config.vocabulary
     return start_decoder(weights, planner, prompts, position + 1, {"V": V, **sampling})
-
-
-Cached = Recompute = Decoding  # GOING

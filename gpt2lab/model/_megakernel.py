@@ -237,4 +237,3 @@ MEGAKERNEL = Decoder(
     suits=_suits,
     start=PersistentRuns,
 )
-REPLACED_OPS = MEGAKERNEL.replaces  # GOING

@@ -20,9 +20,9 @@ from gpt2lab.model._prefill import DeviceLogits, Prefill
 from gpt2lab.model._settings import Settings
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._fingerprint import variant_headers
+from gpt2lab.runtime._headers import Watched
 from gpt2lab.runtime._program import Program
 from gpt2lab.runtime._shape_device import ShapeDevice
-from gpt2lab.runtime._watched import Watched
 
 _Result = TypeVar("_Result")
 
@@ -39,10 +39,6 @@ class Model:
         self._headers: list[Watched] = []  # of its kernels, as they were when it was laid out
         self.name, self.config, self.tokenizer = checkpoint.name, checkpoint.config, checkpoint.tokenizer
         self.device, self.precision = weights.device.name, self.planner.precision.name
-
-    _weights = property(lambda self: self.weights)  # GOING
-    _planner = property(lambda self: self.planner)  # GOING
-    _settings = property(lambda self: self.settings)  # GOING
 
     def __repr__(self) -> str:
         return f"<Model {self.name} on {self.device}, {self.precision}, decoder {self.decoder().name}>"

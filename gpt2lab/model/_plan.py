@@ -10,7 +10,6 @@ import numpy as np
 from gpt2lab.model._decoders import at_position
 from gpt2lab.model._planner import Planner
 from gpt2lab.model._prefill import Prefill
-from gpt2lab.model._settings import DECODERS
 from gpt2lab.model._weights import Weights
 from gpt2lab.ops._call import why_not_at
 from gpt2lab.ops._catalogue import OPS
@@ -39,12 +38,13 @@ class Plan:
     batch_decoder: str
     overlap: bool
     notes: tuple[str, ...] = ()  # what the driver could not do, and what runs in its place
+    lacks_graphs: bool = False  # the decoder would replay a CUDA graph, and the device has none
 
     def __repr__(self) -> str:
         from tabulate import tabulate
 
         decoder = self.decoder
-        if DECODERS[decoder].replays_graph and self.device in ("cpu", "emulator"):
+        if self.lacks_graphs:
             decoder += " (CUDA graphs need a GPU, so its steps run one by one)"
         if self.batch_decoder != self.decoder:
             decoder += f" ({self.batch_decoder} for batches)"
@@ -88,6 +88,7 @@ def read_plan(planner: Planner) -> Plan:
         decode=step(1),
         batch_decode=step(_BATCH),
         notes=tuple(planner.notes.values()),
+        lacks_graphs=planner.decoder(1).replays_graph and not planner.device.has_graphs,
     )
 
 

@@ -114,12 +114,12 @@ class Planner:
 
     def fused(self, op: str, variant: Variant | None, shape: Shape) -> Shape | None:
         """The shape to launch a product with, or None if its prologue or epilogue must be a kernel of its own."""
-        forms = [shape[part] for part in ("prologue", "epilogue") if part in shape]
-        if not self.fuse or not all(form in OPS[op].fused_forms for form in forms):
+        names = [shape[key] for key in ("prologue", "epilogue") if key in shape]
+        if not self.fuse or not all(name in OPS[op].fused_forms for name in names):
             return None
-        replaced = [OPS[op].fused_forms[form].replaces for form in forms]
-        if any(each in self.chosen for each in replaced) or ("prologue" not in shape and replaced[0] in self.notes):
-            return None
+        for form in (OPS[op].fused_forms[name] for name in names):
+            if form.replaces in self.chosen or (form.key == "epilogue" and form.replaces in self.notes):
+                return None  # the user's kernel must run, or the driver has refused this epilogue
         return fused_shape(OPS[op], variant, shape, self.precision.name, self.device)
 
     def give_up(self, refusal: LaunchRefusedError, refused_before: set[str]) -> None:

@@ -7,7 +7,7 @@ import pytest
 import gpt2lab
 from gpt2lab.measure import _decode_study, _sources, decode_study, load_recording, record
 from gpt2lab.measure._decode_study import changes_to_try, least_bytes
-from gpt2lab.measure._plain import to_plain
+from gpt2lab.measure._entries import entry_for
 from gpt2lab.measure._timeline import from_timestamps
 from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
 from gpt2lab.runtime._shape_device import ShapeDevice
@@ -38,7 +38,7 @@ def test_a_note_from_an_earlier_token_is_left_out():
 
 def test_a_whole_card_s_stopwatch_is_small():
     stopwatch = from_timestamps(made_up_notes(H100.blocks, H100.stages), H100.stages, 256)
-    assert len(json.dumps(to_plain(stopwatch), separators=(",", ":"))) < 100_000
+    assert len(json.dumps(entry_for(("stopwatch", ""), None, stopwatch).data, separators=(",", ":"))) < 100_000
 
 
 def test_each_form_is_another_kernel_that_fits():
@@ -83,13 +83,6 @@ def test_with_no_gpu_it_is_the_recorded_one(path, monkeypatch):
     path.unlink()
     with pytest.raises(gpt2lab.LabError, match="needs a GPU, and there is none"):
         decode_study()
-
-
-def test_it_is_stale_when_a_kernel_of_decode_changes(path):
-    text = path.read_text()
-    for kernel in "decoder/megakernel", "decoder/handoffs", "matvec/warp", "matmul/mma":
-        path.write_text(text.replace(f'"{kernel}":"', f'"{kernel}":"{kernel}'))
-        assert load_recording().decode_study.stale == (kernel != "matmul/mma")
 
 
 def test_an_older_card_skips_it(recorder):

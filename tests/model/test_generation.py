@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model import _decoders, _hub
+from gpt2lab.model import _generation, _hub
 from gpt2lab.model._checkpoint import random_checkpoint
 from gpt2lab.model._model import Model
 from gpt2lab.model._tokenizer import read_tokenizer
@@ -39,7 +39,7 @@ def saying(writer, monkeypatch):
             def advance(self, steps, finished):
                 return [[next(self.left) for _ in range(steps)]]
 
-        monkeypatch.setitem(_decoders.DECODER_CLASSES, "cached", Scripted)
+        monkeypatch.setattr(_generation, "start_decoder", Scripted)
         return writer
 
     return saying
@@ -107,7 +107,7 @@ def test_an_array_of_texts_is_a_batch(writer):
 def test_an_id_that_the_tokenizer_lacks_is_never_sampled(writer, monkeypatch):
     bias = np.zeros(50304, np.float32)
     bias[50257:] = 100
-    monkeypatch.setitem(writer.weights.in_precision("float32"), "head.bias", bias)
+    monkeypatch.setitem(writer.weights.in_precision(writer.planner.precision), "head.bias", bias)
     assert max(writer.generate("x", 5).tokens + writer.generate("x", 5, 0).tokens) <= END
 
 

@@ -238,14 +238,19 @@ def test_every_kernel_with_a_gelu_has_the_exact_form(kernel_device, variant):
 @pytest.mark.parametrize(
     ("op", "name"), [("gelu", "naive"), ("matvec", "warp"), pytest.param("matmul", "mma", marks=pytest.mark.slow)]
 )
-def test_an_own_kernel_with_only_the_tanh_form_serves_only_models_that_have_it(tiny, kernel_device, op, name):
+def test_an_own_kernel_with_only_the_tanh_form_is_never_used_for_the_exact_form(tiny, kernel_device, op, name):
     shipped = gpt2lab.variant(op, name)
     tanh_only = shipped.replace(name="mine", source="#undef EXACT_GELU\n" + shipped.source)
     assert not gpt2lab.check(tanh_only, "emulator", shape=exact_shape(shipped))
 
     usual, exact = (gpt2lab.random_model(config, device=kernel_device) for config in (CONFIG, EXACT))
     np.testing.assert_allclose(usual.using(**{op: tanh_only}).logits([1, 2]), tiny.logits([1, 2]), atol=3e-2)
-    with pytest.raises(gpt2lab.LabError, match=f"exact GELU, and {op}/mine.*EXACT_GELU"):
-        exact.using(**{op: tanh_only}).logits([1, 2])
+    own = exact.using(**{op: tanh_only})
+    if op == "gelu":
+        with pytest.raises(gpt2lab.LabError, match=r"exact GELU, and gelu/mine.*EXACT_GELU"):
+            own.logits([1, 2])
+    else:  # a product leaves the GELU to a shipped kernel
+        assert "gelu" in own.plan.prefill and "gelu" not in exact.using(**{op: shipped}).plan.prefill
+        np.testing.assert_allclose(own.logits([1, 2]), exact.logits([1, 2]), atol=3e-2)
     both = shipped.replace(name="mine", source=shipped.source + "// mine\n")
     np.testing.assert_array_equal(*(exact.using(**{op: each}).logits([1, 2]) for each in (both, shipped)))

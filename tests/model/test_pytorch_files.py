@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._paths import DATA
+from gpt2lab._files import DATA
 from gpt2lab.model._checkpoint import read_checkpoint
 from tests.model.saved_models import CONFIG, TENSORS, as_saved, assert_tensors, write_model
 

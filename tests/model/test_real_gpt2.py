@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._paths import DATA
+from gpt2lab._files import DATA
 from gpt2lab.model._decoders import start_decoder
 
 PROMPT = "Alan Turing theorized that computers would one day become"

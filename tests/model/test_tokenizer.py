@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from gpt2lab._errors import LabError
-from gpt2lab._paths import DATA
-from gpt2lab._text_files import read_json, read_text
+from gpt2lab._files import DATA, read_json, read_text
 from gpt2lab.model import _hub, _tokenizer
 from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER, read_tokenizer
 

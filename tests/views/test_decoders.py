@@ -5,7 +5,7 @@ import pytest
 import gpt2lab
 from gpt2lab import LabError, views
 from gpt2lab.views._playground import Throttle
-from gpt2lab.views._theme import colour
+from gpt2lab.views._style import colour
 from gpt2lab.views._transcript import agreement, transcript
 
 PROMPT = "One two three"

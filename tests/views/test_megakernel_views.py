@@ -1,4 +1,3 @@
-
 import pytest
 
 from gpt2lab import LabError, views

@@ -7,15 +7,15 @@ import pytest
 
 import gpt2lab
 from gpt2lab import Benchmark, LabError, views
-from gpt2lab.measure import Recording, _recordings
-from gpt2lab.measure._recording import benchmark_key
-from gpt2lab.measure._trial import trial_for
+from gpt2lab.measure import Recording, _sources
+from gpt2lab.measure._case import case_for
+from gpt2lab.measure._jobs import case_address
 from gpt2lab.views import _throughput
 
 
 def timed(name, microseconds, gpu="Card A", shape="up"):
     return Benchmark(
-        **trial_for(gpt2lab.variant("matmul", name), shape).identity,
+        **case_for(gpt2lab.variant("matmul", name), shape).identity,
         l2="warm",
         microseconds=microseconds,
         spread=0,
@@ -28,13 +28,13 @@ def timed(name, microseconds, gpu="Card A", shape="up"):
 
 @pytest.fixture(autouse=True)
 def two_cards(monkeypatch):
-    address = "benchmark", benchmark_key(trial_for(gpt2lab.variant("matmul", "cublas"), "up"))
+    address = case_address("benchmark", case_for(gpt2lab.variant("matmul", "cublas"), "up"))
     header = {"path": Path("test.json"), "architecture": "sm_80", "driver": "", "nvrtc": "", "date": ""}
     cards = [
         Recording(gpu=gpu, _results={address: timed("cublas", microseconds, gpu)}, **header)
         for gpu, microseconds in (("Card A", 10), ("Card B", 30))
     ]
-    monkeypatch.setattr(_recordings, "recordings", lambda: cards)
+    monkeypatch.setattr(_sources, "recordings", lambda: cards)
 
 
 def test_each_time_is_set_against_its_own_gpu(monkeypatch):

@@ -1,3 +1,0 @@
-from gpt2lab.model._forward import KVCache  # GOING
-
-__all__ = ["KVCache"]
