@@ -13,14 +13,13 @@ from gpt2lab.cli import (
     _fetch,
     _generate,
     _list,
-    _new,
+    _own_kernels,
     _perplexity,
     _profile,
     _record,
     _report,
     _setup,
     _sweep,
-    _try,
 )
 from gpt2lab.cli._arguments import Parser, note, tolerate_any_console
 
@@ -37,8 +36,7 @@ _COMMANDS = (
     _sweep,
     _record,
     _report,
-    _new,
-    _try,
+    _own_kernels,
     _fetch,
 )
 

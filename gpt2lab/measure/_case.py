@@ -101,12 +101,6 @@ class Case:
         return self.op.outputs_at(self.shape)
 
     @property
-    def problem(self) -> Any:  # SHIM
-        from gpt2lab.measure._case import problem_for  # SHIM
-
-        return problem_for(self.op, self.shape, self.precision)  # SHIM
-
-    @property
     def least_bytes(self) -> int:
         return self.op.least_bytes(self.shape, PRECISIONS[self.precision].activations.itemsize)
 

@@ -78,7 +78,7 @@ def check_on_each_device(
 
 def default_cases(variant: Variant, precision: str, device: Device) -> list[Case]:
     """What `check` runs when it is given no shape."""
-    op, on_gpu = op_of(variant), device.has_graphs
+    op, on_gpu = op_of(variant), not isinstance(device, Emulator)
     real = (op.checked_shapes or op.real_shapes.values()) if on_gpu else ()
     shapes = [op.shape(each) for each in (*op.awkward_shapes, *op.large_shapes, *real)]
     cases = [Case(variant, shape, precision) for shape in shapes if not why_not_at(variant, shape)]
@@ -131,10 +131,6 @@ def checking_device(name: str) -> Device:
     if name == "emulator" or (name == "auto" and why_no_gpu()):
         return Emulator(races=True)
     return open_device(name)
-
-
-def tolerance_for(case: Case) -> float:
-    return case.tolerance  # SHIM
 
 
 def run_case(device: Device, case: Case, run: Run = Program.run) -> Outcome:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpt2lab.ops._arrays import PEAK, ArraySpec, peak_index, random
 from gpt2lab.ops._call import Call, blocks_for
-from gpt2lab.ops._op import SCORE_DATA, Op, choice
+from gpt2lab.ops._op import Op, choice
 from gpt2lab.ops._variant import Shape, Variant, multiple_of
 from gpt2lab.runtime._compiler import Defines
 from gpt2lab.runtime._device import Array
@@ -53,6 +53,8 @@ def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict
         # The target is near the peak, or else its loss would dwarf the errors of the other rows.
         logits[1:-1:2, V - 1], targets[1:-1:2] = PEAK - 10, V - 1
         logits[1:-1:2, peak_index(V - 1)] = PEAK
+    if shape["data"] == "diagonal":  # each column dominates one row, so a reduction that skips any column is noticed
+        np.fill_diagonal(logits[:, :V], PEAK)
     return {"logits": logits, "targets": targets}
 
 
@@ -102,7 +104,7 @@ CLASSIFIER = Op(
         "probabilities": choice(False, True),
         "gradients": choice(False, True),
         "wide": choice(False, True),  # float32 logits in either precision
-        "data": SCORE_DATA,
+        "data": choice("normal", "outliers", "negative", "peaks", "diagonal"),
     },
     valid=lambda shape: "V must be at most P" if shape["V"] > shape["P"] else None,
     arrays=[
@@ -128,6 +130,7 @@ CLASSIFIER = Op(
     ],
     large_shapes=[
         {"M": 260, "V": 9, "P": 16, "gradients": True},
+        {"M": 1030, "V": 1030, "P": 1032, "data": "diagonal"},
         {"M": 3, "V": 50257, "P": 50304, "wide": True, "data": "peaks"},
         {"M": 3, "V": 50257, "P": 50304, "probabilities": True, "gradients": True, "data": "peaks"},
     ],

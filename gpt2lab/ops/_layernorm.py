@@ -25,6 +25,8 @@ def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict
     x = random(generator, (M, C), np.float32, 20 if shape["data"] == "negative" else 1, shape["data"])
     if shape["data"] == "offset":
         x += _OFFSETS[real.name]
+    if shape["data"] == "diagonal":  # each column dominates one row, so a sum that skips any column is noticed
+        np.fill_diagonal(x, 1000)
     return {"x": x}
 
 
@@ -60,7 +62,7 @@ LAYERNORM = Op(
     sizes=("M", "C"),
     options={
         "epsilon": EPSILON,
-        "data": choice("normal", "outliers", "negative", "offset"),
+        "data": choice("normal", "outliers", "negative", "offset", "diagonal"),
     },
     arrays=[
         ArraySpec("y", "out", "M, C"),
@@ -85,6 +87,7 @@ LAYERNORM = Op(
         {"M": 2, "C": 1024},
         {"M": 2, "C": 1280},
         {"M": 5, "C": 1600},
+        {"M": 520, "C": 520, "data": "diagonal"},
     ],
     real_shapes={"prefill": {"M": 4096, "C": 768}, "decode": {"M": 1, "C": 768}, "beyond L2": {"M": 65536, "C": 768}},
     variants=[

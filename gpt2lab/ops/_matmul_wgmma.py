@@ -144,7 +144,7 @@ def _loss(call: Call) -> None:
     parts = call.scratch("target logits", (M,), np.float32), call.scratch("log sums", (across, M), np.float32)
     inputs = call.targets, *_inputs(call, tiles)
     _launch(call, "summed_logits", tiles, *parts, *inputs, M, call.V, call.K, FUSION="FUSE_LOSS")
-    defines = {**_defines(tiles), "FUSION": "JOIN_LOSSES"}
+    defines: dict[str, int | str] = {**_defines(tiles), "FUSION": "JOIN_LOSSES"}
     grid = blocks_for(M, _JOIN_THREADS)
     call.launch("join_losses", grid, _JOIN_THREADS, call.losses, *parts, M, across, defines=defines)
 

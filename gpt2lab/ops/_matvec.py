@@ -125,11 +125,6 @@ def warps_normalize_too(call: Call) -> None:
     )
 
 
-def can_normalize(variant: Variant, width: int) -> bool:
-    """`normed` can, and so can an edited copy that still has that part."""
-    return variant.launch is warps_normalize_too and "NORMALIZES" in (variant.source or "") and width <= _WIDEST_NORM
-
-
 def one_block_per_multiprocessor(call: Call) -> None:
     tiles = tiling(call.M, call.N, call.K, call.WARPS, call.device)
     call.launch(

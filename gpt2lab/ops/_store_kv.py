@@ -28,7 +28,7 @@ STORE_KV = Op(
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
     arrays=[
         ArraySpec("keys", "inout", "B, H, S, D", holds="positions from T on are left alone"),
-        ArraySpec("values", "inout", "B, H, S, D", holds="likewise"),
+        ArraySpec("values", "inout", "B, H, S, D", holds="positions from T on are left alone"),
         QKV,
     ],
     reference=reference,

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -71,13 +70,16 @@ class ShapeArray:
         if ... in parts:
             at = parts.index(...)
             parts[at : at + 1] = [slice(None)] * (self.ndim - len(parts) + 1)
+        parts += [slice(None)] * (self.ndim - len(parts))
         shape, strides, address = [], [], self.address
-        for axis, part in zip_longest(range(self.ndim), parts, fillvalue=slice(None)):
-            picked = range(self.shape[axis])[part]  # type: ignore[arg-type]
-            if isinstance(picked, range):
+        for size, stride, part in zip(self.shape, self.strides, parts, strict=True):
+            if isinstance(part, slice):
+                picked = range(size)[part]
                 shape.append(len(picked))
-                strides.append(self.strides[axis] * picked.step)  # type: ignore[arg-type]
-            address += self.strides[axis] * getattr(picked, "start", picked)  # type: ignore[operator]
+                strides.append(stride * picked.step)
+                address += stride * picked.start
+            else:
+                address += stride * range(size)[part]
         return dataclasses.replace(self, shape=tuple(shape), strides=tuple(strides), address=address)
 
     def reshape(self, *shape: Any) -> Self:

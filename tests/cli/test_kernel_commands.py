@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,7 +45,14 @@ def test_bench_puts_each_workload_beside_its_peer(cli, monkeypatch, model_folder
     times = {name: WorkloadTime(microseconds=us, spread=1, gpu="a card") for name, us in [("a", 2000), ("b", 100)]}
     monkeypatch.setattr(_bench, "random_model", lambda config, device: gpt2lab.load(model_folder, device="cpu"))
     monkeypatch.setattr(_bench, "time_workloads", lambda model: times)
-    monkeypatch.setattr(_bench, "time_peers", lambda: {"compile+graph/b": 250, "compile+graph/a": 1000})
+    monkeypatch.setattr(
+        _bench,
+        "time_peers",
+        lambda: {
+            "compile+graph/b": SimpleNamespace(microseconds=250),
+            "compile+graph/a": SimpleNamespace(microseconds=1000),
+        },
+    )
     assert [(row["workload"], row["speedup"]) for row in cli("bench", "--peers", "--json").json] == [
         ("a", 0.5),
         ("b", 2.5),

@@ -9,9 +9,10 @@ from gpt2lab.measure._case import teaching_case
 from gpt2lab.measure._dry_run import dry_run, target_for
 from gpt2lab.measure._resources import launch_resources, resources
 from gpt2lab.ops._catalogue import OPS
+from gpt2lab.runtime._cards import CARDS
 from gpt2lab.runtime._devices import gpu
 from gpt2lab.runtime._program import Program
-from gpt2lab.runtime._target import TARGETS, Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 TILED = gpt2lab.variant("matmul", "tiled")
 PIPELINED = gpt2lab.variant("matmul", "pipelined")
@@ -48,15 +49,15 @@ def test_spills_are_reported():
 
 
 def test_each_resource_has_its_own_limit():
-    room = TARGETS["sm_80"].resident_blocks(warps=8, registers=65, shared_bytes=41 * 1024)
+    room = CARDS["sm_80"].resident_blocks(warps=8, registers=65, shared_bytes=41 * 1024)
     assert room == {"warps": 8, "blocks": 32, "registers": 3, "shared memory": 3}
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_a_dry_run_has_the_launches_of_a_real_one(op):
-    case, target = teaching_case(gpt2lab.variants(op)[0]), Target("sm_80")
+    case, target = teaching_case(gpt2lab.variants(op)[0]), ShapeDevice("sm_80", compiles=True)
     program = Program(target)
-    case.problem.add_to(program, case.variant)
+    case.add_to(program)
 
     def outline(launch):
         return launch.kernel, launch.grid, launch.block, [(each.shape, each.dtype) for each in launch.arguments]

@@ -4,14 +4,15 @@ import gpt2lab
 from gpt2lab.measure._resources import resources
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_of
-from gpt2lab.runtime._target import TARGETS, Target
+from gpt2lab.runtime._cards import CARDS
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 EVERY_BUILD = [
     pytest.param(variant, precision, architecture, id=f"{variant.op}/{variant.name}-{precision}-{architecture}")
     for variant in gpt2lab.variants()
     for precision in variant.precisions
-    for architecture in TARGETS
-    if not why_not_on(variant, Target(architecture))
+    for architecture in CARDS
+    if not why_not_on(variant, ShapeDevice(architecture, compiles=True))
 ]
 
 

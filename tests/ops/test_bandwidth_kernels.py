@@ -5,7 +5,7 @@ import re
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._problem import precision_for, problem_for
+from gpt2lab.measure._case import Case, precision_for
 from gpt2lab.ops._catalogue import op_named, op_of
 from gpt2lab.runtime._emulated import Emulator
 from gpt2lab.runtime._program import Program
@@ -32,7 +32,7 @@ def named(name):
 def run(device, name, shape=None):
     variant, program = named(name), Program(device)
     op = op_of(variant)
-    problem_for(op, op.shape(shape or op.teaching_shape), precision_for(variant, None)).add_to(program, variant)
+    Case(variant, op.shape(shape or op.teaching_shape), precision_for(variant, None)).add_to(program)
     program.run()
     return device
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._problem import problem_for
+from gpt2lab.measure._case import Case
 from gpt2lab.ops._classifier import CLASSIFIER, reference
 from gpt2lab.runtime._emulated import Emulator
 from gpt2lab.runtime._program import Program
@@ -18,7 +18,7 @@ def sectors(name, **options):
     device = Emulator(count=True)
     program = Program(device)
     shape = CLASSIFIER.shape({"M": 4, "V": 4096, "P": 4096, **options})
-    problem_for(CLASSIFIER, shape, "float16").add_to(program, CLASSIFIER.variant(name))
+    Case(CLASSIFIER.variant(name), shape, "float16").add_to(program)
     program.run()
     return device.counts.global_load_sectors, device.counts.global_store_sectors
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gpt2lab
+from gpt2lab.measure._case import Case
 from gpt2lab.measure._check import checking_device
-from gpt2lab.measure._problem import problem_for
 from gpt2lab.ops import _matmul_launches
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._matmul import MATMUL
@@ -24,8 +24,8 @@ def rung(name, **settings):
 
 def program_of(variant, device, shape, precision):
     program = Program(device)
-    problem = problem_for(MATMUL, MATMUL.shape(shape), precision)
-    return program, problem.add_to(program, variant)["y"], problem
+    case = Case(variant, MATMUL.shape(shape), precision)
+    return program, case.add_to(program)["y"], case
 
 
 def counts(name, **settings):
@@ -99,13 +99,13 @@ def test_split_k_gives_the_same_bits_on_every_run(kernel_device):
     variant, device = rung("split_k"), checking_device(kernel_device)
     if reason := why_not_on(variant, device):
         pytest.skip(reason)
-    program, y, problem = program_of(variant, device, {"M": 130, "N": 104, "K": 520, "logits": True}, "float16")
+    program, y, case = program_of(variant, device, {"M": 130, "N": 104, "K": 520, "logits": True}, "float16")
     results = []
     for _ in range(3):
         device.fill_bytes(y, 0xFF)
         program.run()
         results.append(device.download(y))
-    np.testing.assert_allclose(results[0], problem.expected["y"], atol=1e-4)
+    np.testing.assert_allclose(results[0], case.expected["y"], atol=1e-4)
     assert all(np.array_equal(results[0], result) for result in results[1:])
 
 
@@ -141,9 +141,9 @@ def test_cublas_cannot_be_emulated():
 )
 def test_cublas_runs_in_a_graph_and_sums_in_float32(precision, logits, tolerance):
     device = gpu()
-    program, y, problem = program_of(rung("cublas"), device, {"M": 65, "N": 192, "K": 768, "logits": logits}, precision)
+    program, y, case = program_of(rung("cublas"), device, {"M": 65, "N": 192, "K": 768, "logits": logits}, precision)
     device.capture(program.run)()
-    np.testing.assert_allclose(device.download(y), problem.expected["y"], atol=tolerance)
+    np.testing.assert_allclose(device.download(y), case.expected["y"], atol=tolerance)
 
 
 @pytest.mark.parametrize(("op", "name"), [("matmul", "naive"), ("matvec", "warp")])

@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 
 # With no pool, each array is an allocation of its own, so memcheck knows where it ends.
 RUN_EVERY_VARIANT = """
 import sys
 import cupy
 import gpt2lab
-from gpt2lab.measure._problem import problem_for
+from gpt2lab.measure._case import Case
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.runtime._devices import gpu
@@ -26,7 +26,7 @@ for variant in gpt2lab.variants():
         if variant.source and not (why_not_on(variant, gpu()) or why_not_at(variant, shape)):
             for precision in variant.precisions:
                 program = Program(gpu())
-                problem_for(op, shape, precision).add_to(program, variant)
+                Case(variant, shape, precision).add_to(program)
                 program.run()
                 gpu().synchronize()
 
@@ -34,7 +34,7 @@ for variant in gpt2lab.variants():
 wgmma = gpt2lab.variant("matmul", "wgmma")
 if not why_not_on(wgmma, gpu()):
     program = Program(gpu())
-    problem_for(OPS["matmul"], OPS["matmul"].shape((250, 26000, 72)), "float16").add_to(program, wgmma)
+    Case(wgmma, OPS["matmul"].shape((250, 26000, 72)), "float16").add_to(program)
     program.run()
     model = gpt2lab.random_model(gpt2lab.Config(layers=1, heads=2, width=128, vocabulary=203), device="cuda")
     model.logits([list(range(70))] * 3)

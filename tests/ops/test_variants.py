@@ -1,8 +1,8 @@
 import pytest
 
 import gpt2lab
+from gpt2lab.measure._case import precision_for
 from gpt2lab.measure._check import checking_device
-from gpt2lab.measure._problem import precision_for
 from gpt2lab.ops._call import why_not_at, why_not_on
 from gpt2lab.ops._catalogue import op_of
 

@@ -12,11 +12,11 @@ from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._matmul import MATMUL
 from gpt2lab.ops._matmul_wgmma import tiling
 from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 from gpt2lab.runtime._tensor_map import TensorMap
 
 WGMMA = gpt2lab.variant("matmul", "wgmma")
-H100 = Target("sm_90a")
+H100 = ShapeDevice("sm_90a", compiles=True)
 
 
 def tiles_for(M, N, out_bytes=2, **settings):

@@ -2,13 +2,13 @@ import pytest
 
 from gpt2lab.measure import _check
 from gpt2lab.measure._isolated import Outcome
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 
 @pytest.fixture
 def sent_to_gpu(monkeypatch):
     """Gives `check` a Hopper card on which every edited kernel passes, and lists the kernels that reach it."""
-    card, sent = Target("sm_90a"), []
+    card, sent = ShapeDevice("sm_90a", compiles=True), []
     card.name = "cuda"
 
     def run_isolated(cases, device):

@@ -4,9 +4,9 @@ import pytest
 
 import gpt2lab
 from gpt2lab.measure import _benchmark, _check, _tryout
+from gpt2lab.measure._case import case_for
 from gpt2lab.measure._draft import MARK, read_draft
-from gpt2lab.measure._trial import trial_for
-from gpt2lab.ops._launch_shape import Reshaped
+from gpt2lab.ops._formulas import Reshaped
 
 GELU = gpt2lab.variant("gelu", "naive")
 MINE = GELU.replace(name="mine", source=GELU.source + "\n")
@@ -24,7 +24,7 @@ def test_a_race_that_the_gpu_hides_fails(sent_to_gpu, device, shape):
 
 def test_a_race_gets_no_time(sent_to_gpu):
     with pytest.raises(gpt2lab.KernelError, match=r"gets no time.* on the emulator fails"):
-        _benchmark.time_trial(trial_for(RACY, "beyond L2"))
+        _benchmark.time_trial(case_for(RACY, "beyond L2"))
 
 
 def test_a_right_kernel_passes_on_both(sent_to_gpu):

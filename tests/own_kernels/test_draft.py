@@ -1,19 +1,14 @@
 """The first line of a kernel, its launch shape, and the text that it starts as."""
 
-import math
 import re
 from types import SimpleNamespace
 
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import Case
-from gpt2lab.measure._draft import MARK, read_draft
+from gpt2lab.measure._draft import MARK, read_draft, template
 from gpt2lab.measure._exercise import declarations
-from gpt2lab.measure._layouts import LAYOUTS
-from gpt2lab.measure._template import template
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.ops._launch_shape import Reshaped
+from gpt2lab.ops._formulas import Reshaped
 
 GELU = gpt2lab.variant("gelu", "naive")
 
@@ -30,8 +25,8 @@ def launched(**formulas):
 
 
 def test_formulas_replace_only_what_they_name():
-    assert launched(grid="ceil(N / TILE), N // TILE, max(N % 7, 1)") == ([4, 3, 2], 2, {})
-    assert launched(block=" min(TILE, 8) * 2 - 1", shared_bytes="4 * (N + 1)") == (1, [15], {"shared_bytes": 404})
+    assert launched(grid="ceil(N / TILE), N // TILE, max(N % 7, 1)") == ((4, 3, 2), 2, {})
+    assert launched(block=" min(TILE, 8) * 2 - 1", shared_bytes="4 * (N + 1)") == (1, (15,), {"shared_bytes": 404})
 
 
 @pytest.mark.parametrize(
@@ -81,16 +76,6 @@ def test_one_shape_cannot_serve_two_kernels():
 def test_a_mistake_in_the_first_line_is_named(line, words):
     with pytest.raises(gpt2lab.LabError, match=re.escape(words)):
         draft(line)
-
-
-@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-def test_the_stated_layouts_are_the_real_ones(op):
-    for given in op.awkward_shapes:
-        case = Case(op.variants[0], op.shape(given), "float32")
-        for name, array in case.problem.arrays.items():
-            dimensions = LAYOUTS[op.name][name][0].split(", ")
-            sizes = [math.prod(int(case.shape.get(word, word)) for word in each.split(" * ")) for each in dimensions]
-            assert tuple(sizes) == array.shape
 
 
 def test_every_kernel_and_exercise_has_a_template():

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gpt2lab import KernelError
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 from gpt2lab.runtime import _compiler
 from gpt2lab.runtime._compiler import compile_kernel
 from gpt2lab.runtime._toolkit import why_no_compiler

@@ -15,7 +15,7 @@ import gpt2lab
 from gpt2lab._errors import LaunchRefusedError
 from gpt2lab.runtime import _toolkit
 from gpt2lab.runtime._compiler import compile_kernel
-from gpt2lab.runtime._launch import Launch
+from gpt2lab.runtime._device import Launch
 from gpt2lab.runtime._program import Program
 
 real_driver = pytest.importorskip("cuda.bindings.driver")

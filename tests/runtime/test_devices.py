@@ -9,12 +9,12 @@ from packaging.requirements import Requirement
 
 import gpt2lab
 from gpt2lab import LabError, _install
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 from gpt2lab.cli import _arguments
 from gpt2lab.measure import _check
 from gpt2lab.model import _load
 from gpt2lab.runtime import _devices, _toolkit
-from gpt2lab.runtime._target import Target
+from gpt2lab.runtime._shape_device import ShapeDevice
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_without_cublas_its_rung_is_skipped_unless_it_is_named(monkeypatch, caps
     def missing():
         raise LabError("cuBLAS is missing.")
 
-    gpu = Target("sm_90a")
+    gpu = ShapeDevice("sm_90a", compiles=True)
     gpu.name = "cuda"
     monkeypatch.setattr(_arguments, "library_path", missing)
     names = [each.name for each in _arguments.chosen_variants(["matmul"], gpu)]

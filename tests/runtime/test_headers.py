@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.ops._fingerprint import fingerprint
-from gpt2lab.runtime import _compiler, _watched
+from gpt2lab.ops._fingerprint import source_hash
+from gpt2lab.runtime import _compiler, _headers
 
 KERNEL = "\n__global__ void put(int* out) { *out = VALUE; }\n"
 QUOTE = "#define QUOTE(name) #name\n#define NAME(name) QUOTE(name)\n"
@@ -72,16 +72,16 @@ def test_an_edit_is_compiled_and_changes_the_fingerprint(tmp_path, lab, includes
     for number in 2, 3, 2:
         save(edited, number)
         assert value(includes) == number
-        fingerprints.append(fingerprint(variant))
+        fingerprints.append(source_hash(variant))
     assert fingerprints[0] == fingerprints[2] != fingerprints[1]
 
 
 @pytest.mark.parametrize("clock", ["too coarse to tell", "long after the last write"])
 def test_an_edit_may_keep_the_size_and_the_time(monkeypatch, clock):
     if clock == "too coarse to tell":
-        monkeypatch.setattr(_watched, "_status", lambda path: ((1,) if Path(path).is_file() else None, False))
+        monkeypatch.setattr(_headers, "_status", lambda path: ((1,) if Path(path).is_file() else None, False))
     else:
-        monkeypatch.setattr(_watched, "_TICK_NANOSECONDS", -(10**9))
+        monkeypatch.setattr(_headers, "_TICK_NANOSECONDS", -(10**9))
     for number in 2, 3:
         save("value.h", number)
         os.utime("value.h", (1, 1))
@@ -113,10 +113,10 @@ def test_a_header_may_appear_shadow_another_and_go(lab):
 
 
 def test_the_working_folder_never_replaces_a_header_of_the_lab_or_the_toolkit():
-    before = fingerprint(GELU)
+    before = source_hash(GELU)
     for name in "common/gelu.cuh", "gelu/common/gelu.cuh", "cuda_fp16.h":
         save(name, "#error not this one\n")
-    assert fingerprint(GELU) == before
+    assert source_hash(GELU) == before
     assert value("#include <cuda_fp16.h>\n#define VALUE sizeof(__half)") == 2
 
 
@@ -148,9 +148,9 @@ def test_a_header_saved_on_windows_is_the_same_header(encoding):
     variant = GELU.replace(source='#include "outer.h"' + KERNEL)
     save("value.h", 5)
     save("outer.h", '#include \\\n"value.h" // é\n')
-    clean = fingerprint(variant)
+    clean = source_hash(variant)
     save("outer.h", '#include \\\r\n"value.h" // é\r\n', encoding)
-    assert (value('#include "outer.h"'), fingerprint(variant)) == (5, clean)
+    assert (value('#include "outer.h"'), source_hash(variant)) == (5, clean)
 
 
 def test_a_header_that_is_no_text_is_named_only_where_it_is_included():
@@ -171,17 +171,17 @@ def test_the_fingerprint_covers_what_another_card_would_include():
     variant = GELU.replace(source=choice + KERNEL)
     save("old.h", 1)
     save("new.h", 2)
-    before = fingerprint(variant)
+    before = source_hash(variant)
     save("new.h", 3)
-    assert fingerprint(variant) != before != fingerprint(variant.replace(THREADS=128))
+    assert source_hash(variant) != before != source_hash(variant.replace(THREADS=128))
 
 
 def test_unchanged_headers_are_not_read_again(monkeypatch):
-    monkeypatch.setattr(_watched, "_TICK_NANOSECONDS", -(10**9))
+    monkeypatch.setattr(_headers, "_TICK_NANOSECONDS", -(10**9))
     save("value.h", 1)
     request = '#include "value.h"' + KERNEL, "put", "compute_80", "put.cu", {}
     first = _compiler.compile_kernel(*request)
-    monkeypatch.setattr(_watched, "read_text", None)
+    monkeypatch.setattr(_headers, "read_text", None)
     assert _compiler.compile_kernel(*request) is first
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._paths import KERNELS
+from gpt2lab._files import KERNELS
 from gpt2lab.runtime._compiler import compile_kernel
 from gpt2lab.runtime._devices import open_device
 from gpt2lab.runtime._launch import checked_launch

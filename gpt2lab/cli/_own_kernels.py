@@ -1,13 +1,15 @@
-"""gpt2lab try: check a kernel file, rank it, and see what it does to the whole model."""
+"""gpt2lab new and try: write a kernel file to start from; then check it, rank it, and run it in the model."""
 
 import argparse
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 
-from gpt2lab._files import read_text
+from gpt2lab._errors import LabError
+from gpt2lab._files import create_file, read_text
 from gpt2lab.cli._arguments import Commands, add_command, add_json, note, show, show_json, show_table
 from gpt2lab.measure._compare import Comparison, compare
-from gpt2lab.measure._draft import Draft, read_draft
+from gpt2lab.measure._draft import MARK, Draft, read_draft, template
 from gpt2lab.measure._tryout import try_out
 from gpt2lab.model._config import Config
 from gpt2lab.model._load import load, random_model
@@ -20,13 +22,38 @@ _MOST_KL = 1e-3  # sound kernels stay far below this; it catches a model gone wr
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "try", run, "check your kernel file, rank it, and compare the whole model")
+    parser = add_command(commands, "new", run_new, "write a kernel of your own to a file, starting from a shipped one")
+    parser.add_argument("op", metavar="OP", nargs="?", help="the op, such as matmul")
+    start = parser.add_mutually_exclusive_group(required=True)
+    start.add_argument("--like", metavar="VARIANT", help="the variant to start from")
+    start.add_argument("--exercise", metavar="NAME", help="start from an exercise instead, such as 06_bank_conflicts")
+    parser.add_argument("--output", metavar="FILE", type=Path, help="default: my_VARIANT.cu, or NAME.cu")
+
+    parser = add_command(commands, "try", run_try, "check your kernel file, rank it, and compare the whole model")
     parser.add_argument("file", metavar="FILE", type=Path, help="a file that `gpt2lab new` wrote")
     parser.add_argument("--model", help="compare on these weights, such as gpt2 (default: random ones)")
     add_json(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_new(arguments: argparse.Namespace) -> int:
+    if (arguments.op is None) != (arguments.like is None):
+        raise LabError("Give an op with --like, as in `gpt2lab new matmul --like tiled`, or else --exercise alone.")
+    words = ["--exercise", arguments.exercise] if arguments.op is None else [arguments.op, "--like", arguments.like]
+    first_line = f"{MARK} {shlex.join(words)}\n"
+    text = first_line + template(read_draft(first_line))
+    path = arguments.output or Path(f"{arguments.exercise or 'my_' + arguments.like}.cu")
+    try:
+        create_file(path, text.encode())
+    except FileExistsError:
+        raise LabError(f"{path} exists, and is left as it is. Name another file with --output.") from None
+    except OSError as error:
+        raise LabError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from None
+    show(str(path))
+    note(f"Edit it, then run: gpt2lab try {shlex.quote(str(path))}")
+    return 0
+
+
+def run_try(arguments: argparse.Namespace) -> int:
     draft = read_draft(read_text(arguments.file), default_name=arguments.file.stem)
     report = note if arguments.json else show
     if draft.exercise:

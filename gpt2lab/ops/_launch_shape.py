@@ -1,1 +1,0 @@
-from gpt2lab.ops._formulas import Reshaped  # noqa: F401  (to be deleted)
