@@ -56,22 +56,21 @@ class Harvest(NamedTuple):
 
 def rehearse(job: str) -> None:
     """Compile and check an op's or a preset's launches, and run none of them."""
-    with mock.patch.object(Emulator, "prepare", lambda device, launch: lambda: None):
-        if job in PRESETS:
+    device = ShapeDevice.like(Emulator(), compiles=True)
+    if job in PRESETS:
+        with mock.patch.object(Emulator, "prepare", lambda device, launch: lambda: None):
             model = gpt2lab.random_model(gpt2lab.Config(layers=1), device="emulator").using(job)
             for length in PROMPT_LENGTHS:
                 model.forward([0] * length)
                 for options in {"temperature": 0}, {}:
                     model.generate([0] * length, max_new_tokens=2, ignore_eos=True, **options)
-            return
-        op, emulator = OPS[job], Emulator()
-        for variant in op.variants:
-            for precision in variant.precisions if variant.source else ():
-                resources(variant, precision=precision)
-                if not why_not_on(variant, emulator):
-                    taught = teaching_case(variant, precision=precision)
-                    for case in taught, *default_cases(variant, precision, emulator):
-                        dry_run(case, ShapeDevice.like(emulator, compiles=True))
+        return
+    for variant in OPS[job].variants:
+        for precision in variant.precisions if variant.source else ():
+            resources(variant, precision=precision)
+            if not why_not_on(variant, device):
+                for case in teaching_case(variant, precision=precision), *default_cases(variant, precision, device):
+                    dry_run(case, device)
 
 
 def run_notebook(path: Path) -> list[str]:

@@ -218,7 +218,3 @@ def _unedited(case: Case) -> Case:
 
 def _sorted(settings: dict[str, int]) -> tuple[tuple[str, int], ...]:
     return tuple(sorted(settings.items()))
-
-
-def benchmark_key(case):  # TEMPORARY
-    return case_address("benchmark", case)[1]

@@ -37,8 +37,9 @@ from gpt2lab.runtime._toolkit import nvrtc_version, why_no_compiler
 INDEX = DATA / "ptx_hashes.json"  # of the lab's kernels by their source, so that reading a recording compiles nothing
 
 _TOKEN = re.compile(rf"{LITERAL}|(?<=#define )\w+\(|\w+|\+\+|--|&&|\S")
-_PTX_NOTES = re.compile(r"//.*|^\s*\.(?:loc|file)\s.*", re.MULTILINE)
-_PTX_ITEM = re.compile(r"^(?=\.(?:visible|weak|extern|entry|func|global|const|shared|section)\b)", re.MULTILINE)
+# Comments, line numbers, and the sections that debuggers read.
+_PTX_NOTES = re.compile(r"//.*|^\s*\.(?:loc|file)\s.*|\.section\s[^}]*}", re.MULTILINE)
+_PTX_ITEM = re.compile(r"^(?=\.(?:visible|weak|extern|entry|func|global|const|shared)\b)", re.MULTILINE)
 _PTX_DECLARATION = re.compile(r"(?<![\w.])\.(?:reg|shared|local|param|global|const|entry|func)\s[^;=\n]*")
 _PTX_NAME = re.compile(r"(?<![\w.$%:])[A-Za-z_$][\w$]*")
 _PTX_LABEL = re.compile(rf"({_PTX_NAME.pattern}):(?!:)")
@@ -181,7 +182,7 @@ def hash_of_ptx(ptx: str, entry: str) -> str:
     """Of one kernel and of the functions and variables that it reaches, with every declared name made a number."""
     items = {}
     for item in _PTX_ITEM.split(_PTX_NOTES.sub("", ptx))[1:]:
-        if not item.startswith(".section") and (name := _PTX_NAME.search(_PTX_RESULT.sub("", item, 1))):
+        if name := _PTX_NAME.search(_PTX_RESULT.sub("", item, 1)):
             items[name[0]] = item  # a function's definition follows its declaration, and replaces it
     reached = [entry]
     for each in reached:
@@ -256,6 +257,3 @@ def _tokens(text: str) -> list[str]:
         if line.lstrip().startswith("#"):
             tokens.append("\n")  # the end of a directive is the one line break that means something
     return tokens
-
-
-fingerprint = source_hash  # TEMPORARY

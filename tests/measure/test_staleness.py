@@ -122,13 +122,14 @@ def test_with_the_index_a_stale_figure_costs_no_compilation(path, kernels, monke
 SOURCE = """
 __constant__ float table[2] = {1, 2};
 __device__ __noinline__ float helper(float x) { return 3 * x; }
+__device__ __forceinline__ float inlined(float x) { return x + 9; }
 __global__ void other(float* y) { *y = 4; }
 __global__ void kernel(float* y, int n) {
   __shared__ float staged[32];
   staged[threadIdx.x] = table[n];
   asm volatile("{ .reg .pred ready; again: setp.eq.s32 ready, %0, 5; @ready bra again; }" ::"r"(n));
   __syncthreads();
-  y[threadIdx.x] = helper(staged[n]);
+  y[threadIdx.x] = inlined(helper(staged[n]));
 }
 """
 
@@ -136,7 +137,7 @@ __global__ void kernel(float* y, int n) {
 @pytest.mark.parametrize(
     ("old", "new", "same"),
     [
-        *((name, "renamed", True) for name in ("table", "helper", "staged", "ready", "again")),
+        *((name, "renamed", True) for name in ("table", "helper", "inlined", "staged", "ready", "again")),
         ("= 4", "= 6", True),
         ("{1, 2}", "{1, 7}", False),
         ("3 * x", "8 * x", False),

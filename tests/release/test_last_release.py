@@ -11,7 +11,6 @@ import pytest
 
 import gpt2lab
 from gpt2lab import measure
-from gpt2lab.cli import main
 from gpt2lab.measure._case import teaching_case
 from gpt2lab.measure._draft import read_draft
 from gpt2lab.measure._dry_run import dry_run, target_for
@@ -43,7 +42,7 @@ def winners(released, tmp_path, monkeypatch):
 def test_every_entry_is_read_with_its_figures(released):
     entries = json.loads((released / "recording.json").read_text())["entries"]
     results = measure.load_recording(released / "recording.json").results
-    assert len(entries) == 419 and set(results) == {(entry["kind"], entry["key"]) for entry in entries}
+    assert len(entries) == 427 and set(results) == {(entry["kind"], entry["key"]) for entry in entries}
     for entry in entries:
         numbers = {name: value for name, value in entry["data"].items() if isinstance(value, int | float | str)}
         assert numbers.items() <= vars(results[entry["kind"], entry["key"]]).items()
@@ -102,7 +101,7 @@ def test_every_kernel_file_is_understood(released):
 
 @pytest.mark.parametrize("name", ["gelu-vector", "layernorm-warp"])
 def test_a_kernel_file_passes(released, name):
-    assert main(["try", str(released / f"{name}.cu")]) == 0
+    assert gpt2lab.check(read_draft((released / f"{name}.cu").read_text()).variant, "emulator")
 
 
 @pytest.mark.slow

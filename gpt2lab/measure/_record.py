@@ -1,1 +1,0 @@
-from gpt2lab.measure._recorder import RecordReport, record  # noqa: F401  TEMPORARY
