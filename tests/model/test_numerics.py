@@ -250,7 +250,7 @@ def test_an_own_kernel_with_only_the_tanh_form_is_never_used_for_the_exact_form(
         with pytest.raises(gpt2lab.LabError, match=r"exact GELU, and gelu/mine.*EXACT_GELU"):
             own.logits([1, 2])
     else:  # a product leaves the GELU to a shipped kernel
-        assert "gelu" in own.plan.prefill and "gelu" not in exact.using(**{op: shipped}).plan.prefill
+        assert "gelu" in {**own.plan.prefill, **own.plan.decode} and "gelu" not in str(exact.plan)
         np.testing.assert_allclose(own.logits([1, 2]), exact.logits([1, 2]), atol=3e-2)
     both = shipped.replace(name="mine", source=shipped.source + "// mine\n")
     np.testing.assert_array_equal(*(exact.using(**{op: each}).logits([1, 2]) for each in (both, shipped)))

@@ -6,6 +6,7 @@ import pytest
 import gpt2lab
 from gpt2lab._files import DATA
 from gpt2lab.model._decoders import start_decoder
+from gpt2lab.model._megakernel import MEGAKERNEL
 
 PROMPT = "Alan Turing theorized that computers would one day become"
 GREEDY = " the most powerful machines on the planet."  # as transformers gives it in float32
@@ -103,12 +104,12 @@ def test_logits_meet_the_tolerances(on_gpu, text, peer_logits, settings):
     ],
 )
 def test_every_decoder_agrees_with_the_uncached_logits(on_gpu, text, preset, decoder, batch):
-    if decoder == "megakernel" and (reason := on_gpu.planner.megakernel.why_not()):
+    if decoder == "megakernel" and (reason := MEGAKERNEL.why_not(on_gpu.config, on_gpu.weights.device)):
         pytest.skip(reason)
     model, steps = on_gpu.using(preset, decoder=decoder), 128
     prompts = [text[row, : 450 - 100 * row] for row in range(batch)]
     sampling = {"V": 50257, "temperature": 1.0}
-    running = start_decoder(model.weights, model.using(decoder=decoder).planner, prompts, 450 + steps, sampling)
+    running = start_decoder(model.weights, model.planner, prompts, 450 + steps, sampling)
     logits = [running.advance(1) and running.batch.logits.get()[:, :50257] for _ in range(steps)]
     uncached = on_gpu.using(precision="float32").logits(running.batch.tokens.get())
     expected = [uncached[row, len(prompt) - 1 :][:steps] for row, prompt in enumerate(prompts)]

@@ -30,6 +30,7 @@ def timed(name, microseconds, gpu="Card A", shape="up"):
 def two_cards(monkeypatch):
     address = case_address("benchmark", case_for(gpt2lab.variant("matmul", "cublas"), "up"))
     header = {"path": Path("test.json"), "architecture": "sm_80", "driver": "", "nvrtc": "", "date": ""}
+    header |= {"_entries": {}, "_stale": {address: False}}
     cards = [
         Recording(gpu=gpu, _results={address: timed("cublas", microseconds, gpu)}, **header)
         for gpu, microseconds in (("Card A", 10), ("Card B", 30))
