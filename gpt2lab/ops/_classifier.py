@@ -129,6 +129,7 @@ CLASSIFIER = Op(
         {"M": 2, "V": 17003, "P": 17024, "probabilities": True, "gradients": True},
     ],
     large_shapes=[
+        {"M": 1, "V": 25000, "P": 25000},  # a long row with no padding to hide a read past its end
         {"M": 260, "V": 9, "P": 16, "gradients": True},
         {"M": 1030, "V": 1030, "P": 1032, "data": "diagonal"},
         {"M": 3, "V": 50257, "P": 50304, "wide": True, "data": "peaks"},

@@ -144,6 +144,7 @@ SAMPLE = Op(
         {"B": 3, "S": 9, "V": 2500, "P": 2560},
         {"B": 8, "S": 9, "V": 65, "P": 128, "temperature": 2.0, "seed": 5, "data": "negative"},
         {"B": 8, "S": 9, "V": 2500, "P": 2560, "temperature": 9.0, "top_k": 5, "seed": 2**63},
+        {"B": 12, "S": 9, "V": 65, "P": 128, "temperature": 50.0, "top_k": 2},  # the last token that is kept often wins
         {"B": 8, "S": 9, "V": 65, "P": 128, "temperature": 3.0, "top_p": 0.5},
         {"B": 8, "S": 9, "V": 2500, "P": 2560, "temperature": 4.0, "top_k": 40, "top_p": 0.3},
         {"B": 2, "S": 9, "V": 65, "P": 128, "temperature": 1e-8, "top_k": 1000, "top_p": 0.0},
