@@ -135,7 +135,7 @@ def _matmul_rate(precision: str) -> float:
     return op.flops(shape) / time_graph(program.run)[0] / 1e6
 
 
-def benchmark(*args, **options):  # TEMPORARY
+def benchmark(*args, **options):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN003, ANN202  # TEMPORARY
     from gpt2lab.measure._instruments import benchmark  # TEMPORARY
 
     return benchmark(*args, **options)  # TEMPORARY

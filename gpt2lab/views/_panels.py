@@ -145,7 +145,9 @@ def model_panels(models: Sequence[tuple[str, str, ModelTime | None]], decoder: s
 
     def panel(heading: str, phases: Sequence[PhaseTime | None]) -> Panel:
         known = [phase for phase in phases if phase and phase.microseconds]
-        timed = [(*model[:2], phase and phase.microseconds) for model, phase in zip(models, phases, strict=True)]
+        timed = [
+            (*model[:2], phase.microseconds if phase else None) for model, phase in zip(models, phases, strict=True)
+        ]
         plain = times_panel(f"Whole model: {heading}", origin(known), timed)
         if len({phase.origin for phase in known}) < 2:
             return plain

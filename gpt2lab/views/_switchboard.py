@@ -123,15 +123,14 @@ def _figure(timed: dict[str, ModelTime]) -> go.Figure:
     baseline, yours = timed["baseline"], timed["yours"]
     phases = {"prefill": (baseline.prefill, yours.prefill), "decode": (baseline.decode, yours.decode)}
     speedups = [
-        f"{times(before.microseconds / after.microseconds)} as fast as baseline in {phase}"
+        f"{times(before.microseconds / after.microseconds)} in {phase}"
         for phase, (before, after) in phases.items()
         if before.microseconds and after.microseconds
     ]
-    name = "Yours" if yours.precision == baseline.precision else f"Yours, in {yours.precision},"
-    finding = f"{name} is {', and '.join(speedups)}" if speedups else "The recording has no time to compare"
+    name = "yours" if yours.precision == baseline.precision else f"yours, in {yours.precision},"
+    finding = f"The speedup of {name} over baseline is {', and '.join(speedups)}" if speedups else "No times to compare"
     reasons = [each.why_none for pair in phases.values() for each in pair[::-1] if each.why_none]
-    note = " ".join(list(dict.fromkeys(reasons))[:2]) or "Decode is at batch 1."
-    return panels(finding, note, model_panels(bars))
+    return panels(finding, reasons[0] if reasons else "Decode is at batch 1.", model_panels(bars))
 
 
 def _call(preset: str, settings: dict[str, Any]) -> str:

@@ -96,7 +96,8 @@ def test_a_card_with_no_table_plans_without_hopper_s_kernels():
     assert weightless_model(Config(layers=1), "sm_100").plan.prefill["matmul"] != "wgmma"
 
 
-def test_recorded_counts_win_over_the_formula(monkeypatch):
+def test_recorded_counts_win_over_the_formula(source, monkeypatch):
+    monkeypatch.setattr(_sources, "recordings", lambda: [source.recording])
     monkeypatch.setattr(_sources, "why_no_gpu", lambda: "there is none.")
     with pytest.warns(UserWarning, match="so the traffic is recorded"):
         assert gpt2lab.traffic(gpt2lab.variant("matmul", "wgmma")).dram_read_bytes > 0

@@ -172,3 +172,10 @@ def test_on_a_gpu_every_panel_is_live():
     widget = views.compare("layernorm", ["block", "warp"], ["prefill"])
     assert [(row.benchmark.origin, row.model.origin) for row in widget.rows] == [("live", "live")] * 2
     assert all(row.traffic.global_load_sectors > 0 for row in widget.rows)
+
+
+def test_a_lesson_sets_its_variants_side_by_side_in_the_graph(live, monkeypatch):
+    decoders = set()
+    monkeypatch.setattr(_sources, "time_decode", lambda model, *_: decoders.add(model.plan.decoder) or 1)
+    views.compare("matmul", ["register", "mma"], ["up"], precision="float16")
+    assert decoders == {"graph"}

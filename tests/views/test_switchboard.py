@@ -23,7 +23,7 @@ def test_every_switch_reaches_the_plan_and_the_time(gpt2):
         # The last of these two would bring float16, and so change the prefill.
         switch.value = {"decoder": "graph", "decode_attention": "split"}.get(name, switch.options[-1][1])
         if name == "alignment":
-            assert board.figure is None and "needs a GPU" in board._status.value
+            assert board.times["yours"].prefill_microseconds is None and "needs a GPU" in board.figure.to_json()
         else:
             assert f"{name}={switch.value!r}".replace("'", "&#x27;") in board._plan.value
             same_prefill = board.times["yours"].prefill_microseconds == baseline.prefill_microseconds
