@@ -74,7 +74,7 @@ def introduction(recording: Recording) -> Iterator[Block]:
 
 def interface(op: Op) -> Iterator[Table]:
     arrays = [
-        {"Array": code(each.name), "Role": each.role, "Dimensions": code(each.dimensions), "Holds": each.holds}
+        {"Array": code(each.name), "Role": each.role, "Dimensions": Marked(f"`{each.dimensions}`"), "Holds": each.holds}
         for each in op.arrays
     ]
     yield Table(f"{op.name} arrays", arrays)

@@ -33,6 +33,7 @@ from gpt2lab.measure import resources
 from gpt2lab.measure._case import teaching_case
 from gpt2lab.measure._check import default_cases
 from gpt2lab.measure._dry_run import dry_run
+from gpt2lab.model._load import shapes_only
 from gpt2lab.ops._call import why_not_on
 from gpt2lab.ops._catalogue import OPS
 from gpt2lab.runtime import _compiler, _shipped
@@ -58,12 +59,12 @@ def rehearse(job: str) -> None:
     """Compile and check an op's or a preset's launches, and run none of them."""
     device = ShapeDevice.like(Emulator(), compiles=True)
     if job in PRESETS:
-        with mock.patch.object(Emulator, "prepare", lambda device, launch: lambda: None):
-            model = gpt2lab.random_model(gpt2lab.Config(layers=1), device="emulator").using(job)
-            for length in PROMPT_LENGTHS:
-                model.forward([0] * length)
-                for options in {"temperature": 0}, {}:
-                    model.generate([0] * length, max_new_tokens=2, ignore_eos=True, **options)
+        model = shapes_only(gpt2lab.Config(layers=1), device).using(job)
+        for length in PROMPT_LENGTHS:
+            model.prefill_program(1, length)
+            for sampling in {}, {"temperature": 0.8}:
+                model.prompt_program(1, length, **sampling)
+                model.step_program(1, length, **sampling)
         return
     for variant in OPS[job].variants:
         for precision in variant.precisions if variant.source else ():

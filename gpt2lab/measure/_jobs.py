@@ -25,7 +25,7 @@ from gpt2lab.model._config import Config
 from gpt2lab.model._load import random_model, shapes_only
 from gpt2lab.model._model import Model
 from gpt2lab.ops._call import why_not_at, why_not_on
-from gpt2lab.ops._catalogue import OPS, variant
+from gpt2lab.ops._catalogue import OPS, variant, variants
 from gpt2lab.ops._fingerprint import Listing, listing_device, still_hold, variant_program
 from gpt2lab.runtime._device import Device
 from gpt2lab.runtime._program import Program
@@ -95,7 +95,7 @@ def case_address(kind: str, case: Case) -> Address:
 def stale_among(entries: Sequence[Entry]) -> set[Address]:
     """The entries for which the lab would now launch something else, or which it no longer measures."""
     stored = {entry.address: entry.fingerprint for entry in entries if entry.fingerprint}
-    jobs = _jobs_by_address(tuple(each for op in OPS.values() for each in op.variants)) if stored else {}
+    jobs = _jobs_by_address(tuple(variants())) if stored else {}
     pairs = {at: (each, jobs[at].listing(each.architecture)) for at, each in stored.items() if at in jobs}
     return stored.keys() - {at for at, holds in zip(pairs, still_hold(list(pairs.values())), strict=True) if holds}
 

@@ -1,7 +1,6 @@
 """One GPU's figures, read from a file, for a machine that lacks that GPU."""
 
 import dataclasses
-import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +18,7 @@ from gpt2lab.measure._peers import PeerTime
 from gpt2lab.measure._results import Benchmark, Ceilings, Footprint, Grid, Sweep, Traffic
 from gpt2lab.measure._sweeper import configurations
 from gpt2lab.measure._workloads import WorkloadTime
-from gpt2lab.ops._catalogue import OPS
+from gpt2lab.ops._catalogue import OPS, variants
 from gpt2lab.ops._migration import damaged
 from gpt2lab.ops._variant import Variant
 
@@ -183,6 +182,7 @@ def read_recording(path: Path) -> Recording:
     """An entry of a kind that a later release added is left out."""
     header, entries = read_file(path)
     results = {}
+    result: Any
     for address, entry in entries.items():
         if entry.kind in _KINDS:
             try:
@@ -197,16 +197,15 @@ def read_recording(path: Path) -> Recording:
 
 
 def lab_state() -> tuple[object, ...]:
-    """Changes with a kernel's file, and when a name in the ops or the model is bound anew, as by a reload.
+    """Changes with a kernel's file, with the catalogue, and when a name in the ops or the model is bound anew.
 
     A Recording remembers what is stale, so one that was read in another state must be read again.
     """
-    files = [Path(folder, name).stat() for folder, _, names in os.walk(KERNELS) for name in names if ".cu" in name[-4:]]
-    modules = [
-        module for name, module in list(sys.modules.items()) if name.startswith(("gpt2lab.ops", "gpt2lab.model"))
-    ]
-    bindings = [id(value) for module in modules for value in list(vars(module).values())]
-    return *((each.st_ino, each.st_mtime_ns, each.st_ctime_ns, each.st_size) for each in files), hash(tuple(bindings))
+    statuses = [file.stat() for file in KERNELS.rglob("[!.]*.cu*") if file.suffix in (".cu", ".cuh")]
+    files = [(each.st_ino, each.st_mtime_ns, each.st_ctime_ns, each.st_size) for each in statuses]
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith(("gpt2lab.ops", "gpt2lab.model"))]
+    bindings = tuple(id(value) for module in modules for value in list(vars(module).values()))
+    return *files, *variants(), hash(bindings)
 
 
 def _unedited(case: Case) -> Case:

@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gpt2lab._errors import LabError
 from gpt2lab._files import DATA, read_versioned
 from gpt2lab.ops._catalogue import OPS
@@ -26,11 +28,13 @@ def read_stored(path: Path, kind: str) -> Json:
     content = read_versioned(path, kind, VERSION)
     try:
         if kind == RECORDING:
-            entries = content["entries"] if content["version"] > 1 else map(_entry_from_1, content["entries"])
+            entries = msgspec.convert(content["entries"], list[Json])
+            if content["version"] == 1:
+                entries = [_entry_from_1(entry) for entry in (*_graph_timelines(entries), *entries)]
             return content | {"entries": [entry | {"data": _with_all_options(entry["data"])} for entry in entries]}
         if content["version"] == 1:
             return content | {"winners": {key: _winner_from_1(key, each) for key, each in content["winners"].items()}}
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise damaged(path, repr(error)) from None
     return content
 
@@ -45,6 +49,16 @@ def _with_all_options(data: Json) -> Json:
     if op is None or not isinstance(shape, dict):
         return data
     return data | {"shape": shape | {name: shape.get(name, option.default) for name, option in op.options.items()}}
+
+
+def _graph_timelines(entries: list[Json]) -> list[Json]:
+    """Where `fastest` had no megakernel, its decode was the graph's. An entry that has that key itself comes later."""
+    return [
+        entry | {"key": entry["key"].replace("fastest", "graph")}
+        for entry in entries
+        if entry["kind"] == "timeline" and entry["key"].startswith("fastest decode")
+        if "decoder/megakernel" not in entry["kernels"]
+    ]
 
 
 def _entry_from_1(entry: Json) -> Json:

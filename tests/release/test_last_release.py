@@ -48,6 +48,11 @@ def test_every_entry_is_read_with_its_figures(released):
         assert numbers.items() <= vars(results[entry["kind"], entry["key"]]).items()
 
 
+def test_the_views_draw_the_whole_model_from_it(released):
+    views, recording = pytest.importorskip("gpt2lab.views"), measure.load_recording(released / "recording.json")
+    assert views.waterfall(recording=recording).data and views.timeline("graph", "decode", recording=recording).data
+
+
 def test_written_back_it_is_of_version_2_and_has_lost_nothing(released, tmp_path):
     path = Path(shutil.copy(released / "recording.json", tmp_path))
     header, entries = read_file(path)
