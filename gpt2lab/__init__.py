@@ -3,11 +3,11 @@
 from typing import Any
 
 from gpt2lab._errors import KernelError, LabError
-from gpt2lab.measure._benchmark import Benchmark, benchmark
 from gpt2lab.measure._check import Check, check
 from gpt2lab.measure._compare import Comparison, compare
 from gpt2lab.measure._exercise import Exercise, Grade, exercise
-from gpt2lab.measure._traffic import Traffic, traffic
+from gpt2lab.measure._instruments import benchmark, traffic
+from gpt2lab.measure._results import Benchmark, Traffic
 from gpt2lab.model._config import Config
 from gpt2lab.model._continuation import Generation
 from gpt2lab.model._generation import Stream

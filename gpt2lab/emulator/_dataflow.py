@@ -34,6 +34,9 @@ class Dataflow:
         self.roles |= {each: role for each in code if (role := _role_of_write(each))}
         # These learn what the writer of a flag knew. An atomic whose result is unused tells its thread nothing.
         self.acquiring = {each for each, role in self.roles.items() if role is Role.POLL or self._users_of([each])}
+        # A volatile load stays in the code though nothing uses its value, and then it races with nothing.
+        self.unused_loads = {each for each in code if each.name == "ld" and not self._users_of([each])}
+        self.unused_loads -= self.acquiring
         self.written_symbols = self._written_symbols(code)
 
     def _polls(self, code: list[Instruction]) -> set[Instruction]:

@@ -38,7 +38,7 @@ class RaceDetector:
     def record(self, access: Access, region: Region, pointer: Pointer, offset: int, value: np.ndarray | None) -> None:
         """Called before the access takes effect. `value` is what a store is about to write."""
         history, start = self._history_of(region)
-        if history is None:
+        if history is None or access.instruction in self._launch.dataflow.unused_loads:
             return
         self._launch.accesses.append(access)
         special = self._launch.dataflow.roles.get(access.instruction)

@@ -133,9 +133,3 @@ def _matmul_rate(precision: str) -> float:
     program.run()  # cuBLAS sets itself up in its first call, which a graph cannot hold
     device.synchronize()
     return op.flops(shape) / time_graph(program.run)[0] / 1e6
-
-
-def benchmark(*args, **options):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN003, ANN202  # TEMPORARY
-    from gpt2lab.measure._instruments import benchmark  # TEMPORARY
-
-    return benchmark(*args, **options)  # TEMPORARY

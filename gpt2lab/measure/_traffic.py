@@ -65,9 +65,3 @@ def _totals(counts: Counts) -> dict[str, int]:
 
 def _traffic(case: Case, origin: str, **figures: Any) -> Traffic:
     return Traffic(**case.identity, alignment=case.alignment, origin=origin, least_bytes=case.least_bytes, **figures)
-
-
-def traffic(*args, **options):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN003, ANN202  # TEMPORARY
-    from gpt2lab.measure._instruments import traffic  # TEMPORARY
-
-    return traffic(*args, **options)  # TEMPORARY

@@ -146,6 +146,7 @@ SOUND = {
         'asm volatile("" :: "r"(v));',
         "data[i] = t < 2000 * n ? w + 1 : v;",
     ],
+    "a volatile read that nothing uses": ["*flag; if (t == 0) atomicAdd(flags, 1); *flag;"],
     "every thread fences": [
         "data[i] = n; __threadfence(); __syncthreads();",
         f"if ({COUNTED}) {{ __threadfence(); {SUM} }}",
