@@ -39,7 +39,7 @@ def make_stale(content):
 def test_a_whole_recording_answers_for_every_variant(recorder):
     report = record(parts=[part for part in PARTS if part != "perplexity"], progress=False)
     assert report.failures == {} and report.recorded == len(gpu_jobs())
-    assert report.path.stat().st_size < 560_000
+    assert report.path.stat().st_size < 480_000
     assert len(report.path.read_text().splitlines()) == report.recorded + 2
 
     live = benchmark(GELU)
