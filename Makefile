@@ -37,6 +37,7 @@ lint: setup
 	$(BIN)/ruff format --check
 	find kernels data \( -name '*.cu' -o -name '*.cuh' \) -exec $(BIN)/clang-format --dry-run -Werror {} +
 	$(BIN)/python -m mypy
+	$(BIN)/lint-imports
 
 test: lint
 	$(PYTEST) -m "not slow" --nbmake tests notebooks

@@ -25,8 +25,8 @@ from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernel
 from nbformat import NotebookNode
 from PIL import Image
 
-from gpt2lab.ops._fingerprint import digest
-from gpt2lab.views._report._chromium import chromium_on_path
+from gpt2lab.ops.stored.fingerprint import digest
+from gpt2lab.report.chromium import chromium_on_path
 
 ROOT = Path(__file__).resolve().parent.parent
 PLOTLY, WIDGET = "application/vnd.plotly.v1+json", "application/vnd.jupyter.widget-view+json"
@@ -90,7 +90,7 @@ async def execute(notebook: NotebookNode, folder: Path) -> None:
 
 
 async def widget_parts(client: NotebookClient, model_id: str) -> list[NotebookNode]:
-    question = f"__import__('importlib').import_module('gpt2lab.views._still').parts({model_id!r})"
+    question = f"__import__('importlib').import_module('gpt2lab.views.still').parts({model_id!r})"
     request = client.kc.execute("", silent=True, user_expressions={"parts": question})
     answer = (await client.async_wait_for_reply(request))["content"]["user_expressions"]["parts"]
     if answer["status"] != "ok":

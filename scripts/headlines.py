@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpt2lab import LabError
-from gpt2lab.measure._peers import PEER
-from gpt2lab.measure._recording import NotRecordedError, Recording, read_recording
-from gpt2lab.measure._workloads import WORKLOADS
-from gpt2lab.views._report._document import Marked, Row, Table, markdown
+from gpt2lab.measure.recorded.recording import NotRecordedError, Recording, read_recording
+from gpt2lab.measure.whole_model.peers import PEER
+from gpt2lab.measure.whole_model.workloads import WORKLOADS
+from gpt2lab.report.document import Marked, Row, Table, markdown
 from scripts.kernels_doc import ROOT, shipped_recording
 
 PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"

@@ -9,18 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpt2lab import variants
-from gpt2lab._files import write_files
-from gpt2lab.measure import _store
-from gpt2lab.measure._entries import read_file, update_file
-from gpt2lab.measure._jobs import gpu_jobs, stale_among
-from gpt2lab.ops import _fingerprint
-from gpt2lab.ops._fingerprint import KernelSource, fingerprints, index, local_nvrtc, ptx_hashes
-from gpt2lab.ops._winners import winner_listing
-from gpt2lab.runtime._toolkit import why_no_compiler
+from gpt2lab.files import write_files
+from gpt2lab.measure.recorded import store
+from gpt2lab.measure.recorded.entries import read_file, update_file
+from gpt2lab.measure.recorded.jobs import gpu_jobs, stale_among
+from gpt2lab.ops.stored import fingerprint as fingerprint_module
+from gpt2lab.ops.stored.fingerprint import KernelSource, fingerprints, index, local_nvrtc, ptx_hashes
+from gpt2lab.ops.stored.winners import winner_listing
+from gpt2lab.runtime.toolkit import why_no_compiler
 
 
 def shipped_recordings() -> list[Path]:
-    return sorted(_store.SHIPPED.glob("*.json"))
+    return sorted(store.SHIPPED.glob("*.json"))
 
 
 def wanted_kernels() -> dict[str, KernelSource]:
@@ -38,7 +38,7 @@ def write_index() -> None:
     if failed := sorted({kernel.file for key, kernel in wanted.items() if hashes[key] is None}):
         sys.exit(f"These do not compile here: {', '.join(failed)}. `gpt2lab check` says why.")
     content = {"nvrtc": local_nvrtc(), "kernels": {key: hashes[key] for key in sorted(wanted)}}
-    write_files({_fingerprint.INDEX: (json.dumps(content, indent=0) + "\n").encode()})
+    write_files({fingerprint_module.INDEX: (json.dumps(content, indent=0) + "\n").encode()})
     index.cache_clear()
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpt2lab import LabError, Variant
-from gpt2lab.measure import _evidence
-from gpt2lab.measure._recording import Recording, read_recording
-from gpt2lab.measure._store import SHIPPED
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.ops._op import Op
-from gpt2lab.views._report import _tables
-from gpt2lab.views._report._document import Block, Heading, Marked, Paragraph, Row, Table, code, markdown
+from gpt2lab.measure.recorded import evidence
+from gpt2lab.measure.recorded.recording import Recording, read_recording
+from gpt2lab.measure.recorded.store import SHIPPED
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.op import Op
+from gpt2lab.report import tables
+from gpt2lab.report.document import Block, Heading, Marked, Paragraph, Row, Table, code, markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, NOTES = ROOT / "docs" / "kernels.md", ROOT / "scripts" / "kernels_notes.md"
@@ -25,18 +25,18 @@ def shipped_recording() -> Path:
 
 
 def page(recording: Recording) -> str:
-    cells, ablation = _tables.Cells(recording), recording.ablation
+    cells, ablation = tables.Cells(recording), recording.ablation
     blocks = [*introduction(recording), Heading(2, "Ladders")]
     for op in OPS.values():
         declared = Table(op.name, [declaration(variant) for variant in op.variants])
-        blocks += [Heading(3, op.name), prose(op.summary), *interface(op), declared, *_tables.ladder(op, cells)]
+        blocks += [Heading(3, op.name), prose(op.summary), *interface(op), declared, *tables.ladder(op, cells)]
     blocks.append(Heading(2, "Evidence"))
-    for exhibit in _evidence.exhibits():
-        blocks += _tables.evidence(exhibit, cells)
-    blocks += [*_tables.perplexities(recording), *_tables.sweeps(recording)]
-    blocks += [Heading(2, "The whole model"), _tables.workloads(ablation)]
-    blocks += [*_tables.alone(ablation), *map(ratios_only, _tables.removed(ablation))]
-    blocks += [Heading(3, "Pairs"), *_tables.pairs(ablation)]
+    for exhibit in evidence.exhibits():
+        blocks += tables.evidence(exhibit, cells)
+    blocks += [*tables.perplexities(recording), *tables.sweeps(recording)]
+    blocks += [Heading(2, "The whole model"), tables.workloads(ablation)]
+    blocks += [*tables.alone(ablation), *map(ratios_only, tables.removed(ablation))]
+    blocks += [Heading(3, "Pairs"), *tables.pairs(ablation)]
     if notes := NOTES.read_text(encoding="utf-8").strip():
         blocks += [Heading(2, "Why variants win or lose"), prose(notes)]
     return "\n\n".join(map(markdown, blocks)) + "\n"
@@ -65,10 +65,10 @@ def introduction(recording: Recording) -> Iterator[Block]:
         "`gpt2lab record data/recordings` measures them again ([recordings.md](recordings.md)), and "
         "`make refresh` rewrites this page."
     )
-    yield _tables.ceilings(recording.ceilings)
+    yield tables.ceilings(recording.ceilings)
     yield prose(
         "Unless its needs say otherwise, a variant runs in both precisions, from sm_75 on. "
-        f"A parameter's first value is its default. {_tables.READING}"
+        f"A parameter's first value is its default. {tables.READING}"
     )
 
 

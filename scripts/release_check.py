@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpt2lab.measure._entries import read_file
-from gpt2lab.measure._jobs import gpu_jobs, part_of
-from gpt2lab.measure._recorder import stale_or_missing
-from gpt2lab.measure._recording import read_recording
-from gpt2lab.ops._fingerprint import index
+from gpt2lab.measure.recorded.entries import read_file
+from gpt2lab.measure.recorded.jobs import gpu_jobs, part_of
+from gpt2lab.measure.recorded.recorder import stale_or_missing
+from gpt2lab.measure.recorded.recording import read_recording
+from gpt2lab.ops.stored.fingerprint import index
 from scripts import execute_notebooks, headlines, index_kernels, kernels_doc
 
 

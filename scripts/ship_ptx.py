@@ -28,20 +28,19 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import gpt2lab
-from gpt2lab._files import DATA, KERNELS, NOTEBOOKS, write_files
+from gpt2lab.files import DATA, KERNELS, NOTEBOOKS, write_files
 from gpt2lab.measure import resources
-from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._check import default_cases
-from gpt2lab.measure._dry_run import dry_run
-from gpt2lab.model._load import shapes_only
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.runtime import _compiler, _shipped
-from gpt2lab.runtime._code import code_lines
-from gpt2lab.runtime._compiler import count_instructions
-from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._shape_device import ShapeDevice
-from gpt2lab.runtime._toolkit import nvrtc_version, why_no_compiler
+from gpt2lab.measure.kernel.case import dry_run, teaching_case
+from gpt2lab.measure.kernel.check import default_cases
+from gpt2lab.model.model import shapes_only
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.runtime import compiler, shipped
+from gpt2lab.runtime.compiler import count_instructions
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.shapes import ShapeDevice
+from gpt2lab.runtime.source_text import code_lines
+from gpt2lab.runtime.toolkit import nvrtc_version, why_no_compiler
 
 PRESETS = ("baseline", "fastest")
 CATALOGUE = [*OPS, *PRESETS]
@@ -102,19 +101,19 @@ def code_cells(path: Path) -> list[str]:
 
 def harvest(job: str) -> Harvest:
     """Needs a process in which nothing has been compiled yet."""
-    entries, errors, real, start = {}, [], _compiler._outputs, time.perf_counter()
+    entries, errors, real, start = {}, [], compiler.compiled_outputs, time.perf_counter()
 
-    def noted(request: _shipped.Request) -> dict[str, Any]:
+    def noted(request: shipped.Request) -> dict[str, Any]:
         try:
             outputs = real(request)
         except gpt2lab.KernelError as error:
-            entries[request.key] = _shipped.failure_for(request, error)
+            entries[request.key] = shipped.failure_for(request, error)
             raise
         instructions = count_instructions(outputs["cubin"], outputs["entry"].decode()) if outputs["cubin"] else 0
-        entries[request.key] = _shipped.entry_for(request, outputs, instructions)
+        entries[request.key] = shipped.entry_for(request, outputs, instructions)
         return outputs
 
-    with mock.patch.object(_compiler, "_outputs", noted):
+    with mock.patch.object(compiler, "compiled_outputs", noted):
         try:
             if job in CATALOGUE:
                 rehearse(job)
@@ -154,17 +153,17 @@ def is_fresh(stored: dict[str, Any] | None, digests: dict[str, str] | None) -> b
 
 def why_stale() -> str | None:
     """Rehearses the catalogue on the shipped PTX alone."""
-    asked, real = set(), _shipped.read
+    asked, real = set(), shipped.read
     with (
-        mock.patch.object(_compiler, "why_no_compiler", lambda: "It is hidden."),
-        mock.patch.object(_shipped, "read", lambda request: asked.add(request.key) or real(request)),
+        mock.patch.object(compiler, "why_no_compiler", lambda: "It is hidden."),
+        mock.patch.object(shipped, "read", lambda request: asked.add(request.key) or real(request)),
     ):
         for job in CATALOGUE:
             try:
                 rehearse(job)
             except gpt2lab.LabError:
                 return f"it lacks a kernel of {job}"
-    stored, now = _shipped.contents()["notebooks"], notebook_digests(asked)
+    stored, now = shipped.contents()["notebooks"], notebook_digests(asked)
     changed = [name for name in sorted({*stored, *now}) if not is_fresh(stored.get(name), now.get(name))]
     return f"it was not made from the present cells and kernels of {', '.join(changed)}" if changed else None
 
@@ -173,7 +172,7 @@ def write() -> bool:
     """Whether every job ran without an error. What the others compiled is written all the same."""
     version = "{}.{}".format(*nvrtc_version())
     try:
-        old = _shipped.contents()
+        old = shipped.contents()
     except gpt2lab.LabError:
         old = {}
     results = list(harvest_all(CATALOGUE))
@@ -200,8 +199,8 @@ def write() -> bool:
         "notebooks": dict(sorted(notebooks.items())),
         "kernels": {key: kernels[key] for key in order},
     }
-    write_files({_shipped.FILE: lzma.compress(json.dumps(contents).encode())})
-    print(f"{_shipped.FILE.name}: {len(kernels)} kernels by NVRTC {version}, {_shipped.FILE.stat().st_size:,} bytes")
+    write_files({shipped.FILE: lzma.compress(json.dumps(contents).encode())})
+    print(f"{shipped.FILE.name}: {len(kernels)} kernels by NVRTC {version}, {shipped.FILE.stat().st_size:,} bytes")
     return not any(result.errors for result in results)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from gpt2lab.runtime._devices import why_no_gpu
-from gpt2lab.runtime._toolkit import why_no_compiler
+from gpt2lab.runtime.detection import why_no_gpu
+from gpt2lab.runtime.toolkit import why_no_compiler
 
 
 def pytest_runtest_setup(item):

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import gpt2lab
-from gpt2lab._files import KERNELS
+from gpt2lab.files import KERNELS
 
 ROOT = KERNELS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,10 +5,10 @@ from itertools import product
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._check import checking_device
-from gpt2lab.ops._call import why_not_at, why_not_on
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.runtime import _disk_cache
+from gpt2lab.measure.kernel.check import checking_device
+from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.runtime import disk_cache
 
 
 @pytest.mark.parametrize(
@@ -28,12 +28,12 @@ def test_a_product_as_wide_as_the_unpadded_vocabulary_is_right_or_refused(varian
 
 def test_a_damaged_entry_of_the_compile_cache_is_whole_or_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("GPT2LAB_CACHE", str(tmp_path))
-    outputs = {member: member.encode() * 3 for member in _disk_cache._MEMBERS}
-    _disk_cache.write("key", outputs)
+    outputs = {member: member.encode() * 3 for member in disk_cache._MEMBERS}
+    disk_cache.write("key", outputs)
     (file,) = tmp_path.rglob("*.zip")
     whole, results = file.read_bytes(), []
     for at in range(len(whole)):
         file.write_bytes(whole[:at] + bytes([whole[at] ^ 8]) + whole[at + 1 :])
-        results.append(_disk_cache.read("key"))
+        results.append(disk_cache.read("key"))
     assert None in results
     assert all(result in (None, outputs) for result in results)

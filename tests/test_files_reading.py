@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from gpt2lab._errors import LabError
-from gpt2lab._files import MAX_TEXT_BYTES, read_json, read_text
+from gpt2lab.errors import LabError
+from gpt2lab.files import MAX_TEXT_BYTES, read_json, read_text
 
 TEXT = "Café 猫\n\n🦊 end\n"
 

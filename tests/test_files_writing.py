@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import gpt2lab
-from gpt2lab._files import create_file, locked, write_files
 from gpt2lab.cli import main
-from gpt2lab.ops._winners import save_winner
+from gpt2lab.files import create_file, locked, write_files
+from gpt2lab.ops.stored.winners import save_winner
 
 
 def names(folder):

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._files import DATA, read_text
-from gpt2lab.measure._check import checking_device
-from gpt2lab.measure._recording import read_recording
-from gpt2lab.model._forward import KVCache, Pass
-from gpt2lab.ops._call import why_not_at, why_not_on
-from gpt2lab.ops._catalogue import OPS
+from gpt2lab.files import DATA, read_text
+from gpt2lab.measure.kernel.check import checking_device
+from gpt2lab.measure.recorded.recording import read_recording
+from gpt2lab.model.forward import KVCache, Pass
+from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.ops.catalogue import OPS
 from tests.model.saved_models import VOCAB, write_llmc, write_model, write_shards
 
 hypothesis = pytest.importorskip("hypothesis")

@@ -6,39 +6,13 @@ import warnings
 from collections.abc import Sequence
 
 import gpt2lab
-from gpt2lab._errors import LabError
-from gpt2lab.cli import (
-    _bench,
-    _check,
-    _fetch,
-    _generate,
-    _list,
-    _own_kernels,
-    _perplexity,
-    _profile,
-    _record,
-    _report,
-    _setup,
-    _sweep,
-)
-from gpt2lab.cli._arguments import Parser, note, tolerate_any_console
+from gpt2lab.cli import course, figures, kernels, models, setup
+from gpt2lab.cli.common import Parser, note, tolerate_any_console
+from gpt2lab.errors import LabError
 
 __all__ = ["main"]
 
-_COMMANDS = (
-    _setup,
-    _generate,
-    _perplexity,
-    _list,
-    _check,
-    _bench,
-    _profile,
-    _sweep,
-    _record,
-    _report,
-    _own_kernels,
-    _fetch,
-)
+_COMMANDS = (setup, models, kernels, course, figures)
 
 _USER_ERROR = 2
 _INTERRUPTED = 130  # as a shell reports SIGINT

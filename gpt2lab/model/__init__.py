@@ -1,1 +1,1 @@
-"""Private. GPT-2 itself: its weights, its forward pass, and generation."""
+"""GPT-2 itself: its weights on a device, its forward pass, generation and scoring."""

@@ -1,1 +1,1 @@
-"""Private. One module an op: its NumPy reference, its test cases, its cost, and its variants."""
+"""One module an op: its arrays, its NumPy reference, its test shapes, its cost, and its variants."""

@@ -1,1 +1,1 @@
-"""Private. Compiles CUDA source, checks each launch, and runs it on a device."""
+"""Compiles CUDA source, checks each launch, and runs it on a device."""

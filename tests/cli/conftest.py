@@ -4,11 +4,11 @@ from typing import NamedTuple
 import pytest
 from safetensors.numpy import save_file
 
+from gpt2lab.checkpoints.checkpoint import random_checkpoint
+from gpt2lab.checkpoints.config import Config
+from gpt2lab.checkpoints.tensors import saved_name
+from gpt2lab.checkpoints.tokenizer import BYTE_OF_CHARACTER
 from gpt2lab.cli import main
-from gpt2lab.model._checkpoint import random_checkpoint
-from gpt2lab.model._config import Config
-from gpt2lab.model._tensors import saved_name
-from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER
 
 
 class Outcome(NamedTuple):

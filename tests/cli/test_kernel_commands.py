@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 
 import gpt2lab
-from gpt2lab.cli import _bench
+from gpt2lab.cli import figures as figures_module
 from gpt2lab.measure import WorkloadTime
-from gpt2lab.ops._catalogue import op_named
-from gpt2lab.runtime._devices import why_no_gpu
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.ops.catalogue import op_named
+from gpt2lab.runtime.detection import why_no_gpu
+from gpt2lab.runtime.emulated import Emulator
 
 NAIVE = gpt2lab.variant("gelu", "naive")
 
@@ -43,10 +43,10 @@ def test_a_variant_that_cannot_run_is_skipped_unless_it_is_named(cli, monkeypatc
 
 def test_bench_puts_each_workload_beside_its_peer(cli, monkeypatch, model_folder):
     times = {name: WorkloadTime(microseconds=us, spread=1, gpu="a card") for name, us in [("a", 2000), ("b", 100)]}
-    monkeypatch.setattr(_bench, "random_model", lambda config, device: gpt2lab.load(model_folder, device="cpu"))
-    monkeypatch.setattr(_bench, "time_workloads", lambda model: times)
+    monkeypatch.setattr(figures_module, "random_model", lambda config, device: gpt2lab.load(model_folder, device="cpu"))
+    monkeypatch.setattr(figures_module, "time_workloads", lambda model: times)
     monkeypatch.setattr(
-        _bench,
+        figures_module,
         "time_peers",
         lambda: {
             "compile+graph/b": SimpleNamespace(microseconds=250),
@@ -77,8 +77,8 @@ def test_bench_gives_a_wrong_kernel_no_row(cli, monkeypatch):
         return gpt2lab.Benchmark(shape=op_named("gelu").shape(shape), **named, **figures)
 
     monkeypatch.setattr(op_named("gelu"), "variants", [NAIVE.replace(name="broken"), NAIVE])
-    monkeypatch.setattr(_bench, "gpu", Emulator)
-    monkeypatch.setattr(_bench, "benchmark", benchmark)
+    monkeypatch.setattr(figures_module, "gpu", Emulator)
+    monkeypatch.setattr(figures_module, "benchmark", benchmark)
     outcome = cli("bench", "gelu")
     assert outcome.status == 1
     assert {line.split()[0] for line in outcome.out.splitlines()[2:]} == {"gelu=naive"}

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from gpt2lab import _install
-from gpt2lab.cli import _setup
+from gpt2lab import install
+from gpt2lab.cli import setup
 
 
 @pytest.fixture
@@ -20,22 +20,22 @@ def started(tmp_path, monkeypatch):
         (shipped / name).write_text("as shipped")
     commands = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_setup, "NOTEBOOKS", shipped)
-    monkeypatch.setattr(_setup, "find_spec", lambda name: object())
-    monkeypatch.setattr(_setup.os, "execv", lambda program, command: commands.append(command))
+    monkeypatch.setattr(setup, "NOTEBOOKS", shipped)
+    monkeypatch.setattr(setup, "find_spec", lambda name: object())
+    monkeypatch.setattr(setup.os, "execv", lambda program, command: commands.append(command))
     return commands
 
 
 @pytest.mark.parametrize(("user", "flags"), [(0, ["--allow-root"]), (1000, [])])
 def test_a_checkout_opens_its_own_notebooks_with_jupyters_defaults(cli, started, tmp_path, monkeypatch, user, flags):
-    monkeypatch.setattr(_setup, "CHECKOUT", tmp_path)
-    monkeypatch.setattr(_setup.os, "geteuid", lambda: user)
+    monkeypatch.setattr(setup, "CHECKOUT", tmp_path)
+    monkeypatch.setattr(setup.os, "geteuid", lambda: user)
     cli("lab")
     assert started[0][1:] == ["-m", "jupyterlab", f"--ServerApp.root_dir={tmp_path.resolve() / 'shipped'}", *flags]
 
 
 def test_an_installed_lab_copies_the_notebooks_and_keeps_edits(cli, started, tmp_path, monkeypatch):
-    monkeypatch.setattr(_setup, "CHECKOUT", None)
+    monkeypatch.setattr(setup, "CHECKOUT", None)
     folder = tmp_path / "gpt2lab-notebooks"
     cli("lab")
     (folder / "a.ipynb").write_text("edited")
@@ -46,11 +46,11 @@ def test_an_installed_lab_copies_the_notebooks_and_keeps_edits(cli, started, tmp
 
 def test_jupyters_state_leaves_a_home_that_cannot_be_written(cli, started, tmp_path, monkeypatch):
     (tmp_path / "home").write_text("a file, where a folder should be")
-    monkeypatch.setattr(_setup.os, "environ", {"HOME": str(tmp_path / "home")})
-    monkeypatch.setattr(_setup.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(setup.os, "environ", {"HOME": str(tmp_path / "home")})
+    monkeypatch.setattr(setup.tempfile, "tempdir", str(tmp_path))
     assert "Jupyter keeps" in cli("lab", tmp_path / "mine").err
-    assert _setup.os.environ["JUPYTER_DATA_DIR"].startswith(str(tmp_path / "gpt2lab-jupyter-"))
-    assert "JUPYTER_CONFIG_DIR" not in _setup.os.environ
+    assert setup.os.environ["JUPYTER_DATA_DIR"].startswith(str(tmp_path / "gpt2lab-jupyter-"))
+    assert "JUPYTER_CONFIG_DIR" not in setup.os.environ
 
 
 def test_lab_refuses_a_file_for_its_folder(cli, started):
@@ -58,8 +58,8 @@ def test_lab_refuses_a_file_for_its_folder(cli, started):
 
 
 def test_lab_without_jupyter_says_how_to_install_it(cli, monkeypatch):
-    monkeypatch.setattr(_setup, "find_spec", lambda name: None)
-    assert _install.install_command() in cli("lab").err
+    monkeypatch.setattr(setup, "find_spec", lambda name: None)
+    assert install.install_command() in cli("lab").err
 
 
 def test_a_failed_copy_leaves_no_part_of_a_notebook(cli, started, tmp_path, monkeypatch):
@@ -93,11 +93,12 @@ except KeyboardInterrupt:
 """
 LAB = """
 import signal, sys, types
-from gpt2lab.cli import _setup, main
+from gpt2lab.cli import setup
+from gpt2lab.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
-_setup.sys = types.SimpleNamespace(platform=sys.argv[1], executable=sys.executable)
+setup.sys = types.SimpleNamespace(platform=sys.argv[1], executable=sys.executable)
 if sys.argv[1] == "win32":
-    del _setup.os.execv
+    del setup.os.execv
 sys.exit(main(["lab", "my notebooks"]))
 """
 

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpt2lab import _install
-from gpt2lab.cli import _setup
-from gpt2lab.runtime._devices import why_no_gpu
-from gpt2lab.runtime._toolkit import why_no_compiler
+from gpt2lab import install
+from gpt2lab.cli import setup
+from gpt2lab.runtime.detection import why_no_gpu
+from gpt2lab.runtime.toolkit import why_no_compiler
 
 
 def test_doctor_finds_what_works(cli):
@@ -17,12 +17,12 @@ def test_doctor_finds_what_works(cli):
 
 
 def test_doctor_names_the_mend_and_goes_on_past_a_fault(cli, monkeypatch):
-    monkeypatch.setattr(_setup, "_PARTS", {"odd": lambda: 1 / 0, "peers": _setup._peers, "gpu": _setup._gpu})
-    monkeypatch.setattr(_setup, "version_of", lambda package: None)
-    monkeypatch.setattr(_setup, "cupy_builds", lambda: [12, 13])
+    monkeypatch.setattr(setup, "_PARTS", {"odd": lambda: 1 / 0, "peers": setup._peers, "gpu": setup._gpu})
+    monkeypatch.setattr(setup, "version_of", lambda package: None)
+    monkeypatch.setattr(setup, "cupy_builds", lambda: [12, 13])
     odd, peers, gpu = cli("doctor").out.splitlines()
     assert "ZeroDivisionError" in odd
-    assert peers.startswith("missing") and peers.endswith(_install.install_command("peers"))
+    assert peers.startswith("missing") and peers.endswith(install.install_command("peers"))
     assert "pip uninstall cupy-cuda12x cupy-cuda13x" in gpu
 
 
@@ -40,6 +40,6 @@ def test_doctor_names_the_mend_and_goes_on_past_a_fault(cli, monkeypatch):
 )
 def test_an_installed_copy_is_mended_from_where_it_came(monkeypatch, origin, target):
     distribution = SimpleNamespace(read_text=lambda name: json.dumps(origin))
-    monkeypatch.setattr(_install, "CHECKOUT", None)
-    monkeypatch.setattr(_install.metadata, "distribution", lambda name: distribution)
-    assert _install.install_command("cu12").endswith(f"pip install {target}")
+    monkeypatch.setattr(install, "CHECKOUT", None)
+    monkeypatch.setattr(install.metadata, "distribution", lambda name: distribution)
+    assert install.install_command("cu12").endswith(f"pip install {target}")

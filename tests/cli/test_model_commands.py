@@ -1,7 +1,7 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.cli._models import parse_use
+from gpt2lab.cli.models import parse_use
 
 TEXT = "The kettle is on.\nCafé, 猫.\n" * 5
 

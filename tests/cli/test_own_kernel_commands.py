@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from gpt2lab.runtime._devices import why_no_gpu
+from gpt2lab.runtime.detection import why_no_gpu
 
 without_gpu = pytest.mark.skipif(not why_no_gpu(), reason="with a GPU, try also times the ladder and the model")
 

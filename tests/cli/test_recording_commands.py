@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from gpt2lab import load
-from gpt2lab.measure._store import load_recording
-from gpt2lab.model._hub import Snapshot
+from gpt2lab.checkpoints.hub import Snapshot
+from gpt2lab.measure.recorded.store import load_recording
 from tests.measure.fake_gpu import NAME, fake_gpu, folders, recorder
 
 
@@ -126,7 +126,7 @@ def test_bench_passes_over_a_stray_file_and_fails_with_nothing_to_show(cli, reco
 
 
 def test_a_choice_of_which_nothing_can_run_is_an_error(cli, monkeypatch):
-    monkeypatch.setattr("gpt2lab.cli._arguments.why_not_on", lambda variant, device: "It needs a newer card.")
+    monkeypatch.setattr("gpt2lab.cli.common.why_not_on", lambda variant, device: "It needs a newer card.")
     outcome = cli("check", "gelu", "--device", "emulator")
     assert outcome.status == 2 and "None of these kernels can run" in outcome.err
 

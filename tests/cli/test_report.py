@@ -10,11 +10,11 @@ from xml.etree import ElementTree
 import pytest
 
 import gpt2lab
-from gpt2lab._files import DATA
-from gpt2lab.cli import _report
-from gpt2lab.measure._agreement import agreement
-from gpt2lab.measure._evidence import exhibits
-from gpt2lab.measure._recorder import record
+from gpt2lab.cli import figures
+from gpt2lab.files import DATA
+from gpt2lab.measure.comparison import agreement
+from gpt2lab.measure.recorded.evidence import exhibits
+from gpt2lab.measure.recorded.recorder import record
 from tests.measure.fake_gpu import FakeGpu, fake_gpu, folders, recorder
 
 __all__ = ["fake_gpu", "folders", "recorder"]
@@ -23,10 +23,10 @@ pytest.importorskip("plotly")
 mistune = pytest.importorskip("mistune")
 BeautifulSoup = pytest.importorskip("bs4").BeautifulSoup
 
-from gpt2lab.views._report import _chromium, _writer  # noqa: E402
-from gpt2lab.views._report._document import Heading, Table, code, comma_separated, html_page, markdown  # noqa: E402
+from gpt2lab.report import chromium, writer  # noqa: E402
+from gpt2lab.report.document import Heading, Table, code, comma_separated, html_page, markdown  # noqa: E402
 
-needs_chromium = pytest.mark.skipif(not any(map(shutil.which, _chromium._NAMES)), reason="needs Chromium")
+needs_chromium = pytest.mark.skipif(not any(map(shutil.which, chromium._NAMES)), reason="needs Chromium")
 
 ODD = '=1+1 </script><u id="odd">a</u> | `b` *c* [d](e) $f$ &amp; \\'
 SECTIONS = ["Baseline against final", "The machine", "Interactions", "Correctness", "How to reproduce it"]
@@ -57,8 +57,8 @@ def recording(whole, folders, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_browser_work(monkeypatch):
-    monkeypatch.setattr(_writer, "find_chromium", lambda: "chromium")
-    monkeypatch.setattr(_writer, "draw", lambda pictures: {picture.name: "<svg/>" for picture in pictures})
+    monkeypatch.setattr(writer, "find_chromium", lambda: "chromium")
+    monkeypatch.setattr(writer, "draw", lambda pictures: {picture.name: "<svg/>" for picture in pictures})
 
 
 def odd_names(content):
@@ -205,7 +205,7 @@ def test_a_failed_write_leaves_the_earlier_report(cli, recording, no_browser_wor
 )
 def test_a_mistake_is_one_line_and_writes_nothing(cli, recording, tmp_path, monkeypatch, words, said):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(_report, "why_no_gpu", lambda: "there is none.")
+    monkeypatch.setattr(figures, "why_no_gpu", lambda: "there is none.")
     status, out, error = cli("report", *words)
     assert (status, out, error.count("\n")) == (2, "", 1) and said in error
     assert not list(tmp_path.glob("report*"))
@@ -218,7 +218,7 @@ def test_only_root_loses_the_sandbox_and_a_failure_is_told(tmp_path, monkeypatch
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(os, "geteuid", lambda: user)
     with pytest.raises(gpt2lab.LabError, match=r"chromium failed \(--headless") as failure:
-        _chromium.print_to_pdf("")
+        chromium.print_to_pdf("")
     assert ("--no-sandbox" in str(failure.value)) == (user == 0)
 
 
@@ -229,7 +229,7 @@ def test_measure_records_first_and_reports_what_failed(cli, recorder, folders, t
         return 5.0
 
     recorder.microseconds = microseconds
-    monkeypatch.setattr(_report, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(figures, "why_no_gpu", lambda: None)
     outcome = cli("report", tmp_path / "report.html", "--measure", "--json")
     assert outcome.status == 1 and outcome.json["recording"] == str(folders.own / "recordings" / "fake-h100.json")
     soup = page(tmp_path / "report.html")
@@ -243,9 +243,9 @@ def test_measure_records_first_and_reports_what_failed(cli, recorder, folders, t
 
 def test_a_model_adds_its_agreement_and_the_prompt_stays_text(cli, recording, model_folder, tmp_path, monkeypatch):
     prompt = "<u>`a`</u>"
-    monkeypatch.setattr(_report, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(_report, "load", lambda name, device: gpt2lab.load(name, "emulator"))
-    monkeypatch.setattr(_report, "agreement", lambda model, prompt: agreement(model, prompt, new_tokens=1))
+    monkeypatch.setattr(figures, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(figures, "load", lambda name, device: gpt2lab.load(name, "emulator"))
+    monkeypatch.setattr(figures, "agreement", lambda model, prompt: agreement(model, prompt, new_tokens=1))
     assert cli("report", "--model", model_folder, "--prompt", prompt).status == 0
     text = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert text.count(f"<td>{html.escape(prompt)}</td>") == 2

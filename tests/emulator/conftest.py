@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from gpt2lab.emulator._kernel import EmulatedKernel
+from gpt2lab.emulator.kernel import EmulatedKernel
 
 
 @cache

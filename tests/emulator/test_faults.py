@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from gpt2lab._errors import KernelError, NotEmulatedError, TooLargeError
-from gpt2lab.emulator._faults import KernelFaultError
-from gpt2lab.emulator._kernel import EmulatedKernel
+from gpt2lab.emulator.faults import KernelFaultError
+from gpt2lab.emulator.kernel import EmulatedKernel
+from gpt2lab.errors import KernelError, NotEmulatedError, TooLargeError
 
 PRELUDE = """
 #define COPY(to, from) asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" \\

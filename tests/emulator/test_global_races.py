@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpt2lab.emulator._faults import KernelFaultError
+from gpt2lab.emulator.faults import KernelFaultError
 
 PRELUDE = r"""
 #define RELEASE(to, value) asm volatile("st.release.gpu.u32 [%0], %1;" :: "l"(&to), "r"(value) : "memory")

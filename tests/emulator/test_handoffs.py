@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpt2lab.emulator._faults import KernelFaultError
+from gpt2lab.emulator.faults import KernelFaultError
 
 HEADER = (Path(__file__).parents[2] / "kernels/common/mbarrier.cuh").read_text()
 PRELUDE = """

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpt2lab._errors import KernelError
+from gpt2lab.errors import KernelError
 
 RANDOM = np.random.default_rng(2)
 COPY = "KERNEL(float* y, const float* x) { y[threadIdx.x] = x[threadIdx.x]; }"

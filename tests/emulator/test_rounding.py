@@ -7,9 +7,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from gpt2lab.runtime._compiler import compile_kernel
-from gpt2lab.runtime._devices import open_device
-from gpt2lab.runtime._launch import checked_launch
+from gpt2lab.runtime.compiler import compile_kernel
+from gpt2lab.runtime.detection import open_device
+from gpt2lab.runtime.launch import checked_launch
 
 LETTERS = {"f32": "f", "f64": "d", "s32": "r", "u32": "r", "s64": "l", "u64": "l", "f16": "h", "f16x2": "r"}
 TYPES = {"f": ("float", np.float32), "d": ("double", np.float64), "r": ("int", np.int32)}

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gpt2lab._errors import KernelError
-from gpt2lab.emulator._counts import Counts, LineCounts, Trace
+from gpt2lab.emulator.analysis.traffic import Counts, LineCounts, Trace
+from gpt2lab.errors import KernelError
 
 GATHER = """KERNEL(float* y, const float* x, int stride) {
   float value = x[threadIdx.x * stride];

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.emulator._faults import KernelFaultError
+from gpt2lab.emulator.faults import KernelFaultError
 
 PRELUDE = """#include <cuda_fp16.h>
 #include <mma.h>

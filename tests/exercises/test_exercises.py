@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import gpt2lab
-from gpt2lab._files import NOTEBOOKS
-from gpt2lab.measure._exercise import declarations, edited
-from gpt2lab.ops._formulas import Reshaped
+from gpt2lab.course.exercises import declarations, edited
+from gpt2lab.files import NOTEBOOKS
+from gpt2lab.ops.formulas import Reshaped
 
 SOLUTIONS = tomllib.loads(Path(__file__).with_name("solutions.toml").read_text(encoding="utf-8"))
 SYMPTOMS = {

@@ -6,20 +6,24 @@ import numpy as np
 import pytest
 
 from gpt2lab import Benchmark, Config, random_model
-from gpt2lab.measure import _ablation, _benchmark, _instruments, _jobs, _recorder, _sources, _store, _sweeper
-from gpt2lab.measure._decode_study import DecodeStudy, Form
-from gpt2lab.measure._entries import Header
-from gpt2lab.measure._modelled import weightless_model
-from gpt2lab.measure._nsight import _STALLS
-from gpt2lab.measure._peers import PEER, PeerTime
-from gpt2lab.measure._resources import Footprint
-from gpt2lab.measure._results import Ceilings, Traffic
-from gpt2lab.measure._timeline import Timeline, from_timestamps, spans_from
-from gpt2lab.measure._workloads import WORKLOADS, Workload, WorkloadTime
-from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
-from gpt2lab.ops._catalogue import op_of
-from gpt2lab.ops._fingerprint import Fingerprint
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure import instruments, sources
+from gpt2lab.measure.kernel import benchmark, sweep
+from gpt2lab.measure.kernel.nsight import _STALLS
+from gpt2lab.measure.kernel.resources import Footprint
+from gpt2lab.measure.modelled import weightless_model
+from gpt2lab.measure.recorded import jobs, store
+from gpt2lab.measure.recorded import recorder as recorder_module
+from gpt2lab.measure.recorded.entries import Header
+from gpt2lab.measure.results import Ceilings, Traffic
+from gpt2lab.measure.whole_model import ablation
+from gpt2lab.measure.whole_model.decode_study import DecodeStudy, Form
+from gpt2lab.measure.whole_model.peers import PEER, PeerTime
+from gpt2lab.measure.whole_model.timeline import Timeline, from_timestamps, spans_from
+from gpt2lab.measure.whole_model.workloads import WORKLOADS, Workload, WorkloadTime
+from gpt2lab.model.megakernel import MEGAKERNEL, Sizing
+from gpt2lab.ops.catalogue import op_of
+from gpt2lab.ops.stored.fingerprint import Fingerprint
+from gpt2lab.runtime.shapes import ShapeDevice
 
 NAME = "Fake H100"
 TINY = Config(layers=1, heads=1, width=64, context=64, vocabulary=128)
@@ -51,38 +55,38 @@ class FakeGpu:
         self.device.name, self.device.description = "cuda", NAME
         self.microseconds = lambda trial: 2 + trial.least_bytes / 2e6 + op_of(trial.variant).flops(trial.shape) / 3e8
         self.plug(True)
-        for module in _benchmark, _instruments, _sources, _sweeper, _recorder, _ablation:
+        for module in benchmark, instruments, sources, sweep, recorder_module, ablation:
             patch.setattr(module, "gpu", lambda: self.device)
-        for module in _instruments, _sources, _sweeper, _jobs:
-            patch.setattr(module, "time_trial", self._time)
-        for module in _instruments, _sources, _sweeper, _jobs:
+        for module in instruments, sources, sweep, jobs:
+            patch.setattr(module, "time_case", self._time)
+        for module in instruments, sources, sweep, jobs:
             patch.setattr(module, "live_ceilings", lambda: CEILINGS)
 
     def plug(self, present):
-        for module in _sources, _recorder:
+        for module in sources, recorder_module:
             self._patch.setattr(module, "why_no_gpu", lambda: None if present else "this machine has no NVIDIA driver.")
 
     def compile_nothing(self):
         """For whole recordings, whose hundreds of kernels would take minutes."""
         patch = self._patch
         header = Header(gpu=NAME, architecture="sm_90a", driver="CUDA 13.0", nvrtc="13.0", date="2026-01-01")
-        patch.setattr(_sweeper, "compile_ahead", lambda cases, progress: [[] for _ in cases])
-        patch.setattr(_recorder, "_compile_ahead", lambda kernels: None)
-        patch.setattr(_recorder, "fingerprints", fingerprints_of_source)
+        patch.setattr(sweep, "compile_ahead", lambda cases, progress: [[] for _ in cases])
+        patch.setattr(recorder_module, "_compile_ahead", lambda kernels: None)
+        patch.setattr(recorder_module, "fingerprints", fingerprints_of_source)
         patch.setattr(Workload, "time", lambda workload, model: WorkloadTime(microseconds=200, spread=1, gpu=NAME))
-        patch.setattr(_jobs, "time_peers", made_up_peers)
-        patch.setattr(_recorder, "_this_machine", lambda: header)
-        patch.setattr(_recorder, "_prepare", lambda group: None)
-        patch.setattr(_recorder, "traffic_many", lambda cases: [counted(case) for case in cases])
-        patch.setattr(_sweeper, "footprint", lambda launches, card: FOOTPRINT)
-        patch.setattr(_sweeper, "predicted_microseconds", lambda trial, *_: sum(trial.variant.settings.values()) / 7)
-        patch.setattr(_jobs, "_footprint", lambda trial: FOOTPRINT)
-        patch.setattr(_jobs, "timeline", made_up_timeline)
-        patch.setattr(_jobs, "study", made_up_study)
-        patch.setattr(_jobs, "random_model", lambda *_, **__: random_model(TINY, device="emulator"))
-        patch.setattr(_ablation, "compile_models", lambda *_, **__: None)
-        patch.setattr(_ablation, "time_prefill", model_microseconds)
-        patch.setattr(_ablation, "time_decode", model_microseconds)
+        patch.setattr(jobs, "time_peers", made_up_peers)
+        patch.setattr(recorder_module, "_this_machine", lambda: header)
+        patch.setattr(recorder_module, "_prepare", lambda group: None)
+        patch.setattr(recorder_module, "traffic_many", lambda cases: [counted(case) for case in cases])
+        patch.setattr(sweep, "footprint", lambda launches, card: FOOTPRINT)
+        patch.setattr(sweep, "predicted_microseconds", lambda trial, *_: sum(trial.variant.settings.values()) / 7)
+        patch.setattr(jobs, "_footprint", lambda trial: FOOTPRINT)
+        patch.setattr(jobs, "timeline", made_up_timeline)
+        patch.setattr(jobs, "study", made_up_study)
+        patch.setattr(jobs, "random_model", lambda *_, **__: random_model(TINY, device="emulator"))
+        patch.setattr(ablation, "compile_models", lambda *_, **__: None)
+        patch.setattr(ablation, "time_prefill", model_microseconds)
+        patch.setattr(ablation, "time_decode", model_microseconds)
 
     def _time(self, trial):
         self.timed.append(trial)
@@ -184,7 +188,7 @@ def made_up_study(model, progress):
 def folders(tmp_path, monkeypatch):
     """Empty ones, in place of the user's own and of the shipped recordings."""
     monkeypatch.setenv("GPT2LAB_DATA", str(tmp_path / "own"))
-    monkeypatch.setattr(_store, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(store, "SHIPPED", tmp_path / "shipped")
     return types.SimpleNamespace(own=tmp_path / "own", shipped=tmp_path / "shipped")
 
 

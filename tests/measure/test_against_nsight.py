@@ -3,12 +3,12 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._nsight import NoCountersError
-from gpt2lab.measure._traffic import emulated_traffic, traffic_many
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.measure.kernel.case import teaching_case
+from gpt2lab.measure.kernel.nsight import NoCountersError
+from gpt2lab.measure.kernel.traffic import emulated_traffic, traffic_many
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.emulated import Emulator
 
 pytestmark = pytest.mark.gpu
 

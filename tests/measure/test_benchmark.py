@@ -3,9 +3,10 @@
 import pytest
 
 from gpt2lab import KernelError, LabError, benchmark, variant
-from gpt2lab.measure import _benchmark, _sources
-from gpt2lab.measure._check import check_case
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.measure import sources
+from gpt2lab.measure.kernel import benchmark as benchmark_module
+from gpt2lab.measure.kernel.check import check_case
+from gpt2lab.runtime.emulated import Emulator
 
 GELU = variant("gelu", "naive")
 
@@ -14,11 +15,11 @@ GELU = variant("gelu", "naive")
 def emulated_gpu(monkeypatch):
     device = Emulator()
     device.l2_bytes = 4096
-    monkeypatch.setattr(_sources, "why_no_gpu", lambda: None)
-    for module in _benchmark, _sources:
+    monkeypatch.setattr(sources, "why_no_gpu", lambda: None)
+    for module in benchmark_module, sources:
         monkeypatch.setattr(module, "gpu", lambda: device)
-    monkeypatch.setattr(_benchmark, "check_case", lambda case: check_case(case, "emulator"))
-    monkeypatch.setattr(_benchmark, "time_graph", lambda run: (12.0, 0.6))
+    monkeypatch.setattr(benchmark_module, "check_case", lambda case: check_case(case, "emulator"))
+    monkeypatch.setattr(benchmark_module, "time_graph", lambda run: (12.0, 0.6))
 
 
 def test_a_cold_time_is_shared_among_the_copies():

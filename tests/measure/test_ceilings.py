@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 
 from gpt2lab import Benchmark, LabError
-from gpt2lab.measure._instruments import ceilings, roofline
-from gpt2lab.measure._results import Ceilings
-from gpt2lab.runtime._cards import theoretical_teraflops
+from gpt2lab.measure.instruments import ceilings, roofline
+from gpt2lab.measure.results import Ceilings
+from gpt2lab.runtime.cards import theoretical_teraflops
 
 CARD = Ceilings(
     gpu="a card",

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import gpt2lab
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.runtime.emulated import Emulator
 
 GELU = gpt2lab.variant("gelu", "naive")
 STORE = "y[index] = Real(0.5f * value * (1.0f + tanhf(u)));"

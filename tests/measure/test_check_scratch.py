@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import case_for
-from gpt2lab.measure._check import run_case
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.measure.kernel.case import case_for
+from gpt2lab.measure.kernel.check import run_case
+from gpt2lab.runtime.emulated import Emulator
 
 RESIDUAL = gpt2lab.variant("residual", "naive")
 

@@ -3,11 +3,11 @@
 import pytest
 
 import gpt2lab
-from gpt2lab._errors import TooLargeError
-from gpt2lab.measure import _check
-from gpt2lab.ops._call import why_not_at
-from gpt2lab.ops._catalogue import op_of
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.errors import TooLargeError
+from gpt2lab.measure.kernel import check
+from gpt2lab.ops.call import why_not_at
+from gpt2lab.ops.catalogue import op_of
+from gpt2lab.runtime.emulated import Emulator
 
 # What some default shape of every variant must reach.
 REACHED = {
@@ -110,6 +110,6 @@ def test_a_launch_that_the_emulator_gives_up_on_is_no_failed_kernel():
     def give_up(program):
         raise TooLargeError("It would take an hour.")
 
-    case = _check.case_for(gpt2lab.variant("gelu", "naive"), (7,))
+    case = check.case_for(gpt2lab.variant("gelu", "naive"), (7,))
     with pytest.raises(TooLargeError, match="N=7 has no verdict"):
-        _check.run_case(_check.checking_device("emulator"), case, give_up)
+        check.run_case(check.checking_device("emulator"), case, give_up)

@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 from gpt2lab import Config, LabError, random_model, variant
-from gpt2lab.measure import _ablation, _compare
-from gpt2lab.measure._ablation import ablate
-from gpt2lab.measure._compare import agreement, compare
-from gpt2lab.measure._instruments import ablation
-from gpt2lab.measure._recorder import record
-from gpt2lab.measure._workloads import compile_models
-from gpt2lab.model._load import shapes_only
-from gpt2lab.runtime import _compiler
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure import comparison
+from gpt2lab.measure.comparison import compare, divergence
+from gpt2lab.measure.instruments import ablation
+from gpt2lab.measure.recorded.recorder import record
+from gpt2lab.measure.whole_model import ablation as ablation_module
+from gpt2lab.measure.whole_model.ablation import ablate
+from gpt2lab.measure.whole_model.workloads import compile_models
+from gpt2lab.model.model import shapes_only
+from gpt2lab.runtime import compiler
+from gpt2lab.runtime.shapes import ShapeDevice
 from tests.measure.fake_gpu import NAME, TINY, model_microseconds, outline
 
 
@@ -23,7 +24,7 @@ def emulated():
 
 def test_kl_and_top1_by_hand():
     first, second = np.log([[0.5, 0.25, 0.25], [0.1, 0.2, 0.7]]), np.log([[0.25, 0.5, 0.25], [0.1, 0.2, 0.7]])
-    assert agreement(first - 90, second) == pytest.approx((np.log(2) / 8, 0.5))
+    assert divergence(first - 90, second) == pytest.approx((np.log(2) / 8, 0.5))
 
 
 def test_the_cpu_gives_agreement_and_no_times():
@@ -58,7 +59,7 @@ def test_a_window_as_long_as_the_context_changes_nothing():
 
 def test_the_emulator_scores_past_a_window_or_gives_no_kl(emulated, monkeypatch):
     assert compare(emulated, emulated.using(window=8)).mean_kl > 1e-4
-    monkeypatch.setattr(_compare, "_MOST_EMULATED", 1)
+    monkeypatch.setattr(comparison, "_MOST_EMULATED", 1)
     result = compare(emulated, emulated.using(window=8))
     assert result.mean_kl is result.top1_agreement is None and "no KL" in str(result) and "cpu" in result.scored
 
@@ -86,7 +87,7 @@ def test_turns_cancel_a_drifting_clock():
         calls.append(model)
         return model * 1.01 ** len(calls)
 
-    result = _compare._in_turns(30, 10, microseconds)
+    result = comparison._in_turns(30, 10, microseconds)
     assert calls[2:6] == [30, 10, 10, 30]
     assert result.ratio == pytest.approx(3, rel=0.011) and 0 < result.spread < 0.1
 
@@ -94,27 +95,27 @@ def test_turns_cancel_a_drifting_clock():
 def test_the_emulator_is_given_times_only_from_a_recording_of_such_sizes(recorder, emulated):
     model = shapes_only(Config(layers=1), ShapeDevice("sm_80"))
     baseline = model.using("baseline")
-    assert _compare._from_recording(baseline, model, 4, 1024, 256) == {}
+    assert comparison._from_recording(baseline, model, 4, 1024, 256) == {}
     recorder.microseconds = lambda case: 2.0
     record(parts=["kernels"], progress=False)
     assert compare(emulated.using("baseline"), emulated).origin is None  # a toy is bound by other things
 
-    times = _compare._from_recording(baseline, model, 4, 1024, 256)
+    times = comparison._from_recording(baseline, model, 4, 1024, 256)
     assert (times["origin"], times["gpu"], times["stale"]) == ("modelled", NAME, False)
     # One layer, and every launch 2 us: 13 ops unfused and 10 fused. A decode step also samples.
     assert (times["prefill"].model_microseconds, times["prefill"].other_microseconds) == (26, 20)
     assert "decode" not in times  # the baseline decodes with its matmul
     graph = model.using(decoder="graph")
-    decode = _compare._from_recording(graph.using(fuse=False), graph, 4, 1024, 256)["decode"]
+    decode = comparison._from_recording(graph.using(fuse=False), graph, 4, 1024, 256)["decode"]
     assert (decode.ratio, decode.spread) == (28 / 22, None)
 
     mine = model.using(layernorm=variant("layernorm", "warp").replace(name="mine"))
-    assert _compare._from_recording(mine, model, 4, 1024, 256) == {}
+    assert comparison._from_recording(mine, model, 4, 1024, 256) == {}
 
 
 def test_times_in_two_precisions_say_so(emulated):
     result = compare(emulated.using("baseline"), emulated)
-    speedup = _compare.Speedup(model_microseconds=2, other_microseconds=1, ratio=2, spread=None)
+    speedup = comparison.Speedup(model_microseconds=2, other_microseconds=1, ratio=2, spread=None)
     assert "float32 to float16: 2 us" in str(dataclasses.replace(result, prefill=speedup))
 
 
@@ -143,8 +144,8 @@ def test_a_kernel_that_brings_the_graph_back_is_not_charged_with_the_megakernel(
         steps_of[plan.decoder, plan.prefill["matmul"] == "naive"] = steps
         return (100 if plan.decoder == "megakernel" else 300) * (2 if plan.decode["layernorm"] == "naive" else 1)
 
-    monkeypatch.setattr(_ablation, "time_decode", time_decode)
-    monkeypatch.setattr(_ablation, "time_prefill", lambda model, *_: 100 * model_microseconds(model))
+    monkeypatch.setattr(ablation_module, "time_decode", time_decode)
+    monkeypatch.setattr(ablation_module, "time_prefill", lambda model, *_: 100 * model_microseconds(model))
     removed = {str(each.changes): each for each in ablate(outline(Config()), progress=False).removed}
     worth = {name: (each.decode_speedup, each.decode_against) for name, each in removed.items()}
     assert worth["{'layernorm': 'naive'}"] == (2, "graph")
@@ -160,7 +161,7 @@ def test_a_model_that_fails_costs_only_its_own_rows(recorder, emulated, monkeypa
             raise LabError("out of memory")
         return model_microseconds(model)
 
-    monkeypatch.setattr(_ablation, "time_prefill", time_prefill)
+    monkeypatch.setattr(ablation_module, "time_prefill", time_prefill)
     result = ablate(emulated, progress=False)
     assert result.pairs[0].failure == "out of memory" and result.pairs[2].failure is None
 
@@ -172,13 +173,13 @@ def test_ablation_needs_a_model_on_the_gpu(fake_gpu, emulated):
 
 
 def test_models_are_compiled_for_the_gpu_ahead_of_time(emulated, monkeypatch):
-    compiled, compile_one = set(), _compiler._compile
+    compiled, compile_one = set(), compiler._compile
 
     def spy(source, name, architecture, file, *others):
         compiled.add(file)
         return compile_one(source, name, architecture, file, *others)
 
-    monkeypatch.setattr(_compiler, "_compile", spy)
+    monkeypatch.setattr(compiler, "_compile", spy)
     compile_models([emulated.using("baseline", decoder="cached")], 8)
     assert compiled >= {"matmul/naive.cu", "decode_attention/naive.cu", "sample/argmax.cu"}
 

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure import _decode_study, _sources, decode_study, load_recording, record
-from gpt2lab.measure._decode_study import changes_to_try, least_bytes
-from gpt2lab.measure._entries import entry_for
-from gpt2lab.measure._timeline import from_timestamps
-from gpt2lab.model._megakernel import MEGAKERNEL, Sizing
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure import decode_study, load_recording, record, sources
+from gpt2lab.measure.recorded.entries import entry_for
+from gpt2lab.measure.whole_model import decode_study as decode_study_module
+from gpt2lab.measure.whole_model.decode_study import changes_to_try, least_bytes
+from gpt2lab.measure.whole_model.timeline import from_timestamps
+from gpt2lab.model.megakernel import MEGAKERNEL, Sizing
+from gpt2lab.runtime.shapes import ShapeDevice
 from tests.measure.fake_gpu import CEILINGS, NAME, made_up_notes, outline
 
 H100 = Sizing(MEGAKERNEL, gpt2lab.Config(), ShapeDevice("sm_90a"))
@@ -65,8 +66,8 @@ def test_each_form_has_its_own_time_and_a_wrong_one_has_none(monkeypatch):
         "gpu": lambda: H100.device,
     }
     for name in "compile_models", "time_handoffs", "read_stopwatch", *replacements:
-        monkeypatch.setattr(_decode_study, name, replacements.get(name, lambda *_, **__: None))
-    result = _decode_study.study(outline(gpt2lab.Config()), progress=False)
+        monkeypatch.setattr(decode_study_module, name, replacements.get(name, lambda *_, **__: None))
+    result = decode_study_module.study(outline(gpt2lab.Config()), progress=False)
     forms = {form.name: form for form in result.forms}
     assert forms["a ring of 2 slots"].microseconds == 102 and result.decoders["graph"] == 500
     assert forms["tiles of 64 keys"].microseconds is None and "logits differ" in forms["tiles of 64 keys"].failure
@@ -75,7 +76,7 @@ def test_each_form_has_its_own_time_and_a_wrong_one_has_none(monkeypatch):
 
 
 def test_with_no_gpu_it_is_the_recorded_one(path, monkeypatch):
-    monkeypatch.setattr(_sources, "why_no_gpu", lambda: "there is none.")
+    monkeypatch.setattr(sources, "why_no_gpu", lambda: "there is none.")
     result = decode_study()
     assert (result.origin, result.gpu, result.stale, result.decoders["graph"]) == ("recorded", NAME, False, 300)
     assert sum(result.stopwatch.stage_microseconds()) == pytest.approx(7.23)
@@ -96,7 +97,7 @@ def test_an_older_card_skips_it(recorder):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_real_study():
-    if reason := _decode_study.why_no_study(_decode_study.gpu()):
+    if reason := decode_study_module.why_no_study(decode_study_module.gpu()):
         pytest.skip(reason)
     result = decode_study(progress=False)
     assert result.origin == "live" and [form.failure for form in result.forms if form.failure] == []

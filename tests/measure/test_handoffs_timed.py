@@ -1,7 +1,7 @@
 import pytest
 
-from gpt2lab.measure._handoffs import relay, time_handoffs
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.measure.whole_model.decode_study import relay, time_handoffs
+from gpt2lab.runtime.emulated import Emulator
 
 
 @pytest.mark.parametrize("kernel", ["by_launch", "by_barrier", "by_mailbox"])

@@ -2,9 +2,9 @@ import json
 import shutil
 
 from gpt2lab import variants
-from gpt2lab.measure._evidence import exhibits
-from gpt2lab.measure._recorder import record
-from gpt2lab.measure._recording import read_recording
+from gpt2lab.measure.recorded.evidence import exhibits
+from gpt2lab.measure.recorded.recorder import record
+from gpt2lab.measure.recorded.recording import read_recording
 from scripts import headlines, kernels_doc, release_check
 
 

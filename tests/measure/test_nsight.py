@@ -11,11 +11,12 @@ import pytest
 
 import gpt2lab
 from gpt2lab import KernelError, LabError
-from gpt2lab.cli import _profile as profile_command
-from gpt2lab.measure import _instruments, _nsight, _sources, _traffic
-from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._nsight import NoCountersError, figures_from, metrics_for, parse_csv
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.cli import kernels as profile_command
+from gpt2lab.measure import instruments, sources
+from gpt2lab.measure.kernel import nsight, traffic
+from gpt2lab.measure.kernel.case import teaching_case
+from gpt2lab.measure.kernel.nsight import NoCountersError, figures_from, metrics_for, parse_csv
+from gpt2lab.runtime.shapes import ShapeDevice
 
 NAIVE = gpt2lab.variant("matmul", "naive")
 TABLE = """==PROF== Connected to process 7 (/usr/bin/python3)
@@ -48,12 +49,12 @@ EXPORTING = 'Path(option("--export")).write_text((Path(option("--source-folders"
 def ncu(tmp_path, monkeypatch):
     """Pretends that there is a GPU, and gives a function that sets what the profiler does."""
     script = tmp_path / "ncu"
-    monkeypatch.setattr(_nsight, "find_ncu", lambda: str(script))
-    for module in _nsight, _sources:
+    monkeypatch.setattr(nsight, "find_ncu", lambda: str(script))
+    for module in nsight, sources:
         monkeypatch.setattr(module, "why_no_gpu", lambda: None)
-    for module in _instruments, _nsight, _sources, _traffic:
+    for module in instruments, nsight, sources, traffic:
         monkeypatch.setattr(module, "gpu", lambda: ShapeDevice("sm_90a", compiles=True))
-    monkeypatch.setattr(_instruments, "open_device", lambda name: ShapeDevice("sm_90a", compiles=True))
+    monkeypatch.setattr(instruments, "open_device", lambda name: ShapeDevice("sm_90a", compiles=True))
 
     def write(body):
         script.write_text(PREAMBLE + body)
@@ -92,7 +93,7 @@ def test_counts_add_over_launches_and_rates_are_weighted():
 
 def test_each_case_gets_its_own_counters(ncu):
     ncu(COUNTING)
-    results = _traffic.traffic_many([teaching_case(NAIVE.replace(TILE=tile)) for tile in (8, 16)])
+    results = traffic.traffic_many([teaching_case(NAIVE.replace(TILE=tile)) for tile in (8, 16)])
     assert [(each.origin, each.global_load_sectors) for each in results] == [("counted", 8), ("counted", 16)]
     assert gpt2lab.traffic(NAIVE).shape["M"] == 4096
 
@@ -108,9 +109,9 @@ def test_a_refusal_is_one_sentence_and_then_emulated(ncu):
 
 
 def test_a_missing_profiler_is_named(monkeypatch):
-    monkeypatch.setattr(_nsight.shutil, "which", lambda *_, **__: None)
+    monkeypatch.setattr(nsight.shutil, "which", lambda *_, **__: None)
     with pytest.raises(NoCountersError, match="PATH"):
-        _nsight.find_ncu()
+        nsight.find_ncu()
 
 
 @pytest.mark.parametrize(
@@ -144,20 +145,20 @@ def test_an_edited_variant_reaches_another_process():
     pytest.importorskip("cloudpickle")
     case = teaching_case(edited_variant())
     script = (
-        "import pickle, sys; from gpt2lab.measure._traffic import emulated_traffic as count; "
+        "import pickle, sys; from gpt2lab.measure.kernel.traffic import emulated_traffic as count; "
         "case = pickle.load(sys.stdin.buffer); pickle.dump((case.variant.source, count(case)), sys.stdout.buffer)"
     )
     root = Path(gpt2lab.__file__).parents[1]
     finished = subprocess.run(
         [sys.executable, "-c", script], input=pickle.dumps(case), capture_output=True, cwd=root, check=True
     )
-    assert pickle.loads(finished.stdout) == (case.variant.source, _traffic.emulated_traffic(case))
+    assert pickle.loads(finished.stdout) == (case.variant.source, traffic.emulated_traffic(case))
 
 
 def test_a_report_is_given_the_edited_source(ncu, tmp_path):
     ncu(EXPORTING)
     edited = NAIVE.replace(source=NAIVE.source + "// edited\n")
-    result = _nsight.profile(edited, tmp_path / "50% of v1.2", shape=(8, 8, 8))
+    result = nsight.profile(edited, tmp_path / "50% of v1.2", shape=(8, 8, 8))
     assert Path(result.path) == tmp_path / "50% of v1.2.ncu-rep"
     assert Path(result.path).read_text() == edited.source
     assert shlex.split(result.command)[1:3] == ["--clock-control", "none"]
@@ -167,7 +168,7 @@ def test_a_report_is_saved_through_a_symlink(ncu, tmp_path):
     ncu(EXPORTING)
     (real := tmp_path / "real").touch(0o600)
     (link := tmp_path / "link.ncu-rep").symlink_to(real)
-    _nsight.profile(NAIVE, link, shape=(8, 8, 8))
+    nsight.profile(NAIVE, link, shape=(8, 8, 8))
     assert link.is_symlink() and real.read_text() == NAIVE.source and real.stat().st_mode & 0o777 == 0o600
 
 
@@ -176,11 +177,11 @@ def test_a_failed_profile_keeps_the_old_report(ncu, tmp_path):
     report = tmp_path / "old.ncu-rep"
     report.write_text("old")
     with pytest.raises(LabError, match="ERR_NVGPUCTRPERM"):
-        _nsight.profile(NAIVE, report, shape=(8, 8, 8))
+        nsight.profile(NAIVE, report, shape=(8, 8, 8))
     assert report.read_text() == "old"
     for path, words in (tmp_path, "is a folder"), (tmp_path / "no" / "file", "Cannot save"), (None, "must name"):
         with pytest.raises(LabError, match=words):
-            _nsight.profile(NAIVE, path)
+            nsight.profile(NAIVE, path)
 
 
 def test_the_command_saves_a_report_and_prints_what_it_ran(ncu, tmp_path, monkeypatch, capsys):
@@ -198,8 +199,8 @@ def test_the_command_saves_a_report_and_prints_what_it_ran(ncu, tmp_path, monkey
 @pytest.mark.gpu
 def test_a_real_report_holds_the_source(tmp_path):
     try:
-        result = _nsight.profile(NAIVE.replace(source=NAIVE.source + "// edited\n"), tmp_path / "r", shape=(32, 32, 32))
+        result = nsight.profile(NAIVE.replace(source=NAIVE.source + "// edited\n"), tmp_path / "r", shape=(32, 32, 32))
     except NoCountersError as error:
         pytest.skip(str(error))
-    command = [_nsight.find_ncu(), "--import", result.path, "--page", "source", "--print-source", "cuda"]
+    command = [nsight.find_ncu(), "--import", result.path, "--page", "source", "--print-source", "cuda"]
     assert "// edited" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

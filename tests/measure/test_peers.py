@@ -3,16 +3,16 @@ import json
 
 import pytest
 
-from gpt2lab._errors import LabError
 from gpt2lab.cli import main
-from gpt2lab.measure import _peers
+from gpt2lab.errors import LabError
+from gpt2lab.measure.whole_model import peers as peers_module
 
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     """A file that runs in place of the PyTorch script."""
-    monkeypatch.setattr(_peers, "find_spec", lambda package: object())
-    monkeypatch.setattr(_peers, "_SCRIPT", tmp_path / "peers.py")
+    monkeypatch.setattr(peers_module, "find_spec", lambda package: object())
+    monkeypatch.setattr(peers_module, "_SCRIPT", tmp_path / "peers.py")
     return tmp_path / "peers.py"
 
 
@@ -20,7 +20,7 @@ def script(tmp_path, monkeypatch):
 def peers():
     """The script as a module. Its GPT-2 needs no GPU."""
     pytest.importorskip("torch")
-    return importlib.import_module("gpt2lab.measure._torch_peers")
+    return importlib.import_module("gpt2lab.measure.whole_model.torch_peers")
 
 
 def test_the_peers_model_is_gpt2_and_its_cached_step_agrees_with_its_forward_pass(peers, monkeypatch):
@@ -49,24 +49,24 @@ def test_the_real_script_times_every_workload_and_is_understood(peers, script):
         "print('a line from the compiler')\n"
         "peers['PARTS']['graph']()\n"
     )
-    times = _peers.time_peers(["graph"])
+    times = peers_module.time_peers(["graph"])
     assert set(times) == {"graph/prefill 4x1024", "graph/decode batch 1", "graph/decode batch 32"}
     batch = times["graph/decode batch 32"]
     assert (batch.gpu, batch.pytorch) == ("a card", peers.torch.__version__)
     assert batch.rates["tokens_s"] == pytest.approx(32e6 / batch.microseconds)
-    assert tuple(peers.PARTS) == _peers.PEER_PARTS
+    assert tuple(peers.PARTS) == peers_module.PEER_PARTS
 
 
 def test_with_no_gpu_the_real_script_says_so(peers):
     if peers.torch.cuda.is_available():
         pytest.skip("PyTorch has a GPU")
     with pytest.raises(LabError, match="sees no GPU"):
-        _peers.time_peers(["ops"])
+        peers_module.time_peers(["ops"])
 
 
 @pytest.mark.gpu
 def test_a_real_peer(peers):
-    times = _peers.time_peers(["ceilings"])
+    times = peers_module.time_peers(["ceilings"])
     assert times["ceiling/copy"].rates["gb_s"] > 50
 
 
@@ -79,23 +79,23 @@ def test_bench_shows_the_parts_that_it_is_asked_for(script, capsys):
     assert main(["bench", "--pytorch", "ops"]) == 0
     assert "7.0 TFLOP/s" in capsys.readouterr().out
     assert main(["bench", "--pytorch", "--json"]) == 0
-    assert tuple(each["name"] for each in json.loads(capsys.readouterr().out)) == _peers.PEER_PARTS
+    assert tuple(each["name"] for each in json.loads(capsys.readouterr().out)) == peers_module.PEER_PARTS
     assert main(["bench", "--peers", "--pytorch"]) == 2
 
 
 def test_a_failure_gives_its_last_line(script):
     script.write_text("raise RuntimeError('out of memory')")
     with pytest.raises(LabError, match="status 1: RuntimeError: out of memory"):
-        _peers.time_peers()
+        peers_module.time_peers()
 
 
 def test_missing_pytorch_names_the_extra(monkeypatch):
-    monkeypatch.setattr(_peers, "find_spec", lambda package: None)
+    monkeypatch.setattr(peers_module, "find_spec", lambda package: None)
     with pytest.raises(LabError, match=r"pip install .*\[peers\]"):
-        _peers.time_peers()
+        peers_module.time_peers()
 
 
 @pytest.mark.parametrize("parts", [[], ["fast"], "compile"])
 def test_unknown_parts(parts):
     with pytest.raises(LabError, match="ceilings"):
-        _peers.time_peers(parts)
+        peers_module.time_peers(parts)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from gpt2lab.measure._progress import with_progress
+from gpt2lab.measure.progress import with_progress
 
 
 def drawn(stream, monkeypatch, shown=True):

@@ -5,16 +5,17 @@ import shutil
 import pytest
 
 from gpt2lab import KernelError, LabError, benchmark, variant, variants
-from gpt2lab.measure import _jobs, _recorder, _store
-from gpt2lab.measure._dry_run import dry_run
-from gpt2lab.measure._instruments import ablation, ceilings_of, roofline, sweep
-from gpt2lab.measure._jobs import PARTS, gpu_jobs
-from gpt2lab.measure._nsight import NoCountersError
-from gpt2lab.measure._recorder import record
-from gpt2lab.measure._store import load_recording, recordings
-from gpt2lab.measure._workloads import WORKLOADS
-from gpt2lab.runtime._devices import why_no_gpu
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure.instruments import ablation, ceilings_of, roofline, sweep
+from gpt2lab.measure.kernel.case import dry_run
+from gpt2lab.measure.kernel.nsight import NoCountersError
+from gpt2lab.measure.recorded import jobs, store
+from gpt2lab.measure.recorded import recorder as recorder_module
+from gpt2lab.measure.recorded.jobs import PARTS, gpu_jobs
+from gpt2lab.measure.recorded.recorder import record
+from gpt2lab.measure.recorded.store import load_recording, recordings
+from gpt2lab.measure.whole_model.workloads import WORKLOADS
+from gpt2lab.runtime.detection import why_no_gpu
+from gpt2lab.runtime.shapes import ShapeDevice
 from tests.measure.fake_gpu import NAME, counted, made_up_peers
 
 GELU = variant("gelu", "vector")
@@ -63,7 +64,7 @@ def test_pytorch_is_timed_only_when_named_and_each_part_is_saved_before_the_next
         return made_up_peers(parts)
 
     saved = []
-    monkeypatch.setattr(_jobs, "time_peers", time_peers)
+    monkeypatch.setattr(jobs, "time_peers", time_peers)
     record_gelu()
     assert not saved
     record(parts=["peer-model", "peer-kernels", "workloads"], progress=False)
@@ -80,7 +81,7 @@ def test_a_result_that_is_not_finite_is_a_failure(recorder):
 
 def test_a_lesson_can_pass_over_the_users_own_recording(recorder):
     own = record_gelu().path
-    shipped = shutil.copytree(own.parent, _store.SHIPPED, dirs_exist_ok=True) / own.name
+    shipped = shutil.copytree(own.parent, store.SHIPPED, dirs_exist_ok=True) / own.name
     assert (load_recording("H100").path, load_recording("H100", own=False).path) == (own, shipped)
 
 
@@ -233,7 +234,7 @@ def test_one_case_that_the_profiler_fails_on_costs_no_other(recorder, monkeypatc
             raise KernelError("no good")
         return [counted(case) for case in cases]
 
-    monkeypatch.setattr(_recorder, "traffic_many", traffic_many)
+    monkeypatch.setattr(recorder_module, "traffic_many", traffic_many)
     report = record(parts=["counters"], progress=False)
     assert len(report.failures) == 1
     assert report.recorded == sum(job.kind == "traffic" for job in gpu_jobs()) - 1
@@ -243,7 +244,7 @@ def test_refused_counters_are_one_failure(recorder, monkeypatch):
     def refuse(cases):
         raise NoCountersError("refused")
 
-    monkeypatch.setattr(_recorder, "traffic_many", refuse)
+    monkeypatch.setattr(recorder_module, "traffic_many", refuse)
     assert record_gelu().failures == {"counters": "refused"}
     assert load_recording().benchmarks
 

@@ -5,14 +5,13 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError
-from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._dry_run import dry_run, target_for
-from gpt2lab.measure._resources import launch_resources, resources
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.runtime._cards import CARDS
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._program import Program
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure.kernel.case import dry_run, target_for, teaching_case
+from gpt2lab.measure.kernel.resources import launch_resources, resources
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.runtime.cards import CARDS
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.program import Program
+from gpt2lab.runtime.shapes import ShapeDevice
 
 TILED = gpt2lab.variant("matmul", "tiled")
 PIPELINED = gpt2lab.variant("matmul", "pipelined")

@@ -4,13 +4,13 @@ import pytest
 
 import gpt2lab
 from gpt2lab import Config, measure
-from gpt2lab.measure import _sources
-from gpt2lab.measure._modelled import RecordedModels, weightless_model
+from gpt2lab.measure import sources
+from gpt2lab.measure.modelled import RecordedModels, weightless_model
 
 
 @pytest.fixture(scope="module")
 def source():
-    return _sources.RecordedSource(measure.load_recording("H100", own=False))
+    return sources.RecordedSource(measure.load_recording("H100", own=False))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_a_card_with_no_table_plans_without_hopper_s_kernels():
 
 
 def test_recorded_counts_win_over_the_formula(source, monkeypatch):
-    monkeypatch.setattr(_sources, "recordings", lambda: [source.recording])
-    monkeypatch.setattr(_sources, "why_no_gpu", lambda: "there is none.")
+    monkeypatch.setattr(sources, "recordings", lambda: [source.recording])
+    monkeypatch.setattr(sources, "why_no_gpu", lambda: "there is none.")
     with pytest.warns(UserWarning, match="so the traffic is recorded"):
         assert gpt2lab.traffic(gpt2lab.variant("matmul", "wgmma")).dram_read_bytes > 0

@@ -6,12 +6,15 @@ import shutil
 import pytest
 
 from gpt2lab import variant
-from gpt2lab._files import KERNELS
-from gpt2lab.measure import _recorder, _recording, load_recording, record
-from gpt2lab.ops import _fingerprint, _gelu, _matvec
-from gpt2lab.ops._fingerprint import hash_of_ptx
-from gpt2lab.runtime import _compiler
-from gpt2lab.runtime._compiler import compile_kernel
+from gpt2lab.files import KERNELS
+from gpt2lab.measure import load_recording, record
+from gpt2lab.measure.recorded import recorder as recorder_module
+from gpt2lab.measure.recorded import recording
+from gpt2lab.ops import gelu, matvec
+from gpt2lab.ops.stored import fingerprint
+from gpt2lab.ops.stored.fingerprint import hash_of_ptx
+from gpt2lab.runtime import compiler
+from gpt2lab.runtime.compiler import compile_kernel
 from scripts import index_kernels
 
 NAIVE, VECTOR = variant("gelu", "naive"), variant("gelu", "vector")
@@ -21,20 +24,20 @@ NAIVE, VECTOR = variant("gelu", "naive"), variant("gelu", "vector")
 def kernels(tmp_path, monkeypatch):
     """A copy of the lab's headers to edit, and an empty index."""
     folder = shutil.copytree(KERNELS, tmp_path / "kernels")
-    for module in _compiler, _recording:
+    for module in compiler, recording:
         monkeypatch.setattr(module, "KERNELS", folder)
-    monkeypatch.setattr(_fingerprint, "INDEX", tmp_path / "index.json")
-    _fingerprint.INDEX.write_text('{"nvrtc": "", "kernels": {}}')
-    _fingerprint.index.cache_clear()
+    monkeypatch.setattr(fingerprint, "INDEX", tmp_path / "index.json")
+    fingerprint.INDEX.write_text('{"nvrtc": "", "kernels": {}}')
+    fingerprint.index.cache_clear()
     yield folder
-    _fingerprint.index.cache_clear()
-    _fingerprint._compiled_hash.cache_clear()
+    fingerprint.index.cache_clear()
+    fingerprint._compiled_hash.cache_clear()
 
 
 @pytest.fixture
 def path(recorder, kernels, folders, monkeypatch):
     """A shipped recording of GELU's kernels, with real fingerprints."""
-    monkeypatch.setattr(_recorder, "fingerprints", _fingerprint.fingerprints)
+    monkeypatch.setattr(recorder_module, "fingerprints", fingerprint.fingerprints)
     return record(folders.shipped / "card.json", op="gelu", parts=["kernels"], progress=False).path
 
 
@@ -57,9 +60,9 @@ def refresh(path, monkeypatch):
 
 def use_another_nvrtc(monkeypatch, version):
     """It may compile nothing."""
-    monkeypatch.setattr(_fingerprint, "local_nvrtc", lambda: version)
-    monkeypatch.setattr(_fingerprint, "compile_kernel", None)
-    _fingerprint._compiled_hash.cache_clear()
+    monkeypatch.setattr(fingerprint, "local_nvrtc", lambda: version)
+    monkeypatch.setattr(fingerprint, "compile_kernel", None)
+    fingerprint._compiled_hash.cache_clear()
 
 
 def test_only_an_edit_that_reaches_the_code_shows_and_it_does_so_at_once(path, kernels):
@@ -75,15 +78,15 @@ def test_only_an_edit_that_reaches_the_code_shows_and_it_does_so_at_once(path, k
 
 def test_a_new_grid_shows(path, monkeypatch):
     assert stale() == []
-    monkeypatch.setattr(_gelu, "blocks_for", lambda count, per_block: 2 * count // per_block)
+    monkeypatch.setattr(gelu, "blocks_for", lambda count, per_block: 2 * count // per_block)
     assert stale() == ["naive", "vector"]
 
 
 def test_a_new_tiling_shows_in_the_whole_model_entries_that_launch_it(recorder, monkeypatch):
     record(parts=["workloads", "ablation"], progress=False)
     assert not any(each.stale for each in load_recording().results.values())
-    tiling = _matvec.tiling
-    monkeypatch.setattr(_matvec, "tiling", lambda M, N, *others: tiling(M, N // 2, *others))
+    tiling = matvec.tiling
+    monkeypatch.setattr(matvec, "tiling", lambda M, N, *others: tiling(M, N // 2, *others))
     changed = {key for (_, key), each in load_recording().results.items() if each.stale}
     assert changed == {"decode batch 32", "gpt2"}
 
@@ -104,7 +107,7 @@ def test_the_same_source_is_fresh_with_any_nvrtc_and_a_renewed_one_too(path, ker
 
 
 def test_a_recording_by_another_nvrtc_outlasts_an_idle_edit_once_it_is_renewed(path, kernels, monkeypatch):
-    path.write_text(path.read_text().replace(f'"{_fingerprint.local_nvrtc()}":"', '"99.0":"other'))
+    path.write_text(path.read_text().replace(f'"{fingerprint.local_nvrtc()}":"', '"99.0":"other'))
     assert stale() == []
     refresh(path, monkeypatch)
     append(kernels / "common" / "basics.cuh", "constexpr int UNUSED = 1;\n")
@@ -115,7 +118,7 @@ def test_a_recording_by_another_nvrtc_outlasts_an_idle_edit_once_it_is_renewed(p
 def test_with_the_index_a_stale_figure_costs_no_compilation(path, kernels, monkeypatch):
     append(kernels / "common" / "pack.cuh", "#define blockIdx (dim3(blockIdx.x ^ 1))\n")
     refresh(path, monkeypatch)
-    use_another_nvrtc(monkeypatch, _fingerprint.local_nvrtc())
+    use_another_nvrtc(monkeypatch, fingerprint.local_nvrtc())
     assert stale() == ["vector"]
 
 

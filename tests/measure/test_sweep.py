@@ -5,11 +5,11 @@ import types
 import pytest
 
 from gpt2lab import KernelError, LabError, variant
-from gpt2lab.measure import _sweeper
-from gpt2lab.measure._instruments import sweep
-from gpt2lab.ops._fingerprint import source_hash
-from gpt2lab.ops._winners import save_winner, tuned
-from gpt2lab.runtime._devices import gpu
+from gpt2lab.measure.instruments import sweep
+from gpt2lab.measure.kernel import sweep as sweep_module
+from gpt2lab.ops.stored.fingerprint import source_hash
+from gpt2lab.ops.stored.winners import save_winner, tuned
+from gpt2lab.runtime.detection import gpu
 from tests.measure.fake_gpu import NAME
 
 GELU = variant("gelu", "naive")
@@ -91,7 +91,7 @@ def test_a_variant_with_no_parameters():
 
 
 def test_a_saved_winner_serves_its_own_gpu_precision_and_kernel(fake_gpu, monkeypatch):
-    monkeypatch.setattr(_sweeper, "check", lambda *_, **__: True)
+    monkeypatch.setattr(sweep_module, "check", lambda *_, **__: True)
     fake_gpu.microseconds = lambda trial: 1 / trial.variant.settings["THREADS"]
     sweep(GELU, save=True, **SMALL)
     save_winner(GELU.replace(THREADS=128), "Another", "float16", {})
@@ -109,7 +109,7 @@ def test_a_winner_that_fails_at_another_shape_is_not_saved(fake_gpu, monkeypatch
         def __bool__(self):
             return False
 
-    monkeypatch.setattr(_sweeper, "check", lambda *_, **__: Failed(message="fails at N=7"))
+    monkeypatch.setattr(sweep_module, "check", lambda *_, **__: Failed(message="fails at N=7"))
     with pytest.raises(KernelError, match="N=7"):
         sweep(GELU, save=True, **SMALL)
     with pytest.raises(LabError, match="edited"):

@@ -1,9 +1,9 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._timeline import Timeline, spans_from, timeline
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._program import Program
+from gpt2lab.measure.whole_model.timeline import Timeline, spans_from, timeline
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.program import Program
 
 TINY = gpt2lab.Config(layers=2, heads=2, width=128, context=64, vocabulary=300)
 

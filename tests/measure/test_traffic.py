@@ -5,9 +5,9 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError
-from gpt2lab.measure import _sources
-from gpt2lab.measure._instruments import traffic
-from gpt2lab.measure._trace import trace
+from gpt2lab.measure import sources
+from gpt2lab.measure.instruments import traffic
+from gpt2lab.measure.kernel.trace import trace
 
 NAIVE = gpt2lab.variant("matmul", "naive")
 RESIDUAL = gpt2lab.variant("residual", "naive")
@@ -16,7 +16,7 @@ SMALL = (32, 32, 32)
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr(_sources, "why_no_gpu", lambda: "there is none.")
+    monkeypatch.setattr(sources, "why_no_gpu", lambda: "there is none.")
 
 
 def test_the_counts_of_a_naive_matmul_follow_from_its_indexing():
@@ -48,7 +48,7 @@ def test_with_no_gpu_the_teaching_shape_is_emulated(no_gpu, recwarn):
 
 @pytest.mark.parametrize(("name", "why"), [("naive", "too large to emulate"), ("cublas", "cannot be emulated")])
 def test_what_cannot_be_emulated_is_modelled(no_gpu, name, why, monkeypatch):
-    monkeypatch.setattr(_sources, "recordings", list)
+    monkeypatch.setattr(sources, "recordings", list)
     with pytest.warns(UserWarning, match=f"{why}, so the traffic is modelled"):
         result = traffic(gpt2lab.variant("matmul", name), shape="up")
     assert (result.origin, result.global_load_sectors) == ("modelled", None)

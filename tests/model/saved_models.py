@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from safetensors.numpy import save_file
 
-from gpt2lab.model._checkpoint import random_checkpoint
-from gpt2lab.model._config import Config
-from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER
+from gpt2lab.checkpoints.checkpoint import random_checkpoint
+from gpt2lab.checkpoints.config import Config
+from gpt2lab.checkpoints.tokenizer import BYTE_OF_CHARACTER
 
 CONFIG = Config(layers=2, heads=2, width=8, context=6, vocabulary=260, hidden=12)
 SETTINGS = {"n_layer": 2, "n_head": 2, "n_embd": 8, "n_positions": 6, "vocab_size": 260, "n_inner": 12}

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from gpt2lab._errors import LabError
-from gpt2lab.model import _hub
-from gpt2lab.model._checkpoint import random_checkpoint, read_checkpoint
-from gpt2lab.model._config import Config
-from gpt2lab.model._tensors import bfloat16, saved_name
+from gpt2lab.checkpoints import hub
+from gpt2lab.checkpoints.checkpoint import random_checkpoint, read_checkpoint
+from gpt2lab.checkpoints.config import Config
+from gpt2lab.checkpoints.tensors import bfloat16, saved_name
+from gpt2lab.errors import LabError
 from tests.model.saved_models import (
     CONFIG,
     LLMC,
@@ -129,7 +129,7 @@ def write_rows(folder, rows, **settings):
 @pytest.fixture
 def gpt2s_tokenizer():
     try:
-        _hub.fetch_tokenizer(_hub.GPT2)
+        hub.fetch_tokenizer(hub.GPT2)
     except LabError as error:
         pytest.skip(str(error))
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gpt2lab._errors import LabError
-from gpt2lab.model._config import Config, config_from_transformers
+from gpt2lab.checkpoints.config import Config, config_from_transformers
+from gpt2lab.errors import LabError
 
 
 def test_the_default_is_gpt2_124m():

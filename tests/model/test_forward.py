@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._decoders import start_decoder
-from gpt2lab.model._forward import KVCache, Pass
-from gpt2lab.model._model import Model
-from gpt2lab.model._planner import MODEL_OPS
-from gpt2lab.model._weights import Weights
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.runtime._emulated import Emulator
+from gpt2lab.model.decoders import start_decoder
+from gpt2lab.model.forward import KVCache, Pass
+from gpt2lab.model.model import Model
+from gpt2lab.model.planner import MODEL_OPS
+from gpt2lab.model.weights import Weights
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.runtime.emulated import Emulator
 
 IDS = np.random.default_rng(1).integers(203, size=(2, 70))
 
@@ -60,8 +60,8 @@ def test_every_variant_runs_in_the_model(tiny, tiny_on, kernel_device, variant, 
         wide = dataclasses.replace(tiny.config, width=128)
         base, tiny = (gpt2lab.random_model(wide, device=each) for each in (kernel_device, "cpu"))
     labels = []
-    real = gpt2lab.runtime._program.Step
-    monkeypatch.setattr("gpt2lab.runtime._program.Step", lambda *given: labels.append(given[0]) or real(*given))
+    real = gpt2lab.runtime.program.Step
+    monkeypatch.setattr("gpt2lab.runtime.program.Step", lambda *given: labels.append(given[0]) or real(*given))
     model = base.using(**{variant.op: variant.name})
     assert model.perplexity(IDS[0, :9]) == pytest.approx(tiny.perplexity(IDS[0, :9]), rel=1e-2)
     assert model.generate(IDS[0, :9], 2, 0).tokens == tiny.generate(IDS[0, :9], 2, 0).tokens

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._forward import KVCache, Pass, StoredLogits
-from gpt2lab.model._model import Model
-from gpt2lab.model._prefill import DeviceLogits, Prefill
-from gpt2lab.model._settings import Settings
-from gpt2lab.model._weights import Weights
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.ops._precision import FLOAT16
-from gpt2lab.runtime._device import Device
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.model.forward import KVCache, Pass, StoredLogits
+from gpt2lab.model.model import Model
+from gpt2lab.model.prefill import DeviceLogits, Prefill
+from gpt2lab.model.settings import Settings
+from gpt2lab.model.weights import Weights
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.variant import FLOAT16
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.device import Device
+from gpt2lab.runtime.shapes import ShapeDevice
 
 SMALL = gpt2lab.Config(layers=2, heads=2, width=128, context=1024, vocabulary=1001)
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model import _generation, _hub
-from gpt2lab.model._checkpoint import random_checkpoint
-from gpt2lab.model._model import Model
-from gpt2lab.model._tokenizer import read_tokenizer
-from gpt2lab.model._weights import Weights
-from gpt2lab.ops._sample import kept_weights, waiting_times
+from gpt2lab.checkpoints import hub
+from gpt2lab.checkpoints.checkpoint import random_checkpoint
+from gpt2lab.checkpoints.tokenizer import read_tokenizer
+from gpt2lab.model import generation
+from gpt2lab.model.model import Model
+from gpt2lab.model.weights import Weights
+from gpt2lab.ops.sample import kept_weights, waiting_times
 from tests.model.saved_models import write_model
 
 END = 50256
@@ -21,7 +22,7 @@ END = 50256
 def writer(tiny):
     """A tiny model with GPT-2's tokenizer, and 47 more rows than that has ids."""
     checkpoint = random_checkpoint(gpt2lab.Config(layers=1, heads=1, width=8, context=32, vocabulary=50304), 0)
-    checkpoint = dataclasses.replace(checkpoint, tokenizer=read_tokenizer(_hub.fetch_tokenizer(_hub.GPT2)))
+    checkpoint = dataclasses.replace(checkpoint, tokenizer=read_tokenizer(hub.fetch_tokenizer(hub.GPT2)))
     return Model(Weights(checkpoint, tiny.weights.device), tiny.settings)
 
 
@@ -39,7 +40,7 @@ def saying(writer, monkeypatch):
             def advance(self, steps, finished):
                 return [[next(self.left) for _ in range(steps)]]
 
-        monkeypatch.setattr(_generation, "start_decoder", Scripted)
+        monkeypatch.setattr(generation, "start_decoder", Scripted)
         return writer
 
     return saying

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._workloads import decode_program, random_ids
-from gpt2lab.model._forward import KVCache, Pass
-from gpt2lab.model._model import Model
-from gpt2lab.model._weights import Weights
-from gpt2lab.ops._matvec import tiling
-from gpt2lab.runtime._cards import CARDS
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure.whole_model.workloads import decode_program, random_ids
+from gpt2lab.model.forward import KVCache, Pass
+from gpt2lab.model.model import Model
+from gpt2lab.model.weights import Weights
+from gpt2lab.ops.matvec import tiling
+from gpt2lab.runtime.cards import CARDS
+from gpt2lab.runtime.shapes import ShapeDevice
 from gpt2lab.views import decode_logits
 
 

@@ -11,10 +11,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 
-from gpt2lab._errors import LabError
+from gpt2lab.checkpoints import formats
+from gpt2lab.checkpoints import hub as hub_module
+from gpt2lab.checkpoints.checkpoint import read_checkpoint
 from gpt2lab.cli import main
-from gpt2lab.model import _formats, _hub
-from gpt2lab.model._checkpoint import read_checkpoint
+from gpt2lab.errors import LabError
 from tests.model.saved_models import TENSORS, VOCAB, as_saved, assert_tensors, write_model, write_shards
 
 WHOLE_VOCAB = json.dumps(VOCAB | {"aa": 257, "bb": 258, "cc": 259})
@@ -85,14 +86,14 @@ def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, write, is_mir
     (write(hub.folder) / "vocab.json").write_text(WHOLE_VOCAB)
     assert_tensors(read_checkpoint(name))
     hub.requests.clear()
-    assert read_checkpoint(_hub.hub_repository(name)).tokenizer.encode("bb") == [258]
+    assert read_checkpoint(hub_module.hub_repository(name)).tokenizer.encode("bb") == [258]
     assert hub.requests == []
 
 
 def test_a_model_that_borrows_gpt2s_tokenizer_needs_no_network_either(hub):
     hub.folder.mkdir()
     (hub.folder / "vocab.json").write_text(WHOLE_VOCAB)
-    _hub.fetch_tokenizer(_hub.GPT2)
+    hub_module.fetch_tokenizer(hub_module.GPT2)
     (hub.folder / "vocab.json").unlink()
     write_model(hub.folder, as_saved() | {"wte.weight": np.ones((50257, 8), np.float32)}, vocab_size=50257)
     read_checkpoint("owner/model")
@@ -136,8 +137,8 @@ def test_pytorchs_weights_are_downloaded_only_if_they_can_be_read(hub, monkeypat
     with pytest.raises(LabError, match="needs PyTorch"):
         read_checkpoint("owner/model")
     assert "pytorch_model.bin" not in hub.requests
-    monkeypatch.setattr(_formats, "safe_pytorch", lambda what: None)
-    assert _hub.read_repository("owner/model", lambda file: file.name, None, refresh=False) == "pytorch_model.bin"
+    monkeypatch.setattr(formats, "safe_pytorch", lambda what: None)
+    assert hub_module.read_repository("owner/model", lambda file: file.name, None, refresh=False) == "pytorch_model.bin"
 
 
 def test_weights_that_are_uploaded_later_are_found(hub):
@@ -150,7 +151,7 @@ def test_weights_that_are_uploaded_later_are_found(hub):
 
 def test_a_cached_commit_that_fails_gives_way_to_the_latest(hub):
     write_model(hub.folder, n_layer=3)
-    _hub.read_repository("owner/model", str, None, refresh=False)  # as another program would cache it
+    hub_module.read_repository("owner/model", str, None, refresh=False)  # as another program would cache it
     write_model(hub.folder)
     assert_tensors(read_checkpoint("owner/model"))
     hub.unplug()
@@ -159,7 +160,7 @@ def test_a_cached_commit_that_fails_gives_way_to_the_latest(hub):
 
 def test_a_cached_commit_that_fails_with_no_network_says_why_it_failed(hub):
     write_model(hub.folder, n_layer=3)
-    _hub.read_repository("owner/model", str, None, refresh=False)
+    hub_module.read_repository("owner/model", str, None, refresh=False)
     hub.unplug()
     with pytest.raises(LabError, match=r"no floating-point tensor h\.2"):
         read_checkpoint("owner/model")

@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab import _host_memory
-from gpt2lab._errors import OutOfMemoryError
-from gpt2lab.measure import _workloads
-from gpt2lab.model import _batches, _hub, _inputs
-from gpt2lab.model._model import Model
-from gpt2lab.model._tokenizer import read_tokenizer
-from gpt2lab.model._weights import Weights
-from gpt2lab.runtime._device import Device
+from gpt2lab import limits
+from gpt2lab.checkpoints import hub
+from gpt2lab.checkpoints.tokenizer import read_tokenizer
+from gpt2lab.errors import OutOfMemoryError
+from gpt2lab.measure.whole_model import workloads
+from gpt2lab.model import batches, inputs
+from gpt2lab.model.model import Model
+from gpt2lab.model.weights import Weights
+from gpt2lab.runtime.device import Device
 from tests.model.saved_models import write_model
 
 IDS = np.random.default_rng(0).integers(203, size=(21, 96))
@@ -88,15 +89,15 @@ def test_perplexity_scores_fewer_windows_at_once_on_a_full_card(tiny, model, car
 
 
 def test_a_split_batch_gets_no_time(model, card, monkeypatch):
-    monkeypatch.setattr(_workloads, "_need_gpu", lambda model: None)
-    assert _workloads.time_decode(model, 16, 40, 2) > 0
+    monkeypatch.setattr(workloads, "_need_gpu", lambda model: None)
+    assert workloads.time_decode(model, 16, 40, 2) > 0
     card.free = 700_000
     with pytest.raises(gpt2lab.LabError, match="split"):
-        _workloads.time_decode(model, 16, 40, 2)
+        workloads.time_decode(model, 16, 40, 2)
 
 
 def test_a_part_is_bounded_however_much_memory_there_is(card):
-    assert [_batches.rows_that_fit(card, tokens, 1) for tokens in (1, 1024, 10**6)] == [4096, 256, 1]
+    assert [batches.rows_that_fit(card, tokens, 1) for tokens in (1, 1024, 10**6)] == [4096, 256, 1]
 
 
 def test_a_user_with_no_home_can_run_kernels(tiny_on, monkeypatch):
@@ -137,7 +138,7 @@ def test_an_interrupted_call_leaves_no_memory_in_use_and_the_next_is_right(tiny,
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept_as_a_notebook_does:
-        patch.setattr("gpt2lab.ops._call._run_reference", interrupt)
+        patch.setattr("gpt2lab.ops.call._run_reference", interrupt)
         call(model)
     assert (card.used, card.peak > 0, kept_as_a_notebook_does.value.__context__) == (0, True, None)
     np.testing.assert_allclose(call(model), call(tiny), atol=1e-4)
@@ -162,14 +163,14 @@ def test_a_dropped_stream_leaves_no_memory_in_use(model, card):
 )
 def test_past_a_limit_nothing_is_allocated(model, card, monkeypatch, call, message):
     card.memory_bytes = 10**6
-    monkeypatch.setattr(_host_memory, "host_bytes", lambda: 10**6)
+    monkeypatch.setattr(limits, "host_bytes", lambda: 10**6)
     with pytest.raises(gpt2lab.LabError, match=message):
         call(model)
     assert card.allocations == 0
 
 
 def test_a_checkpoint_larger_than_the_memory_is_not_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(_host_memory, "host_bytes", lambda: 1000)
+    monkeypatch.setattr(limits, "host_bytes", lambda: 1000)
     with pytest.raises(gpt2lab.LabError, match=r"Reading .*model\.safetensors would run out of memory"):
         gpt2lab.load(write_model(tmp_path), "cpu")
 
@@ -184,11 +185,11 @@ def test_ten_times_the_text_takes_ten_times_the_passes_and_no_more_device_memory
 
 
 def test_a_long_text_takes_a_few_bytes_of_host_memory_a_token(tiny):
-    config, tokenizer = gpt2lab.Config(), read_tokenizer(_hub.fetch_tokenizer(_hub.GPT2))
+    config, tokenizer = gpt2lab.Config(), read_tokenizer(hub.fetch_tokenizer(hub.GPT2))
     checkpoint = dataclasses.replace(tiny.checkpoint, config=config, tokenizer=tokenizer)
     text = "The kettle is on.\n" * 50_000
     tracemalloc.start()
-    ids = _inputs.sequence(text, checkpoint)
+    ids = inputs.sequence(text, checkpoint)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(ids) == 300_000

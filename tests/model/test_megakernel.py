@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._decoders import start_decoder
-from gpt2lab.model._megakernel import MEGAKERNEL
-from gpt2lab.ops._sample import reference as sample
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.model.decoders import start_decoder
+from gpt2lab.model.megakernel import MEGAKERNEL
+from gpt2lab.ops.sample import reference as sample
+from gpt2lab.runtime.shapes import ShapeDevice
 
 # Rows that do not divide among the blocks, idle workers, and three tiles of keys.
 ODD = gpt2lab.Config(layers=2, heads=2, width=64, context=80, vocabulary=403)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._errors import LaunchRefusedError
-from gpt2lab.model._model import Model
-from gpt2lab.model._settings import Settings
-from gpt2lab.model._weights import Weights
-from gpt2lab.runtime._device import Device
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.errors import LaunchRefusedError
+from gpt2lab.model.model import Model
+from gpt2lab.model.settings import Settings
+from gpt2lab.model.weights import Weights
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.device import Device
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.shapes import ShapeDevice
 
 TINY = gpt2lab.Config(layers=1, heads=2, width=32, context=16, vocabulary=50)
 SMALL = gpt2lab.Config(layers=1, heads=2, width=128, context=96, vocabulary=203)
@@ -113,7 +113,7 @@ def test_an_old_driver_gets_no_overlap_and_keeps_the_megakernel():
 
 def overrated():
     """This GPU, taken for twice its size. A process that MPS gives half of a GPU sees the same."""
-    from gpt2lab.runtime._cuda import Cuda
+    from gpt2lab.runtime.cuda import Cuda
 
     device = Cuda()
     device.multiprocessors *= 2

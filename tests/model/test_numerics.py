@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._checkpoint import random_checkpoint
-from gpt2lab.model._decoders import start_decoder
-from gpt2lab.model._model import Model
-from gpt2lab.model._settings import Settings
-from gpt2lab.model._weights import Weights
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.ops._gelu import exact_gelu
-from gpt2lab.runtime._devices import open_device
+from gpt2lab.checkpoints.checkpoint import random_checkpoint
+from gpt2lab.model.decoders import start_decoder
+from gpt2lab.model.model import Model
+from gpt2lab.model.settings import Settings
+from gpt2lab.model.weights import Weights
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.gelu import exact_gelu
+from gpt2lab.runtime.detection import open_device
 
 CONFIG = gpt2lab.Config(layers=2, heads=2, width=32, context=96, vocabulary=203)
 EXACT = dataclasses.replace(CONFIG, exact_gelu=True)

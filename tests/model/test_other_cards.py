@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model._load import shapes_only
-from gpt2lab.model._model import Model
-from gpt2lab.model._settings import Settings
-from gpt2lab.model._weights import Weights
-from gpt2lab.runtime._cards import CARDS
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.model.model import Model, shapes_only
+from gpt2lab.model.settings import Settings
+from gpt2lab.model.weights import Weights
+from gpt2lab.runtime.cards import CARDS
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.shapes import ShapeDevice
 
 SMALL = gpt2lab.Config(layers=2, heads=2, width=128, context=96, vocabulary=203)
 IDS = np.random.default_rng(0).integers(203, size=(2, 90))
@@ -77,7 +76,7 @@ def test_a_gtx_1660_runs_no_tensor_core_instruction_unless_asked():
 
 def posing_as(target):
     """This GPU with the target's limits. Kernels are compiled for the target, and the driver translates their PTX."""
-    from gpt2lab.runtime._cuda import Cuda
+    from gpt2lab.runtime.cuda import Cuda
 
     device = Cuda()
     device.runs_ptx = True

@@ -5,14 +5,14 @@ import dataclasses
 import pytest
 
 import gpt2lab
-from gpt2lab.model._decoders import CACHED
-from gpt2lab.model._load import shapes_only
-from gpt2lab.model._megakernel import MEGAKERNEL
-from gpt2lab.model._settings import DECODERS
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.runtime._device import Device
-from gpt2lab.runtime._program import Program
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.model.decoders import CACHED
+from gpt2lab.model.megakernel import MEGAKERNEL
+from gpt2lab.model.model import shapes_only
+from gpt2lab.model.settings import DECODERS
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.runtime.device import Device
+from gpt2lab.runtime.program import Program
+from gpt2lab.runtime.shapes import ShapeDevice
 
 TINY = gpt2lab.Config(layers=2, heads=1, width=16, context=17, vocabulary=20)
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._files import DATA
-from gpt2lab.model._checkpoint import read_checkpoint
+from gpt2lab.checkpoints.checkpoint import read_checkpoint
+from gpt2lab.files import DATA
 from tests.model.saved_models import CONFIG, TENSORS, as_saved, assert_tensors, write_model
 
 torch = pytest.importorskip("torch")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._files import DATA
-from gpt2lab.model._decoders import start_decoder
-from gpt2lab.model._megakernel import MEGAKERNEL
+from gpt2lab.files import DATA
+from gpt2lab.model.decoders import start_decoder
+from gpt2lab.model.megakernel import MEGAKERNEL
 
 PROMPT = "Alan Turing theorized that computers would one day become"
 GREEDY = " the most powerful machines on the planet."  # as transformers gives it in float32

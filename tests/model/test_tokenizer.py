@@ -4,10 +4,11 @@ import random
 import numpy as np
 import pytest
 
-from gpt2lab._errors import LabError
-from gpt2lab._files import DATA, read_json, read_text
-from gpt2lab.model import _hub, _tokenizer
-from gpt2lab.model._tokenizer import BYTE_OF_CHARACTER, read_tokenizer
+from gpt2lab.checkpoints import hub
+from gpt2lab.checkpoints import tokenizer as tokenizer_module
+from gpt2lab.checkpoints.tokenizer import BYTE_OF_CHARACTER, read_tokenizer
+from gpt2lab.errors import LabError
+from gpt2lab.files import DATA, read_json, read_text
 
 BYTES = {chr(character): byte for character, byte in BYTE_OF_CHARACTER.items()}
 SMALL = BYTES | {"ab": 256, "abc": 257, "<|endoftext|>": 258}
@@ -16,7 +17,7 @@ SMALL = BYTES | {"ab": 256, "abc": 257, "<|endoftext|>": 258}
 @pytest.fixture(scope="module")
 def tokenizer():
     try:
-        return read_tokenizer(_hub.fetch_tokenizer(_hub.GPT2))
+        return read_tokenizer(hub.fetch_tokenizer(hub.GPT2))
     except LabError as error:
         pytest.skip(str(error))
 
@@ -70,7 +71,7 @@ def test_a_text_encoded_in_stretches_has_the_ids_of_the_whole(tokenizer, monkeyp
     generator = random.Random(1)
     text = "".join(generator.choices([*"  \n\n\r\t\x1c\x85a's9.é猫\u00a0", "the", "'ll"], k=20_000))
     whole = tokenizer.encode(text)
-    monkeypatch.setattr(_tokenizer, "_STRETCH", 1)
+    monkeypatch.setattr(tokenizer_module, "_STRETCH", 1)
     assert tokenizer.encode(text) == whole
 
 
@@ -79,7 +80,7 @@ def test_the_sample_prose_fills_four_windows(tokenizer):
 
 
 def test_vocab_json_alone_gives_the_same_ids(tokenizer, tmp_path):
-    folder = _hub.fetch_tokenizer(_hub.GPT2)
+    folder = hub.fetch_tokenizer(hub.GPT2)
     has_vocab = (folder / "vocab.json").exists()
     vocab = read_json(folder / "vocab.json") if has_vocab else read_json(folder / "tokenizer.json")["model"]["vocab"]
     text = read_text(DATA / "prose.txt") + "<|endoftext|>"

@@ -1,8 +1,8 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.model._load import shapes_only
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.model.model import shapes_only
+from gpt2lab.runtime.shapes import ShapeDevice
 
 
 @pytest.fixture(scope="module")

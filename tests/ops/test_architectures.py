@@ -1,11 +1,11 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._resources import resources
-from gpt2lab.ops._call import why_not_at, why_not_on
-from gpt2lab.ops._catalogue import op_of
-from gpt2lab.runtime._cards import CARDS
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure.kernel.resources import resources
+from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.ops.catalogue import op_of
+from gpt2lab.runtime.cards import CARDS
+from gpt2lab.runtime.shapes import ShapeDevice
 
 EVERY_BUILD = [
     pytest.param(variant, precision, architecture, id=f"{variant.op}/{variant.name}-{precision}-{architecture}")

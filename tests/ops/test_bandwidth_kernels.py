@@ -5,10 +5,10 @@ import re
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import Case, precision_for
-from gpt2lab.ops._catalogue import op_named, op_of
-from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._program import Program
+from gpt2lab.measure.kernel.case import Case, precision_for
+from gpt2lab.ops.catalogue import op_named, op_of
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.program import Program
 
 
 class Compiler(Emulator):

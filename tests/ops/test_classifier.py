@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import Case
-from gpt2lab.ops._classifier import CLASSIFIER, reference
-from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._program import Program
+from gpt2lab.measure.kernel.case import Case
+from gpt2lab.ops.classifier import CLASSIFIER, reference
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.program import Program
 
 BLOCK = gpt2lab.variant("classifier", "block")
 GPT2_ROWS = {"M": 2, "V": 50257, "P": 50304, "probabilities": True, "gradients": True}
@@ -80,8 +80,8 @@ def test_a_vocabulary_longer_than_its_row_is_refused():
 def test_block_reaches_rows_past_two_billion_logits():
     import cupy
 
-    from gpt2lab.ops._call import add_op
-    from gpt2lab.runtime._devices import gpu
+    from gpt2lab.ops.call import add_op
+    from gpt2lab.runtime.detection import gpu
 
     M, V, P = 42_700, 50257, 50304
     program = Program(gpu())

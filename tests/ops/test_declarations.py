@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import Case, case_for
-from gpt2lab.measure._check import check_case, checking_device, default_cases
-from gpt2lab.measure._draft import MARK, read_draft
-from gpt2lab.ops._call import lay_out, why_not_on
-from gpt2lab.ops._catalogue import OPS, op_of
-from gpt2lab.ops._choice import first_suited, fused_shape
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.course.kernel_files import MARK, read_draft
+from gpt2lab.measure.kernel.case import Case, case_for
+from gpt2lab.measure.kernel.check import check_case, checking_device, default_cases
+from gpt2lab.ops.call import first_suited, fused_shape, lay_out, why_not_on
+from gpt2lab.ops.catalogue import OPS, op_of
+from gpt2lab.runtime.shapes import ShapeDevice
 
 H100 = ShapeDevice("sm_90a")
 WGMMA, NORMED = gpt2lab.variant("matmul", "wgmma"), gpt2lab.variant("matvec", "normed")

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 import gpt2lab
-from gpt2lab.ops import _catalogue, _matvec
+from gpt2lab.ops import catalogue, matvec
 
 ROOT = Path(gpt2lab.__file__).parents[1]
 
 MATVECS_OF_A_STEP = """
 import gpt2lab
-from gpt2lab.model._load import shapes_only
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.model.model import shapes_only
+from gpt2lab.runtime.shapes import ShapeDevice
 
 model = shapes_only(gpt2lab.Config(layers=1), ShapeDevice("sm_90a")).using(decoder="graph")
 for rows in 1, 2, 8:
@@ -25,10 +25,10 @@ for rows in 1, 2, 8:
 NEW_OP = """
 import numpy as np
 
-from gpt2lab.ops._arrays import ArraySpec
-from gpt2lab.ops._call import blocks_for
-from gpt2lab.ops._op import Op
-from gpt2lab.ops._variant import Variant
+from gpt2lab.ops.op import ArraySpec
+from gpt2lab.ops.call import blocks_for
+from gpt2lab.ops.op import Op
+from gpt2lab.ops.variant import Variant
 
 SCALE = Op(
     name="scale",
@@ -103,16 +103,16 @@ def test_a_new_variant_is_one_file_and_one_declaration(lab, suits, expected):
         name="fresh", idea="New.", parameters={{"WARPS": (4,)}}, constraints=(multiple_of("K", 8),), alignment=16,
         fuses=True, {suits} launch=one_warp_per_output,
     )"""
-    edit(lab, _matvec, "    ],\n    fastest=(", f'{declaration}],\n    fastest=("fresh", ')
+    edit(lab, matvec, "    ],\n    fastest=(", f'{declaration}],\n    fastest=("fresh", ')
     assert python(lab, "-c", MATVECS_OF_A_STEP).splitlines() == expected
 
 
 def test_a_new_op_is_its_module_its_kernels_and_its_entry_in_the_catalogue(lab):
-    folder = lab / Path(_catalogue.__file__).parent.relative_to(ROOT)
+    folder = lab / Path(catalogue.__file__).parent.relative_to(ROOT)
     (folder / "scale.py").write_text(NEW_OP, encoding="utf-8")
     (lab / "kernels/scale").mkdir()
     (lab / "kernels/scale/naive.cu").write_text(NEW_KERNEL, encoding="utf-8")
-    edit(lab, _catalogue, "_ALL = (", "from gpt2lab.ops.scale import SCALE\n_ALL = (SCALE,")
+    edit(lab, catalogue, "_ALL = (", "from gpt2lab.ops.scale import SCALE\n_ALL = (SCALE,")
 
     assert python(lab, "-m", "gpt2lab", "check", "scale", "--device", "emulator").count("ok  ") == 2
     python(lab, "-m", "gpt2lab", "new", "scale", "--like", "naive")

@@ -2,8 +2,8 @@ import pytest
 
 import gpt2lab
 from gpt2lab.measure import resources
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.runtime._devices import gpu
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.runtime.detection import gpu
 
 HOPPER = gpt2lab.variant("attention", "flash_hopper")
 SHAPES = [

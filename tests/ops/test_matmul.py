@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import Case
-from gpt2lab.measure._check import checking_device
-from gpt2lab.ops import _matmul_launches
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.ops._matmul import MATMUL
-from gpt2lab.runtime import _toolkit
-from gpt2lab.runtime._compiler import compile_kernel
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._program import Program
+from gpt2lab.measure.kernel.case import Case
+from gpt2lab.measure.kernel.check import checking_device
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.matmul import launches
+from gpt2lab.ops.matmul.variants import MATMUL
+from gpt2lab.runtime import toolkit
+from gpt2lab.runtime.compiler import compile_kernel
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.program import Program
 
 
 def rung(name, **settings):
@@ -110,7 +110,7 @@ def test_split_k_gives_the_same_bits_on_every_run(kernel_device):
 
 
 def test_split_k_takes_a_large_output_in_bands(monkeypatch):
-    monkeypatch.setattr(_matmul_launches, "_MOST_PARTIAL_BYTES", 1)
+    monkeypatch.setattr(launches, "_MOST_PARTIAL_BYTES", 1)
     variant = rung("split_k")
     shape = {"M": 2 * variant.settings["BLOCK_M"] + 1, "N": 12, "K": 136, "epilogue": "residual"}
     assert len(program_of(variant, Emulator(), shape, "float16")[0].steps) == 3
@@ -125,9 +125,9 @@ def test_fastest_holds_only_our_own_exact_kernels_and_ends_on_one_that_takes_any
 
 
 def test_a_missing_cutlass_names_the_fix(monkeypatch):
-    monkeypatch.setattr(_toolkit, "wheel_folder", lambda distribution, inside: None)
+    monkeypatch.setattr(toolkit, "wheel_folder", lambda distribution, inside: None)
     with pytest.raises(gpt2lab.LabError, match=r"CUTLASS.*pip install"):
-        _toolkit.cutlass_folder.__wrapped__()
+        toolkit.cutlass_folder.__wrapped__()
 
 
 def test_cublas_cannot_be_emulated():

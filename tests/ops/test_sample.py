@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._check import checking_device
-from gpt2lab.ops._call import add_op
-from gpt2lab.ops._sample import SAMPLE
-from gpt2lab.runtime._program import Program
+from gpt2lab.measure.kernel.check import checking_device
+from gpt2lab.ops.call import add_op
+from gpt2lab.ops.sample import SAMPLE
+from gpt2lab.runtime.program import Program
 
 B, V = 4, 2100
 

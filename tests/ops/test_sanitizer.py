@@ -6,18 +6,18 @@ import sys
 
 import pytest
 
-from gpt2lab._files import KERNELS
+from gpt2lab.files import KERNELS
 
 # With no pool, each array is an allocation of its own, so memcheck knows where it ends.
 RUN_EVERY_VARIANT = """
 import sys
 import cupy
 import gpt2lab
-from gpt2lab.measure._case import Case
-from gpt2lab.ops._call import why_not_at, why_not_on
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._program import Program
+from gpt2lab.measure.kernel.case import Case
+from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.program import Program
 
 cupy.cuda.set_allocator(None)
 for variant in gpt2lab.variants():

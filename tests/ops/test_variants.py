@@ -1,10 +1,10 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import precision_for
-from gpt2lab.measure._check import checking_device
-from gpt2lab.ops._call import why_not_at, why_not_on
-from gpt2lab.ops._catalogue import op_of
+from gpt2lab.measure.kernel.case import precision_for
+from gpt2lab.measure.kernel.check import checking_device
+from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.ops.catalogue import op_of
 
 
 def builds():

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._case import Case
-from gpt2lab.measure._dry_run import dry_run
-from gpt2lab.ops._call import why_not_on
-from gpt2lab.ops._matmul import MATMUL
-from gpt2lab.ops._matmul_wgmma import tiling
-from gpt2lab.runtime._devices import gpu
-from gpt2lab.runtime._shape_device import ShapeDevice
-from gpt2lab.runtime._tensor_map import TensorMap
+from gpt2lab.measure.kernel.case import Case, dry_run
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.matmul.variants import MATMUL
+from gpt2lab.ops.matmul.wgmma import tiling
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.launch import TensorMap
+from gpt2lab.runtime.shapes import ShapeDevice
 
 WGMMA = gpt2lab.variant("matmul", "wgmma")
 H100 = ShapeDevice("sm_90a", compiles=True)

@@ -1,8 +1,8 @@
 import pytest
 
-from gpt2lab.measure import _check
-from gpt2lab.measure._isolated import Outcome
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.measure.kernel import check
+from gpt2lab.measure.kernel.isolated import Outcome
+from gpt2lab.runtime.shapes import ShapeDevice
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def sent_to_gpu(monkeypatch):
         sent.append(cases[0].variant)
         return [Outcome(0.0) for _ in cases]
 
-    monkeypatch.setattr(_check, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(_check, "open_device", lambda name: card)
-    monkeypatch.setattr(_check, "run_isolated", run_isolated)
-    monkeypatch.setattr(_check, "_emulated", {})
+    monkeypatch.setattr(check, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(check, "open_device", lambda name: card)
+    monkeypatch.setattr(check, "run_isolated", run_isolated)
+    monkeypatch.setattr(check, "_emulated", {})
     return sent

@@ -3,10 +3,11 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.measure import _benchmark, _check, _tryout
-from gpt2lab.measure._case import case_for
-from gpt2lab.measure._draft import MARK, read_draft
-from gpt2lab.ops._formulas import Reshaped
+from gpt2lab.course import ranking
+from gpt2lab.course.kernel_files import MARK, read_draft
+from gpt2lab.measure.kernel import benchmark, check
+from gpt2lab.measure.kernel.case import case_for
+from gpt2lab.ops.formulas import Reshaped
 
 GELU = gpt2lab.variant("gelu", "naive")
 MINE = GELU.replace(name="mine", source=GELU.source + "\n")
@@ -24,7 +25,7 @@ def test_a_race_that_the_gpu_hides_fails(sent_to_gpu, device, shape):
 
 def test_a_race_gets_no_time(sent_to_gpu):
     with pytest.raises(gpt2lab.KernelError, match=r"gets no time.* on the emulator fails"):
-        _benchmark.time_trial(case_for(RACY, "beyond L2"))
+        benchmark.time_case(case_for(RACY, "beyond L2"))
 
 
 def test_a_right_kernel_passes_on_both(sent_to_gpu):
@@ -68,16 +69,16 @@ def test_a_verdict_is_remembered_until_a_header_is_edited(sent_to_gpu, monkeypat
     header.write_text("#define FACTOR 0.5f\n")
     assert gpt2lab.check(mine, shape=(64,))
     with monkeypatch.context() as patch:
-        patch.setattr(_check, "run_case", None)
+        patch.setattr(check, "run_case", None)
         assert gpt2lab.check(mine, shape=(64,))
     header.write_text("#define FACTOR 0.6f\n")
     assert "should be" in gpt2lab.check(mine, shape=(64,)).message
 
 
 def test_counts_are_not_remembered_across_an_edit_of_a_header(sent_to_gpu, monkeypatch, header):
-    monkeypatch.setattr(_tryout, "benchmark", lambda *_, **__: None)
+    monkeypatch.setattr(ranking, "benchmark", lambda *_, **__: None)
     mine, sectors = read_draft(f"{MARK} gelu --like naive\n{WITH_HEADER}").variant, []
     for factor in "0.5f", "(0.5f + 0.0f * float(x[N - 1 - index]))":
         header.write_text(f"#define FACTOR {factor}\n")
-        sectors += [rung.sectors for rung in _tryout.try_out(mine).rungs if rung.variant == "mine"]
+        sectors += [rung.sectors for rung in ranking.try_out(mine).rungs if rung.variant == "mine"]
     assert sectors[0] < sectors[1]

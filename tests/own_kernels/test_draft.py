@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 import gpt2lab
-from gpt2lab.measure._draft import MARK, read_draft, template
-from gpt2lab.measure._exercise import declarations
-from gpt2lab.ops._formulas import Reshaped
+from gpt2lab.course.exercises import declarations
+from gpt2lab.course.kernel_files import MARK, read_draft, template
+from gpt2lab.ops.formulas import Reshaped
 
 GELU = gpt2lab.variant("gelu", "naive")
 

@@ -5,9 +5,9 @@ import os
 import pytest
 
 import gpt2lab
-from gpt2lab.measure import _check, _isolated
-from gpt2lab.measure._case import case_for
-from gpt2lab.measure._isolated import is_edited, run_isolated
+from gpt2lab.measure.kernel import check, isolated
+from gpt2lab.measure.kernel.case import case_for
+from gpt2lab.measure.kernel.isolated import is_edited, run_isolated
 
 GELU = gpt2lab.variant("gelu", "naive")
 ENDLESS = "while (float(((volatile unsigned short*)x)[0]) < 1e9f) { y[index] = Real(float(y[index]) + 1.0f); }\n"
@@ -35,13 +35,13 @@ def test_it_stops_at_the_first_failure_and_remembers(monkeypatch):
     assert 0 < right.error < 2e-3
     assert "Out of bounds at gelu/mine.cu:" in wrong.failure
 
-    monkeypatch.setattr(_isolated, "_run_worker", None)
+    monkeypatch.setattr(isolated, "_run_worker", None)
     assert run_isolated(cases(unguarded, 64, 7, 32), "emulator")[1] is wrong
     assert run_isolated(cases(edited("index < N", "true").replace(THREADS=32), 64), "emulator") == [right]
 
 
 def test_an_endless_kernel_is_stopped(monkeypatch):
-    monkeypatch.setattr(_isolated, "KERNEL_SECONDS", 0.5)
+    monkeypatch.setattr(isolated, "KERNEL_SECONDS", 0.5)
     (outcome,) = run_isolated(cases(edited("float value", ENDLESS + "float value"), 7), "emulator")
     assert "still running after 0.5 s" in outcome.failure
 
@@ -53,7 +53,7 @@ def test_a_worker_that_dies_is_an_error_and_no_verdict():
 
 
 def test_check_sends_an_edited_kernel_away_on_a_gpu(monkeypatch, sent_to_gpu):
-    monkeypatch.setattr(_check, "run_isolated", lambda cases, device: run_isolated(cases, "emulator"))
+    monkeypatch.setattr(check, "run_isolated", lambda cases, device: run_isolated(cases, "emulator"))
     verdict = gpt2lab.check(edited("0.5f", "0.6f"), "cuda", shape=(64,))
     assert (verdict.passed, verdict.device, verdict.cases) == (False, "cuda", 1)
     assert verdict.error == pytest.approx(0.2, abs=0.01)
@@ -65,7 +65,7 @@ def test_check_sends_an_edited_kernel_away_on_a_gpu(monkeypatch, sent_to_gpu):
     [("y[index] =", "y[index + (1ull << 40)] =", "faulted"), ("float value", ENDLESS + "float value", "still running")],
 )
 def test_the_gpu_survives(monkeypatch, old, new, words):
-    monkeypatch.setattr(_isolated, "KERNEL_SECONDS", 1.0)
+    monkeypatch.setattr(isolated, "KERNEL_SECONDS", 1.0)
     verdict = gpt2lab.check(edited(old, new), "cuda", shape=(64,))
     assert not verdict
     assert words in verdict.message

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.runtime._devices import why_no_gpu
+from gpt2lab.runtime.detection import why_no_gpu
 
 GELU = gpt2lab.variant("gelu", "naive")
 
@@ -16,7 +16,7 @@ def notebook(monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     shell = interactive.InteractiveShell(user_ns={})
     shown, written = [], []
-    monkeypatch.setattr("gpt2lab.views._magic.display", shown.append)
+    monkeypatch.setattr("gpt2lab.course.magic.display", shown.append)
     monkeypatch.setattr(shell, "set_next_input", written.append)
     shell.run_line_magic("load_ext", "gpt2lab")
 

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 import gpt2lab
-from gpt2lab.measure import _tryout
-from gpt2lab.measure._draft import MARK, read_draft
-from gpt2lab.ops._catalogue import op_of
+from gpt2lab.course import ranking
+from gpt2lab.course.kernel_files import MARK, read_draft
+from gpt2lab.ops.catalogue import op_of
 
 SOURCE = f"{MARK} gelu --like naive\n" + gpt2lab.variant("gelu", "naive").source
 
@@ -22,28 +22,28 @@ def sent_to_gpu(sent_to_gpu, monkeypatch):
             op="gelu", variant=variant.name, shape=shape, precision=precision, l2="warm", gpu="Fake", **figures
         )
 
-    monkeypatch.setattr(_tryout, "benchmark", benchmark)
-    monkeypatch.setattr(_tryout, "why_no_gpu", lambda: None)
-    _tryout._rung.cache_clear()
+    monkeypatch.setattr(ranking, "benchmark", benchmark)
+    monkeypatch.setattr(ranking, "why_no_gpu", lambda: None)
+    ranking._rung.cache_clear()
     yield sent_to_gpu
-    _tryout._rung.cache_clear()
+    ranking._rung.cache_clear()
 
 
 def test_it_is_ranked_by_time(sent_to_gpu):
-    result = _tryout.try_out(read_draft(SOURCE).variant)
+    result = ranking.try_out(read_draft(SOURCE).variant)
     assert [each.device for each in result.checks] == ["emulator", "cuda"]
     assert [row["variant"] for row in result.rows()] == ["vector", "mine", "naive"]
     assert result.findings()[:2] == ["By time it is number 2 of 3.", "It is 1.50 times as fast as naive."]
 
 
 def test_what_the_emulator_faults_never_reaches_the_gpu(sent_to_gpu):
-    result = _tryout.try_out(read_draft(SOURCE.replace("index < N", "true")).variant)
+    result = ranking.try_out(read_draft(SOURCE.replace("index < N", "true")).variant)
     assert (result.passed, result.rungs, sent_to_gpu) == (False, (), [])
 
 
 def test_what_the_emulator_cannot_run_is_left_to_the_gpu(sent_to_gpu):
     source = SOURCE.replace("float value =", "float value = (clock64() < 0) +")
-    result = _tryout.try_out(read_draft(source).variant)
+    result = ranking.try_out(read_draft(source).variant)
     assert [each.device for each in result.checks] == ["cuda"]
     assert result.rows()[1]["global sectors"] == "-"
     assert "races go unseen" in result.checks[0].message
@@ -51,6 +51,6 @@ def test_what_the_emulator_cannot_run_is_left_to_the_gpu(sent_to_gpu):
 
 def test_a_kernel_declared_for_hopper_goes_straight_to_the_gpu(sent_to_gpu):
     mine = dataclasses.replace(read_draft(SOURCE).variant, min_arch=90, max_arch=90)
-    result = _tryout.try_out(mine)
+    result = ranking.try_out(mine)
     assert [each.device for each in result.checks] == ["cuda"]
     assert [row["global sectors"] == "-" for row in result.rows()] == [False, True, False]

@@ -11,13 +11,12 @@ import pytest
 
 import gpt2lab
 from gpt2lab import measure
-from gpt2lab.measure._case import teaching_case
-from gpt2lab.measure._draft import read_draft
-from gpt2lab.measure._dry_run import dry_run, target_for
-from gpt2lab.measure._entries import read_file, update_file
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.ops._fingerprint import local_nvrtc
-from gpt2lab.ops._winners import save_winner, tuned
+from gpt2lab.course.kernel_files import read_draft
+from gpt2lab.measure.kernel.case import dry_run, target_for, teaching_case
+from gpt2lab.measure.recorded.entries import read_file, update_file
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.stored.fingerprint import local_nvrtc
+from gpt2lab.ops.stored.winners import save_winner, tuned
 
 GPU = "NVIDIA H100 80GB HBM3"
 EXACT_BRANCH = "#if EXACT_GELU\n    y[index] = Real(normcdff(value) * value);\n    return;\n#endif\n    float u"

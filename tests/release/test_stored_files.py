@@ -12,8 +12,8 @@ import pytest
 import gpt2lab
 from gpt2lab import measure
 from gpt2lab.cli import main
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.ops._winners import save_winner, tuned
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.stored.winners import save_winner, tuned
 
 RECORDING, WINNERS = (Path(__file__).with_name(name) for name in ("recording.json", "winners.json"))
 GPU = "NVIDIA H100 80GB HBM3"

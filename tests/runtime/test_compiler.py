@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from gpt2lab import KernelError
-from gpt2lab._files import KERNELS
-from gpt2lab.runtime import _compiler
-from gpt2lab.runtime._compiler import compile_kernel
-from gpt2lab.runtime._toolkit import why_no_compiler
+from gpt2lab.files import KERNELS
+from gpt2lab.runtime import compiler
+from gpt2lab.runtime.compiler import compile_kernel
+from gpt2lab.runtime.toolkit import why_no_compiler
 
 SOURCE = '#include "value.cuh"\nextern "C" __global__ void fill(int* out) { *out = VALUE + EXTRA; }'
 
@@ -17,13 +17,13 @@ SOURCE = '#include "value.cuh"\nextern "C" __global__ void fill(int* out) { *out
 def build(tmp_path, monkeypatch):
     """Compiles as a new process would, and lists each real compilation in `build.runs`."""
     monkeypatch.setenv("GPT2LAB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(_compiler, "KERNELS", tmp_path)
+    monkeypatch.setattr(compiler, "KERNELS", tmp_path)
     (tmp_path / "value.cuh").write_text("#define VALUE 1000\n")
-    real = _compiler._run_nvrtc
-    monkeypatch.setattr(_compiler, "_run_nvrtc", lambda *given: build.runs.append(given) or real(*given))
+    real = compiler._run_nvrtc
+    monkeypatch.setattr(compiler, "_run_nvrtc", lambda *given: build.runs.append(given) or real(*given))
 
     def build(source=SOURCE, architecture="compute_80", extra=1):
-        _compiler._compile.cache_clear()
+        compiler._compile.cache_clear()
         return compile_kernel(source, "fill", architecture, "fill.cu", {"EXTRA": extra})
 
     build.runs = []
@@ -42,7 +42,7 @@ def test_the_key_covers_source_headers_options_and_compiler(build, tmp_path, mon
     assert build(architecture="sm_80").cubin
     (tmp_path / "value.cuh").write_text("#define VALUE 2000\n")
     assert "2001" in build().ptx
-    monkeypatch.setattr(_compiler, "nvrtc_version", lambda: (99, 0))
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: (99, 0))
     build()
     assert len(build.runs) == 6
 

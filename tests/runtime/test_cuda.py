@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._errors import LaunchRefusedError
-from gpt2lab.runtime import _toolkit
-from gpt2lab.runtime._compiler import compile_kernel
-from gpt2lab.runtime._device import Launch
-from gpt2lab.runtime._program import Program
+from gpt2lab.errors import LaunchRefusedError
+from gpt2lab.runtime import toolkit
+from gpt2lab.runtime.compiler import compile_kernel
+from gpt2lab.runtime.device import Launch
+from gpt2lab.runtime.program import Program
 
 real_driver = pytest.importorskip("cuda.bindings.driver")
 Status = real_driver.CUresult
@@ -92,7 +92,7 @@ def open_gpu(machine, monkeypatch):
 
     def open_gpu(capability=80, version=13000):
         monkeypatch.setitem(sys.modules, "cupy", machine.cupy(capability))
-        spec = importlib.util.find_spec("gpt2lab.runtime._cuda")
+        spec = importlib.util.find_spec("gpt2lab.runtime.cuda")
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         module.driver = machine.driver(version)
@@ -136,7 +136,7 @@ def test_all_work_goes_to_the_devices_own_gpu_in_any_thread(machine, open_gpu, c
 )
 def test_a_card_that_nvrtc_does_not_list_runs_from_ptx(machine, open_gpu, capability, architecture, from_ptx):
     listing = SimpleNamespace(nvrtcGetSupportedArchs=lambda: (0, [75, 80, 86, 89, 90, 120]))
-    with mock.patch.object(_toolkit, "nvrtc", lambda: listing):
+    with mock.patch.object(toolkit, "nvrtc", lambda: listing):
         device = open_gpu(capability)
     program_on(device)
     ((_, _, (image,)),) = machine.shared.calls

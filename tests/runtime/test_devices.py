@@ -8,13 +8,13 @@ import pytest
 from packaging.requirements import Requirement
 
 import gpt2lab
-from gpt2lab import LabError, _install
-from gpt2lab._files import KERNELS
-from gpt2lab.cli import _arguments
-from gpt2lab.measure import _check
-from gpt2lab.model import _load
-from gpt2lab.runtime import _devices, _toolkit
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab import LabError, install
+from gpt2lab.cli import common
+from gpt2lab.files import KERNELS
+from gpt2lab.measure.kernel import check
+from gpt2lab.model import model
+from gpt2lab.runtime import detection, toolkit
+from gpt2lab.runtime.shapes import ShapeDevice
 
 
 @pytest.fixture
@@ -33,12 +33,12 @@ def reason(monkeypatch):
             "cuDeviceGetName": lambda name, size, card: setattr(name, "value", b"Old Card"),
         }
         versions = {"cuda-bindings": f"{nvrtc}.0"} | {f"cupy-cuda{major}x": "14" for major in cupy}
-        monkeypatch.setattr(_devices.ctypes, "CDLL", lambda name: SimpleNamespace(cuInit=lambda _: status, **calls))
-        monkeypatch.setattr(_devices, "find_spec", lambda name: name != "cupy" or cupy)
-        monkeypatch.setattr(_devices, "why_no_compiler", lambda: compiler)
-        monkeypatch.setattr(_devices, "nvrtc_version", lambda: (nvrtc, 0))
-        monkeypatch.setattr(_install, "version_of", versions.get)
-        return _devices.why_no_gpu.__wrapped__()
+        monkeypatch.setattr(detection.ctypes, "CDLL", lambda name: SimpleNamespace(cuInit=lambda _: status, **calls))
+        monkeypatch.setattr(detection, "find_spec", lambda name: name != "cupy" or cupy)
+        monkeypatch.setattr(detection, "why_no_compiler", lambda: compiler)
+        monkeypatch.setattr(detection, "nvrtc_version", lambda: (nvrtc, 0))
+        monkeypatch.setattr(install, "version_of", versions.get)
+        return detection.why_no_gpu.__wrapped__()
 
     return reason
 
@@ -74,29 +74,29 @@ def test_an_old_card_leaves_text_to_the_cpu_and_checks_to_the_emulator(reason, m
     assert reason(cards=[75]) is None
     said = reason(cards=[70])
     monkeypatch.undo()
-    for module in _devices, _load, _check:
+    for module in detection, model, check:
         monkeypatch.setattr(module, "why_no_gpu", lambda: said)
     assert gpt2lab.random_model(gpt2lab.Config(layers=1, heads=1, width=8, context=4, vocabulary=8)).device == "cpu"
     assert said in capsys.readouterr().err
-    assert _check.checking_device("auto").name == "emulator"
+    assert check.checking_device("auto").name == "emulator"
     with pytest.raises(LabError, match="sm_70"):
-        _devices.gpu.__wrapped__()
+        detection.gpu.__wrapped__()
 
 
 @pytest.mark.parametrize(("platform", "words"), [("darwin", "no NVRTC for macOS"), ("linux", r"install .*\[nvrtc\]")])
 def test_missing_nvrtc_is_mended_where_it_can_be(monkeypatch, platform, words):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    monkeypatch.setattr(_install, "version_of", lambda package: None)
-    monkeypatch.setattr(_toolkit, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(install, "version_of", lambda package: None)
+    monkeypatch.setattr(toolkit, "sys", SimpleNamespace(platform=platform))
     with pytest.raises(LabError, match=words):
-        _toolkit.nvrtc.__wrapped__()
+        toolkit.nvrtc.__wrapped__()
 
 
 def test_a_missing_header_is_named_with_the_extra_that_suits_cupy(monkeypatch):
-    monkeypatch.setattr(_toolkit, "_LANDMARKS", ("absent.h",))
-    monkeypatch.setattr(_install, "version_of", {"cupy-cuda13x": "14"}.get)
+    monkeypatch.setattr(toolkit, "_LANDMARKS", ("absent.h",))
+    monkeypatch.setattr(install, "version_of", {"cupy-cuda13x": "14"}.get)
     with pytest.raises(LabError, match=r"absent\.h is missing.*\[cu13\]"):
-        _toolkit.include_folders.__wrapped__()
+        toolkit.include_folders.__wrapped__()
 
 
 @pytest.mark.parametrize("extra", ["nvrtc", "cu12", "cu13"])
@@ -108,9 +108,9 @@ def test_nvidias_packages_are_asked_for_everywhere_but_on_macos(extra):
 
 
 def test_an_environment_made_by_uv_is_mended_by_uv(monkeypatch):
-    monkeypatch.setattr(_install, "find_spec", lambda name: None)
-    monkeypatch.setattr(_install.shutil, "which", lambda name: name)
-    assert _install.install_command("nvrtc").startswith("uv pip install --python ")
+    monkeypatch.setattr(install, "find_spec", lambda name: None)
+    monkeypatch.setattr(install.shutil, "which", lambda name: name)
+    assert install.install_command("nvrtc").startswith("uv pip install --python ")
 
 
 def test_without_cublas_its_rung_is_skipped_unless_it_is_named(monkeypatch, capsys):
@@ -119,9 +119,9 @@ def test_without_cublas_its_rung_is_skipped_unless_it_is_named(monkeypatch, caps
 
     gpu = ShapeDevice("sm_90a", compiles=True)
     gpu.name = "cuda"
-    monkeypatch.setattr(_arguments, "library_path", missing)
-    names = [each.name for each in _arguments.chosen_variants(["matmul"], gpu)]
+    monkeypatch.setattr(common, "library_path", missing)
+    names = [each.name for each in common.chosen_variants(["matmul"], gpu)]
     assert "tiled" in names and "cublas" not in names
     assert "Skipped: matmul/cublas" in capsys.readouterr().err
     with pytest.raises(LabError, match="cuBLAS is missing"):
-        _arguments.chosen_variants(["matmul=cublas"], gpu)
+        common.chosen_variants(["matmul=cublas"], gpu)

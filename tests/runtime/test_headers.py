@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.ops._fingerprint import source_hash
-from gpt2lab.runtime import _compiler, _headers
+from gpt2lab.ops.stored.fingerprint import source_hash
+from gpt2lab.runtime import compiler, headers
 
 KERNEL = "\n__global__ void put(int* out) { *out = VALUE; }\n"
 QUOTE = "#define QUOTE(name) #name\n#define NAME(name) QUOTE(name)\n"
@@ -24,7 +24,7 @@ def working_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
-    monkeypatch.setattr(_compiler, "KERNELS", tmp_path / "lab")
+    monkeypatch.setattr(compiler, "KERNELS", tmp_path / "lab")
     return tmp_path / "lab"
 
 
@@ -79,9 +79,9 @@ def test_an_edit_is_compiled_and_changes_the_fingerprint(tmp_path, lab, includes
 @pytest.mark.parametrize("clock", ["too coarse to tell", "long after the last write"])
 def test_an_edit_may_keep_the_size_and_the_time(monkeypatch, clock):
     if clock == "too coarse to tell":
-        monkeypatch.setattr(_headers, "_status", lambda path: ((1,) if Path(path).is_file() else None, False))
+        monkeypatch.setattr(headers, "_status", lambda path: ((1,) if Path(path).is_file() else None, False))
     else:
-        monkeypatch.setattr(_headers, "_TICK_NANOSECONDS", -(10**9))
+        monkeypatch.setattr(headers, "_TICK_NANOSECONDS", -(10**9))
     for number in 2, 3:
         save("value.h", number)
         os.utime("value.h", (1, 1))
@@ -177,12 +177,12 @@ def test_the_fingerprint_covers_what_another_card_would_include():
 
 
 def test_unchanged_headers_are_not_read_again(monkeypatch):
-    monkeypatch.setattr(_headers, "_TICK_NANOSECONDS", -(10**9))
+    monkeypatch.setattr(headers, "_TICK_NANOSECONDS", -(10**9))
     save("value.h", 1)
     request = '#include "value.h"' + KERNEL, "put", "compute_80", "put.cu", {}
-    first = _compiler.compile_kernel(*request)
-    monkeypatch.setattr(_headers, "read_text", None)
-    assert _compiler.compile_kernel(*request) is first
+    first = compiler.compile_kernel(*request)
+    monkeypatch.setattr(headers, "read_text", None)
+    assert compiler.compile_kernel(*request) is first
 
 
 def test_a_model_that_has_run_follows_an_edit(kernel_device):

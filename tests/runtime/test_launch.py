@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab._files import KERNELS
-from gpt2lab.runtime._compiler import compile_kernel
-from gpt2lab.runtime._devices import open_device
-from gpt2lab.runtime._launch import checked_launch
+from gpt2lab.files import KERNELS
+from gpt2lab.runtime.compiler import compile_kernel
+from gpt2lab.runtime.detection import open_device
+from gpt2lab.runtime.launch import checked_launch
 
 SOURCE = """
 typedef float Number;

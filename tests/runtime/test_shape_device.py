@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.ops._call import lay_out, why_not_on
-from gpt2lab.ops._catalogue import op_of
-from gpt2lab.runtime import _device
-from gpt2lab.runtime._device import Device
-from gpt2lab.runtime._emulated import Emulator
-from gpt2lab.runtime._shape_device import ShapeDevice
+from gpt2lab.ops.call import lay_out, why_not_on
+from gpt2lab.ops.catalogue import op_of
+from gpt2lab.runtime import device as device_module
+from gpt2lab.runtime.device import Device
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.shapes import ShapeDevice
 
 H100 = ShapeDevice("sm_90a")
 VIEWS = {
@@ -30,7 +30,7 @@ def test_its_arrays_are_viewed_as_numpy_views_them(view):
 
 
 def test_it_lists_every_variant_with_no_compiler_and_no_memory(monkeypatch):
-    monkeypatch.setattr(_device, "compile_kernel", None)
+    monkeypatch.setattr(device_module, "compile_kernel", None)
     for variant in gpt2lab.variants():
         op = op_of(variant)
         shape = op.shape(next(iter(op.real_shapes)))

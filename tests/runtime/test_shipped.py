@@ -10,10 +10,10 @@ from nbclient import NotebookClient
 
 import gpt2lab
 from gpt2lab import KernelError, LabError, measure
-from gpt2lab._files import KERNELS, NOTEBOOKS
-from gpt2lab.runtime import _compiler, _shipped
-from gpt2lab.runtime._code import code_lines
-from gpt2lab.runtime._toolkit import nvrtc_version
+from gpt2lab.files import KERNELS, NOTEBOOKS
+from gpt2lab.runtime import compiler, shipped
+from gpt2lab.runtime.source_text import code_lines
+from gpt2lab.runtime.toolkit import nvrtc_version
 
 PADDED = gpt2lab.variant("matmul", "padded")
 
@@ -21,13 +21,13 @@ PADDED = gpt2lab.variant("matmul", "padded")
 @pytest.fixture
 def hide_nvrtc(monkeypatch):
     def hide():
-        _compiler._compile.cache_clear()
-        for module in _compiler, _shipped:
+        compiler._compile.cache_clear()
+        for module in compiler, shipped:
             monkeypatch.setattr(module, "why_no_compiler", lambda: "NVRTC is missing. Run: the command")
-        monkeypatch.setattr(_compiler, "_outputs", None)
+        monkeypatch.setattr(compiler, "compiled_outputs", None)
 
     yield hide
-    _compiler._compile.cache_clear()
+    compiler._compile.cache_clear()
 
 
 @pytest.fixture
@@ -49,15 +49,15 @@ def fresh():
 
 
 def test_it_is_small_and_names_no_folder(fresh):
-    entries = _shipped.contents()["kernels"].values()
-    files = {name for entry in entries for _, _, name in _shipped._FILE.findall(entry.get("ptx", ""))}
-    assert _shipped.FILE.stat().st_size < 2_000_000
+    entries = shipped.contents()["kernels"].values()
+    files = {name for entry in entries for _, _, name in shipped._FILE.findall(entry.get("ptx", ""))}
+    assert shipped.FILE.stat().st_size < 2_000_000
     assert "common/pack.cuh" in files
     assert [name for name in files if "/" in name and not (KERNELS / name).is_file()] == []
 
 
 def test_it_gives_what_the_compiler_gives(fresh, hide_nvrtc):
-    if "{}.{}".format(*nvrtc_version()) != _shipped.contents()["nvrtc"]:
+    if "{}.{}".format(*nvrtc_version()) != shipped.contents()["nvrtc"]:
         pytest.skip("another version of NVRTC makes other code")
 
     def facts():
@@ -93,21 +93,21 @@ def test_a_starter_is_graded(fresh, hide_nvrtc):
 
 
 def test_a_mistake_on_show_keeps_its_message_for_its_own_text_alone(hide_nvrtc, monkeypatch):
-    request = _shipped.Request("int x = y;", "f", "compute_80", "a.cu", (), {})
-    entry = _shipped.failure_for(request, KernelError("a.cu(1): y is undefined"))
-    monkeypatch.setattr(_shipped, "contents", lambda: {"kernels": {request.key: entry}})
+    request = shipped.Request("int x = y;", "f", "compute_80", "a.cu", (), {})
+    entry = shipped.failure_for(request, KernelError("a.cu(1): y is undefined"))
+    monkeypatch.setattr(shipped, "contents", lambda: {"kernels": {request.key: entry}})
     hide_nvrtc()
     with pytest.raises(KernelError, match="y is undefined"):
-        _compiler.compile_kernel("int x = y;", "f", "compute_80", "a.cu", {})
+        compiler.compile_kernel("int x = y;", "f", "compute_80", "a.cu", {})
     with pytest.raises(LabError, match="needs NVRTC"):
-        _compiler.compile_kernel("\nint x = y;", "f", "compute_80", "a.cu", {})
+        compiler.compile_kernel("\nint x = y;", "f", "compute_80", "a.cu", {})
 
 
 def test_a_damaged_file_is_named(monkeypatch, tmp_path):
-    (tmp_path / "cut.xz").write_bytes(_shipped.FILE.read_bytes()[:1000])
-    monkeypatch.setattr(_shipped, "FILE", tmp_path / "cut.xz")
+    (tmp_path / "cut.xz").write_bytes(shipped.FILE.read_bytes()[:1000])
+    monkeypatch.setattr(shipped, "FILE", tmp_path / "cut.xz")
     with pytest.raises(LabError, match=r"cut\.xz, is missing or damaged"):
-        _shipped.contents.__wrapped__()
+        shipped.contents.__wrapped__()
 
 
 def test_only_real_comments_are_dropped():
@@ -127,6 +127,6 @@ def test_doctor_names_the_extra_and_still_emulates(fresh, bare_environment):
 @pytest.mark.parametrize("name", ["04_memory_hints", "12_sweeps", "17_your_own_kernel"])
 def test_the_notebooks_that_compile_most_run_and_ask_for_nothing(fresh, name, bare_environment):
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell("assert gpt2lab.runtime._toolkit.why_no_compiler()"))
+    notebook.cells.append(nbformat.v4.new_code_cell("assert gpt2lab.runtime.toolkit.why_no_compiler()"))
     NotebookClient(notebook, timeout=600).execute(env=bare_environment)
     assert "ships no PTX" not in nbformat.writes(notebook)  # a widget or a grade would show it, and not raise it

@@ -3,12 +3,12 @@ import dataclasses
 import pytest
 
 from gpt2lab import Config, Model
-from gpt2lab.model._checkpoint import random_checkpoint
-from gpt2lab.model._hub import GPT2, fetch_tokenizer
-from gpt2lab.model._settings import Settings
-from gpt2lab.model._tokenizer import read_tokenizer
-from gpt2lab.model._weights import Weights
-from gpt2lab.runtime._devices import open_device
+from gpt2lab.checkpoints.checkpoint import random_checkpoint
+from gpt2lab.checkpoints.hub import GPT2, fetch_tokenizer
+from gpt2lab.checkpoints.tokenizer import read_tokenizer
+from gpt2lab.model.settings import Settings
+from gpt2lab.model.weights import Weights
+from gpt2lab.runtime.detection import open_device
 
 pytest.importorskip("plotly")  # a bare GPU host may run the kernels' tests without the notebook libraries
 

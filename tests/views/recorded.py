@@ -5,9 +5,10 @@ import types
 
 import pytest
 
-from gpt2lab.measure import _jobs, _sources
-from gpt2lab.measure._recorder import record
-from gpt2lab.ops._catalogue import op_named
+from gpt2lab.measure import sources
+from gpt2lab.measure.recorded import jobs
+from gpt2lab.measure.recorded.recorder import record
+from gpt2lab.ops.catalogue import op_named
 from tests.measure.fake_gpu import FakeGpu, counted, model_microseconds, outline
 
 
@@ -25,7 +26,7 @@ def recording_file(tmp_path_factory):
         fake = FakeGpu(patch)
         fake.compile_nothing()
         fake.microseconds = slower_down_the_ladder
-        patch.setattr(_jobs, "random_model", lambda config, **_: outline(config))
+        patch.setattr(jobs, "random_model", lambda config, **_: outline(config))
         record(path, parts=["kernels", "counters", "ablation"], progress=False)
     return path
 
@@ -33,7 +34,7 @@ def recording_file(tmp_path_factory):
 @pytest.fixture
 def recorded(recording_file, folders, monkeypatch):
     """A machine with no GPU and one recording, whose file this is."""
-    monkeypatch.setattr(_sources, "why_no_gpu", lambda: "this machine has no NVIDIA driver.")
+    monkeypatch.setattr(sources, "why_no_gpu", lambda: "this machine has no NVIDIA driver.")
     folders.shipped.mkdir()
     return shutil.copyfile(recording_file, folders.shipped / "fake.json")
 
@@ -52,5 +53,5 @@ def live(recorded, monkeypatch):
         "traffic_many": lambda cases: profiled.append(cases) or list(map(counted, cases)),
     }
     for name, replacement in replacements.items():
-        monkeypatch.setattr(_sources, name, replacement)
+        monkeypatch.setattr(sources, name, replacement)
     return types.SimpleNamespace(timed=fake.timed, profiled=profiled)

@@ -2,7 +2,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.views._attention_mask import EDGE, SKIPPED, WHOLE, mask_tiles
+from gpt2lab.views.figures.attention_mask import EDGE, SKIPPED, WHOLE, mask_tiles
 
 
 def controls(box):

@@ -4,9 +4,9 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.views._playground import Throttle
-from gpt2lab.views._style import colour
-from gpt2lab.views._transcript import agreement, transcript
+from gpt2lab.views.style import colour
+from gpt2lab.views.widgets.controls import agreement, transcript
+from gpt2lab.views.widgets.playground import Throttle
 
 PROMPT = "One two three"
 MARKUP = r"<img src=x> <b>bold</b> &amp; $x^2$ \(y\)"

@@ -2,7 +2,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.measure._store import load_recording
+from gpt2lab.measure.recorded.store import load_recording
 from tests.measure.fake_gpu import folders
 from tests.views.recorded import live, recorded, recording_file
 

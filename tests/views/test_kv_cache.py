@@ -3,9 +3,9 @@ import pytest
 
 import gpt2lab
 from gpt2lab import Config, LabError, views
-from gpt2lab.model._forward import KVCache
-from gpt2lab.ops._precision import FLOAT32
-from gpt2lab.views._kv_cache import cache_use
+from gpt2lab.model.forward import KVCache
+from gpt2lab.ops.variant import FLOAT32
+from gpt2lab.views.figures.kv_cache import cache_use
 
 SMALL = Config(layers=2, heads=2, width=32, context=16, vocabulary=100)
 

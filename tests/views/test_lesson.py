@@ -4,10 +4,10 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.measure import _sources
-from gpt2lab.measure._nsight import NoCountersError
-from gpt2lab.views import _still
-from gpt2lab.views._compare import METRICS
+from gpt2lab.measure import sources
+from gpt2lab.measure.kernel.nsight import NoCountersError
+from gpt2lab.views import still
+from gpt2lab.views.widgets.lesson import METRICS
 from tests.measure.fake_gpu import folders
 from tests.views.recorded import live, recorded, recording_file
 
@@ -134,7 +134,7 @@ def test_without_counters_the_traffic_is_emulated_and_says_so(live, monkeypatch)
     def refuse(cases):
         raise NoCountersError("The driver keeps its counters.")
 
-    monkeypatch.setattr(_sources, "traffic_many", refuse)
+    monkeypatch.setattr(sources, "traffic_many", refuse)
     widget = views.compare("gelu", ["naive"])
     assert widget.rows[0].traffic.origin == "emulated" and "keeps its counters" in widget._notes.value
 
@@ -142,13 +142,13 @@ def test_without_counters_the_traffic_is_emulated_and_says_so(live, monkeypatch)
 def test_a_still_has_the_settings_and_the_figure_on_show(recorded):
     widget = views.compare("gelu", ["naive", "vector"])
     widget._toggles["naive"].value = False
-    caption, figure = json.loads(_still.parts(widget.model_id))
+    caption, figure = json.loads(still.parts(widget.model_id))
     assert "☐ naive · ☑ vector" in caption["text/plain"]
-    assert figure[_still.PLOTLY_MIME]["layout"]["title"]["text"].startswith("vector takes")
+    assert figure[still.PLOTLY_MIME]["layout"]["title"]["text"].startswith("vector takes")
 
 
 def test_a_still_finds_a_figure_widget_too(tiny):
-    assert _still.PLOTLY_MIME in json.loads(_still.parts(views.Playground(tiny).model_id))[-1]
+    assert still.PLOTLY_MIME in json.loads(still.parts(views.Playground(tiny).model_id))[-1]
 
 
 @pytest.mark.parametrize(
@@ -176,6 +176,6 @@ def test_on_a_gpu_every_panel_is_live():
 
 def test_a_lesson_sets_its_variants_side_by_side_in_the_graph(live, monkeypatch):
     decoders = set()
-    monkeypatch.setattr(_sources, "time_decode", lambda model, *_: decoders.add(model.plan.decoder) or 1)
+    monkeypatch.setattr(sources, "time_decode", lambda model, *_: decoders.add(model.plan.decoder) or 1)
     views.compare("matmul", ["register", "mma"], ["up"], precision="float16")
     assert decoders == {"graph"}

@@ -1,8 +1,8 @@
 import pytest
 
 from gpt2lab import LabError, views
-from gpt2lab.measure import _sources, load_recording
-from gpt2lab.views import _playground
+from gpt2lab.measure import load_recording, sources
+from gpt2lab.views.widgets import playground
 from tests.measure.fake_gpu import folders
 from tests.views.recorded import live, recorded, recording_file
 
@@ -66,11 +66,11 @@ def test_the_graph_has_launches_and_the_megakernel_stages(recorded):
 
 
 def test_the_playground_offers_it_only_where_it_can_run(recorded, tiny):
-    on_gpu = _sources.source_for("Fake").model()
-    assert "megakernel" in _playground._decoders_on_offer(on_gpu)
-    assert "megakernel" not in _playground._decoders_on_offer(tiny)
+    on_gpu = sources.source_for("Fake").model()
+    assert "megakernel" in playground._decoders_on_offer(on_gpu)
+    assert "megakernel" not in playground._decoders_on_offer(tiny)
     models = on_gpu, on_gpu.using(decoder="graph"), on_gpu.using(matvec="warp")
-    assert [_playground._models_on_offer(each)[1] for each in models] == ["fastest", "fastest", "yours"]
+    assert [playground._models_on_offer(each)[1] for each in models] == ["fastest", "fastest", "yours"]
 
 
 def test_the_switchboard_says_that_numpy_has_none(recorded, tiny):

@@ -5,8 +5,8 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.measure._instruments import traffic
-from gpt2lab.measure._trace import trace, writers
+from gpt2lab.measure.instruments import traffic
+from gpt2lab.measure.kernel.trace import trace, writers
 
 SMALL = (32, 32, 32)
 

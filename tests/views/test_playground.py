@@ -10,7 +10,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.views import _playground
+from gpt2lab.views.widgets import playground
 
 PROMPT = "One two three"
 COMPARE = "Run both with and without the KV cache"
@@ -57,7 +57,7 @@ def after_third_token(monkeypatch):
     """Arrange for something to happen in the middle of the first decoder's run."""
 
     def arrange(action):
-        real = _playground.stream_decoders
+        real = playground.stream_decoders
 
         def interrupted(*arguments, **options):
             for count, run in enumerate(real(*arguments, **options), start=1):
@@ -65,7 +65,7 @@ def after_third_token(monkeypatch):
                 if count == 3:
                     action()
 
-        monkeypatch.setattr(_playground, "stream_decoders", interrupted)
+        monkeypatch.setattr(playground, "stream_decoders", interrupted)
 
     return arrange
 
@@ -140,7 +140,7 @@ def test_without_the_comparison_the_old_line_goes(reader):
 
 
 def test_text_and_plot_are_drawn_while_the_tokens_arrive(reader, after_third_token, monkeypatch):
-    monkeypatch.setattr(_playground, "Throttle", lambda seconds: lambda work: work())
+    monkeypatch.setattr(playground, "Throttle", lambda seconds: lambda work: work())
     seen = []
     after_third_token(lambda: seen.append((reader.text.value, len(reader.figure.data[0].x))))
     reader.generate()
@@ -154,7 +154,7 @@ def test_quick_tokens_cause_few_redraws(reader):
     reader.text.observe(redraws.append, "value")
     start = time.perf_counter()
     reader.generate({"New tokens": 100})
-    assert 1 <= len(redraws) <= 2 + (time.perf_counter() - start) / _playground._TEXT_SECONDS
+    assert 1 <= len(redraws) <= 2 + (time.perf_counter() - start) / playground._TEXT_SECONDS
 
 
 def test_stop_keeps_what_was_written_and_the_next_run_is_whole(reader, after_third_token):

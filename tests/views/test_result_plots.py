@@ -6,9 +6,9 @@ import pytest
 
 from gpt2lab import Benchmark, LabError, views
 from gpt2lab.measure import Ceilings
-from gpt2lab.measure._model_results import Perplexity
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.views import _benchmark_plots
+from gpt2lab.measure.model_results import Perplexity
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.views.figures import benchmarks
 
 
 def timed(op, variant, shape, **figures):
@@ -26,7 +26,7 @@ def scored(window, sinks, perplexity):
 def toy_ceilings(monkeypatch):
     rates = {"gigabytes_per_second": 1000, "theoretical_gigabytes_per_second": 1200}
     ceilings = Ceilings(gpu="Toy", teraflops={}, theoretical_teraflops={}, **rates)
-    monkeypatch.setattr(_benchmark_plots, "ceilings_of", {"Toy": ceilings}.__getitem__)
+    monkeypatch.setattr(benchmarks, "ceilings_of", {"Toy": ceilings}.__getitem__)
 
 
 def test_bandwidth_is_a_share_of_the_copy():

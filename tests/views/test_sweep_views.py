@@ -4,10 +4,10 @@ import ipywidgets as widgets
 import pytest
 
 from gpt2lab import LabError, views
-from gpt2lab.measure._recorder import record
-from gpt2lab.measure._results import Sweep, SweepRow
-from gpt2lab.ops._catalogue import OPS
-from gpt2lab.views._still import Canvas, _leaves
+from gpt2lab.measure.recorded.recorder import record
+from gpt2lab.measure.results import Sweep, SweepRow
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.views.still import Canvas, _leaves
 from tests.measure.fake_gpu import fake_gpu, folders, recorder
 
 __all__ = ["fake_gpu", "folders", "recorder"]

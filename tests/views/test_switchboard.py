@@ -1,8 +1,8 @@
 import pytest
 
 from gpt2lab import LabError, random_model, views
-from gpt2lab.measure._sources import source_for
-from gpt2lab.model._config import Config
+from gpt2lab.checkpoints.config import Config
+from gpt2lab.measure.sources import source_for
 from tests.measure.fake_gpu import folders
 from tests.views.recorded import live, recorded, recording_file
 

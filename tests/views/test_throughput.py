@@ -7,10 +7,10 @@ import pytest
 
 import gpt2lab
 from gpt2lab import Benchmark, LabError, views
-from gpt2lab.measure import Recording, _sources
-from gpt2lab.measure._case import case_for
-from gpt2lab.measure._jobs import case_address
-from gpt2lab.views import _throughput
+from gpt2lab.measure import Recording, sources
+from gpt2lab.measure.kernel.case import case_for
+from gpt2lab.measure.recorded.jobs import case_address
+from gpt2lab.views.figures import benchmarks as benchmarks_module
 
 
 def timed(name, microseconds, gpu="Card A", shape="up"):
@@ -35,11 +35,11 @@ def two_cards(monkeypatch):
         Recording(gpu=gpu, _results={address: timed("cublas", microseconds, gpu)}, **header)
         for gpu, microseconds in (("Card A", 10), ("Card B", 30))
     ]
-    monkeypatch.setattr(_sources, "recordings", lambda: cards)
+    monkeypatch.setattr(sources, "recordings", lambda: cards)
 
 
 def test_each_time_is_set_against_its_own_gpu(monkeypatch):
-    monkeypatch.setattr(_throughput, "benchmark", lambda *_, **__: timed("cublas", 50))
+    monkeypatch.setattr(benchmarks_module, "benchmark", lambda *_, **__: timed("cublas", 50))
     live = replace(timed("pipelined", 40), origin="live")
     figure = views.plot_throughput([timed("mma", 40), timed("mma", 40, "Card B"), live])
     assert figure.data[0].x == (25, 75, 125)

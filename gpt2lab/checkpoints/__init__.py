@@ -1,0 +1,1 @@
+"""A model as it is stored: finding it, and reading its shape, weights and tokenizer."""

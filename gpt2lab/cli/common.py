@@ -1,0 +1,120 @@
+"""What the commands share: the parser, common arguments, and printing.
+
+Results go to standard output, and everything else to standard error.
+"""
+
+import argparse
+import io
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from gpt2lab.errors import LabError
+from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.catalogue import variant, variants
+from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.cublas import library_path
+from gpt2lab.runtime.device import Device
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, as every other error is reported."""
+
+    def error(self, message: str) -> NoReturn:
+        raise LabError(f"{message}. See `{self.prog} --help`.")
+
+
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+
+
+def add_command(commands: Commands, name: str, run: Callable[[argparse.Namespace], int], summary: str) -> Parser:
+    """Flags are never abbreviated, so that adding one cannot break a command line that worked."""
+    parser = commands.add_parser(
+        name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_kernels(parser: Parser, default: str) -> None:
+    summary = f"one variant, or all of an op's (default: {default})"
+    parser.add_argument("kernels", metavar="OP[=VARIANT]", nargs="*", help=summary)
+
+
+def chosen_variants(kernels: Sequence[str], device: Device | None) -> list[Variant]:
+    """The variants named, or all. One that the device cannot run is an error if it is named, and else is skipped."""
+    named: dict[Variant, bool] = {}
+    for kernel in kernels:
+        op, equals, name = kernel.partition("=")
+        for each in [variant(op, name)] if equals else variants(op):
+            named[each] = named.get(each, False) or bool(equals)
+
+    chosen = []
+    for each in named or variants():
+        reason = _why_not(each, device) if device else None
+        if reason is None:
+            chosen.append(each)
+        elif named.get(each):
+            raise LabError(reason)
+        else:
+            note(f"Skipped: {reason}")
+    if not chosen:
+        raise LabError("None of these kernels can run here, for the reasons above. Name others.")
+    return chosen
+
+
+def _why_not(variant: Variant, device: Device) -> str | None:
+    reason = why_not_on(variant, device)
+    if reason is None and variant.source is None:
+        try:
+            library_path()
+        except LabError as error:
+            return f"{variant.op}/{variant.name} cannot run. {error}"
+    return reason
+
+
+def tolerate_any_console() -> None:
+    """A character that the console's encoding lacks is printed as an escape, where it would have raised."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print a result."""
+    print(text, end=end, flush=True)
+
+
+def note(text: str) -> None:
+    """Print progress, or a remark on a result."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def show_json(result: Any) -> None:
+    """Print a result as one line of ASCII JSON, which means the same in any console encoding."""
+    show(json.dumps(_finite(result)))
+
+
+def show_table(rows: Sequence[Mapping[str, str]]) -> None:
+    """Print rows of text under their keys. Columns of numbers are aligned to the right."""
+    from tabulate import tabulate
+
+    columns = zip(*(row.values() for row in rows), strict=True)
+    alignment = ["right" if all(re.fullmatch(r"[\d.,]+", cell) for cell in column) else "left" for column in columns]
+    show(tabulate(rows, "keys", colalign=alignment, disable_numparse=True))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

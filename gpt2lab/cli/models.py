@@ -1,0 +1,138 @@
+"""The commands that run a model, `generate` and `perplexity`, and the flags that choose it."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from gpt2lab.cli.common import Commands, Parser, add_command, add_json, note, show, show_json
+from gpt2lab.errors import LabError
+from gpt2lab.files import read_text
+from gpt2lab.model.model import Model, load
+from gpt2lab.model.settings import Settings
+from gpt2lab.ops.variant import FLOAT32
+from gpt2lab.runtime.detection import DEVICES
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument("--model", default="gpt2", help="a hub name, a folder or a checkpoint file (default: gpt2)")
+    parser.add_argument("--device", default="auto", choices=DEVICES, help="default: auto, which is cuda or else cpu")
+    add_use(parser)
+
+
+def add_use(parser: Parser) -> None:
+    parser.add_argument(
+        "--use",
+        metavar="CHOICE",
+        action="append",
+        default=[],
+        help="a kernel (matmul=naive), a setting (decoder=cached) or a preset (baseline); may be repeated",
+    )
+
+
+def load_model(arguments: argparse.Namespace, **flags: int | None) -> Model:
+    """The model that the arguments ask for. `flags` are settings that have a flag of their own in this command."""
+    given = [f"{name}={value}" for name, value in flags.items() if value is not None]
+    preset, settings = parse_use([*arguments.use, *given])
+    return load(arguments.model, arguments.device).using(preset, **settings)
+
+
+def parse_use(choices: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+    """The arguments of `Model.using`: a preset or None, and the settings by name."""
+    presets = [choice for choice in choices if "=" not in choice]
+    if len(presets) > 1:
+        raise LabError(f"--use takes one preset, not {' and '.join(presets)}. A kernel is named as OP=VARIANT.")
+    preset = presets[0] if presets else None
+    settings: dict[str, Any] = {}
+    for name, text in (choice.split("=", 1) for choice in choices if "=" in choice):
+        if name in settings:
+            raise LabError(f"{name} is given twice. Keep one.")
+        settings[name] = _value(text)
+    Settings(FLOAT32.name).changed(preset, settings)  # a misspelling shows now, before any model is downloaded
+    return preset, settings
+
+
+def _value(text: str) -> Any:
+    try:
+        return int(text)
+    except ValueError:
+        return _WORDS.get(text.lower(), text)
+
+
+DEFAULT_PROMPT = "The fastest way to learn something new is"
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+_JSON_FIELDS = ("text", "tokens", "finish_reason", "seconds_to_first_token", "tokens_per_second")
+
+
+def _register_generate(commands: Commands) -> None:
+    parser = add_command(commands, "generate", _run_generate, "continue a prompt, and print the text as it comes")
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("prompt", metavar="PROMPT", nargs="?", help=f'default: "{DEFAULT_PROMPT}"')
+    prompt.add_argument("--file", help="read the prompt from this text file")
+    parser.add_argument("--max-new-tokens", metavar="N", type=int, help="default: 50")
+    parser.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: 0.8)")
+    parser.add_argument("--top-k", metavar="K", type=int, help="sample from the K likeliest tokens")
+    parser.add_argument("--top-p", metavar="P", type=float, help="sample from the likeliest tokens that add up to P")
+    parser.add_argument("--seed", type=int, help="the same seed gives the same text on the same device")
+    add_model(parser)
+    add_json(parser)
+
+
+def _run_generate(arguments: argparse.Namespace) -> int:
+    prompt = _prompt(arguments)
+    sampling = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
+    model = load_model(arguments)
+    if arguments.json:
+        result = model.generate(prompt, **sampling)
+        show_json({field: getattr(result, field) for field in _JSON_FIELDS})
+        return 0
+
+    stream = model.stream(prompt, **sampling)
+    show(prompt, end="")
+    for piece in stream:
+        show(piece, end="")
+    show("")
+    result = stream.result
+    speed = f", {result.tokens_per_second:,.1f} a second" if len(result.tokens) > 1 else ""
+    note(f"Tokens: {len(result.tokens)}{speed}, on {model.device}. Finish reason: {result.finish_reason}.")
+    return 0
+
+
+def _prompt(arguments: argparse.Namespace) -> str:
+    if arguments.file is not None:
+        return read_text(arguments.file)
+    if arguments.prompt is None:
+        return DEFAULT_PROMPT
+    # In an ASCII locale, the bytes of a UTF-8 argument arrive as surrogates. This joins them into characters again.
+    return arguments.prompt.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _register_perplexity(commands: Commands) -> None:
+    parser = add_command(commands, "perplexity", _run_perplexity, "print the model's perplexity on a text file")
+    parser.add_argument("file", metavar="FILE", help="text in UTF-8, or in UTF-16 with a byte order mark")
+    parser.add_argument("--stride", metavar="N", type=int, help="start a context every N tokens (default: no overlap)")
+    parser.add_argument("--window", metavar="W", type=int, help="a token attends to itself and W tokens before it")
+    parser.add_argument("--sinks", metavar="S", type=int, help="with a window, it attends to the first S tokens too")
+    add_model(parser)
+    add_json(parser)
+
+
+def _run_perplexity(arguments: argparse.Namespace) -> int:
+    text = read_text(arguments.file)
+    model = load_model(arguments, window=arguments.window, sinks=arguments.sinks)
+    if model.tokenizer is None:
+        raise LabError(f"{model.name} has no tokenizer to read text with. Put its tokenizer.json beside its weights.")
+    ids = model.tokenizer._encode_array(text)
+    note(f"Scoring {len(ids):,} tokens on {model.device}.")
+    perplexity = model.perplexity(ids, stride=arguments.stride)
+    if arguments.json:
+        show_json({"perplexity": perplexity, "tokens": len(ids)})
+    else:
+        show(f"{perplexity:.3f}")
+    return 0
+
+
+def register(commands: Commands) -> None:
+    _register_generate(commands)
+    _register_perplexity(commands)

@@ -1,0 +1,1 @@
+"""The learner's side: kernel files, their ranking, exercises and the cell magic."""

@@ -1,0 +1,91 @@
+"""`%%kernel` turns a cell of CUDA into a variant, and `%kernel` writes such a cell to start from."""
+
+import html
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from gpt2lab.course.kernel_files import MARK, Draft, read_draft, template
+from gpt2lab.course.ranking import try_out
+from gpt2lab.errors import LabError
+from gpt2lab.ops.variant import Variant
+from gpt2lab.views.figures.listings import FRAME
+from gpt2lab.views.still import Html
+
+_FRAME = f"{FRAME};padding:8px 12px"
+_MESSAGE = (
+    "font:12px/1.45 monospace;white-space:pre-wrap;word-break:normal;"
+    "margin:0 0 6px;padding:2px 8px;background:#fff;border-left:4px solid"
+)
+_COLOURS = {True: "#009e73", False: "#d55e00"}
+
+
+@magics_class
+class KernelMagics(Magics):
+    @no_var_expand
+    @line_cell_magic
+    def kernel(self, line: str, cell: str | None = None) -> None:
+        """Compile, check, count and rank a cell of CUDA, and keep it in a variable as a Variant.
+
+            %%kernel OP --like VARIANT [options]     a kernel with that variant's arguments and launch
+            %%kernel --exercise NAME [options]       an answer to an exercise, which is graded
+            %kernel ...                              with one %: write such a cell, to start from
+
+        --name NAME               the variable, and the variant's name (default: mine)
+        --precision PRECISION     float16 (the default, if the parent has it) or float32
+        --set PARAMETER=VALUE     change or add a compile-time constant; may be repeated
+        --grid "X, Y, Z", --block "X, Y, Z", --shared-bytes "BYTES"
+                                  the launch shape, as formulas such as "ceil(N / TILE), M"
+        """
+        shell: Any = self.shell
+        try:
+            draft = read_draft(f"{MARK} {line}\n{cell or ''}")
+            if cell is None:
+                shell.set_next_input(f"%%kernel {line}\n{template(draft)}".rstrip())
+            else:
+                display(_run(draft, shell.user_ns))
+        except LabError as error:
+            raise UsageError(str(error)) from None
+
+
+def _run(draft: Draft, variables: dict[str, Any]) -> Html:
+    """A wrong kernel is not kept, so that no later cell runs it in the notebook's own CUDA context."""
+    variant, name = draft.variant, draft.variant.name
+    if isinstance(variables.get(name), Variant):
+        del variables[name]
+    if draft.exercise:
+        grade = draft.exercise.grade(variant)
+        variables[name] = variant
+        return _panel([(grade.passed, grade.message)], [], [f"The variable {name} holds this answer."])
+
+    result = try_out(variant)
+    if result.passed:
+        variables[name] = variant
+    kept = f"The variable {name} holds this kernel." if result.passed else "A wrong kernel is kept in no variable."
+    verdicts = [(each.passed, each.message) for each in result.checks]
+    return _panel(verdicts, result.rows(), [*result.findings(), kept], name)
+
+
+def _panel(verdicts: list[tuple[bool, str]], rows: list[dict[str, str]], remarks: list[str], own: str = "") -> Html:
+    from tabulate import tabulate
+
+    parts = [f'<pre style="{_MESSAGE} {_COLOURS[passed]}">{html.escape(text)}</pre>' for passed, text in verdicts]
+    lines = [text for _, text in verdicts]
+    if rows:
+        body = [_row("td", list(row.values()), row["variant"] == own) for row in rows]
+        parts.append(f'<table style="margin:8px 0">{_row("th", list(rows[0]), False)}{"".join(body)}</table>')
+        lines.append(tabulate(rows, "keys", disable_numparse=True))
+    parts += [f'<div style="font-size:12px">{html.escape(remark)}</div>' for remark in remarks]
+    markup = f'<div class="tex2jax_ignore mathjax_ignore" style="{_FRAME}">{"".join(parts)}</div>'
+    return Html(markup, "\n".join([*lines, *remarks]))
+
+
+def _row(tag: str, cells: list[str], marked: bool) -> str:
+    style = "background:#fff3cf;font-weight:bold" if marked else "background:#fff"
+    markup = "".join(
+        f'<{tag} style="text-align:{"right" if index else "left"};padding:2px 12px">{html.escape(cell)}</{tag}>'
+        for index, cell in enumerate(cells)
+    )
+    return f'<tr style="color:#1f2933;{style}">{markup}</tr>'

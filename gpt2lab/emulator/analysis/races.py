@@ -1,0 +1,170 @@
+"""Finds races in shared and in global memory.
+
+The emulator runs threads in step, so a missing barrier or fence would seldom change a result. Races are therefore
+found from the accesses. This module follows a batch's accesses, barriers and fences, and keeps each array's history.
+conflicts.py holds every new access against that history.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpt2lab.emulator.analysis.conflicts import Conflicts, LaunchRecord
+from gpt2lab.emulator.analysis.flags import Flags
+from gpt2lab.emulator.analysis.history import BLOCK_SHIFT, COPIER, Event, History, actors_of
+from gpt2lab.emulator.analysis.ordering import Ordering
+from gpt2lab.emulator.lanes import WARP, compact, uniform
+from gpt2lab.emulator.ptx.dataflow import Role
+from gpt2lab.emulator.regions import Access, Pointer, Region
+
+
+class CopiesInFlight:
+    def __init__(self) -> None:
+        self._commits = uniform(0, np.int32)  # how many groups each thread has closed
+        self._copies: list[tuple[Event, np.ndarray]] = []  # each with the number of its group
+
+    def start(self, copy: Event) -> None:
+        self._copies.append((copy, self._commits))
+
+    def commit(self, mask: np.ndarray) -> None:
+        self._commits = compact(self._commits + mask)
+
+    def near(self, event: Event) -> list[Event]:
+        return [copy for copy, _ in self._copies if copy.region is event.region and copy.overlaps(event)]
+
+    def wait(self, mask: np.ndarray, groups_left: int) -> list[Event]:
+        """These threads' copies land, but for those of their latest `groups_left` groups."""
+        return self._take(mask, self._commits - groups_left)
+
+    def hand_over(self, mask: np.ndarray) -> list[Event]:
+        """All of these threads' copies are left to an mbarrier."""
+        return self._take(mask, self._commits + 1)
+
+    def _take(self, mask: np.ndarray, groups: np.ndarray) -> list[Event]:
+        copies, self._copies = self._copies, []
+        taken = []
+        for copy, group in copies:
+            ending = mask & (group < groups)
+            taken += _among(copy, ending)
+            self._copies += [(rest, group) for rest in _among(copy, ~ending)]
+        return taken
+
+
+def _among(copy: Event, mask: np.ndarray) -> list[Event]:
+    """The copy, cut down to the threads in the mask, if any of them is part of it."""
+    if mask.all():
+        return [copy]
+    kept = copy.mask & mask
+    return [replace(copy, mask=compact(kept))] if kept.any() else []
+
+
+class RaceDetector:
+    """Watches one batch of blocks. With `has_teams`, only some of a block's warps meet at its barriers."""
+
+    def __init__(self, launch: LaunchRecord, blocks: range, warps: int, has_teams: bool) -> None:
+        self._launch, self._first_block, self._has_teams = launch, blocks.start, has_teams
+        self._ordering = Ordering((len(blocks), warps, WARP))
+        self._flags = Flags(launch.graph, self._ordering, blocks.start) if launch.dataflow.acquiring else None
+        self._conflicts = Conflicts(launch, self._ordering, blocks.start)
+        self._copies = CopiesInFlight()
+        self._shared: dict[Region, tuple[History, int]] = {}
+        self._actors = actors_of(blocks, warps)
+
+    @property
+    def _now(self) -> int:
+        return len(self._launch.accesses)
+
+    def record(self, access: Access, region: Region, pointer: Pointer, offset: int, value: np.ndarray | None) -> None:
+        """Called before the access takes effect. `value` is what a store is about to write."""
+        history, start = self._history_of(region)
+        if history is None or access.instruction in self._launch.dataflow.unused_loads:
+            return
+        self._launch.accesses.append(access)
+        special = self._launch.dataflow.roles.get(access.instruction)
+        role = special or (Role.READ if access.kind == "load" else Role.WRITE)
+        first = pointer.lowest + offset - start
+        end = first + pointer.span + access.width
+        event = Event(access, role, region, start, pointer, pointer.mask, self._actors, first, end, self._now, value)
+        if access.kind == "copy":
+            self._copies.start(event)
+        else:
+            for copy in self._copies.near(event):
+                self._conflicts.check_against_copy(history, event, copy)
+        if special and self._flags:
+            self._use_flag(self._flags, history, event)
+        if access.kind != "load":
+            self._write(history, event)
+            return
+        if history.is_written_near(event):
+            self._conflicts.check(history, event)
+        history.add_read(event)
+
+    def block_barrier(self, blocks: np.ndarray) -> None:
+        self._ordering.block_barrier(blocks, self._now)
+        if not self._has_teams and blocks.all():  # in shared memory, nothing before it can race with anything after it
+            for history, _ in self._shared.values():
+                history.clear()
+
+    def warp_barrier(self, mask: np.ndarray, members: np.ndarray) -> None:
+        self._ordering.warp_barrier(mask, members, self._now)
+
+    def exchange(self, mask: np.ndarray) -> None:
+        """A shuffle or a vote orders no memory. But it is how one lane tells the others that a flag is set."""
+        if self._flags:
+            self._ordering.pool_flags(mask, (2,))
+
+    def counted_barrier(self, mask: np.ndarray) -> None:
+        self._ordering.counted_barrier(mask, self._now)
+
+    def arrive(self, barrier: int, mask: np.ndarray, ending: np.ndarray, for_copies: bool) -> None:
+        if for_copies:
+            self._land(self._copies.hand_over(mask), COPIER)
+        self._ordering.arrive(barrier, mask, ending, self._now, for_copies)
+
+    def pass_wait(self, barrier: int, mask: np.ndarray) -> None:
+        self._ordering.pass_wait(barrier, mask)
+
+    def fence(self, mask: np.ndarray, whole_gpu: bool) -> None:
+        if self._flags:
+            self._flags.fence(mask, self._now, whole_gpu)
+
+    def commit_copies(self, mask: np.ndarray) -> None:
+        self._copies.commit(mask)
+
+    def wait_for_copies(self, mask: np.ndarray, groups_left: int) -> None:
+        self._land(self._copies.wait(mask, groups_left), 0)
+
+    def _history_of(self, region: Region) -> tuple[History | None, int]:
+        """Also the address at which the history starts."""
+        if region.space != "shared":
+            return self._launch.histories.get(region, (None, 0))
+        if region not in self._shared:
+            warps_kept = self._ordering.shape[1] if self._has_teams else 1
+            self._shared[region] = History(region.data.shape[-1], True, warps_kept), region.origin
+        return self._shared[region]
+
+    def _write(self, history: History, event: Event, copier: int = 0) -> None:
+        history.stamp_reads_near(event)
+        has_equal_writers = self._conflicts.check(history, event)
+        if history.add_write(event, copier, keeps_earlier=has_equal_writers or event.role is not Role.WRITE):
+            self._conflicts.check_among_themselves(history, event)
+
+    def _land(self, copies: list[Event], copier: int) -> None:
+        """A cp.async writes at some moment between its start and its wait, so it counts as a write at both."""
+        for copy in copies:
+            self._launch.accesses.append(copy.access)
+            self._write(self._shared[copy.region][0], replace(copy, time=self._now), copier)
+
+    def _use_flag(self, flags: Flags, history: History, event: Event) -> None:
+        instruction = event.access.instruction
+        words, actors = history.flag_words(event)
+        blocks = (actors >> BLOCK_SHIFT) - self._first_block
+        if event.role is Role.POLL:
+            nodes = history.marks[words]
+        else:
+            if instruction.has("release", "acq_rel"):
+                flags.fence(event.mask, event.time, whole_gpu=not instruction.has("cta"))
+            nodes = flags.write(history.marks, words, blocks, event.mask, event.time, event.access.kind == "atomic")
+        if instruction in self._launch.dataflow.acquiring:
+            history.is_flag[words] = True
+            flags.read(nodes, blocks, event.mask)

@@ -1,0 +1,1 @@
+"""Runs a launch: where its arrays lie, which threads go next, and when to stop."""

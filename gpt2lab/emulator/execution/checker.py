@@ -1,0 +1,73 @@
+"""Runs a launch with the search for races and undefined values, and decides which fault to name."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gpt2lab.emulator.analysis.conflicts import LaunchRecord
+from gpt2lab.emulator.analysis.history import actors_of
+from gpt2lab.emulator.analysis.races import RaceDetector
+from gpt2lab.emulator.analysis.racy_reads import RacyShadow
+from gpt2lab.emulator.analysis.shadow import Shadow
+from gpt2lab.emulator.analysis.traffic import TrafficCounter
+from gpt2lab.emulator.execution.grid import Grid
+from gpt2lab.emulator.execution.undefined import never_set, with_tracking
+from gpt2lab.emulator.faults import Finding, Findings
+from gpt2lab.emulator.instructions.memory import Memory
+from gpt2lab.emulator.instructions.steps import Step
+from gpt2lab.emulator.ptx.dataflow import Dataflow
+from gpt2lab.emulator.regions import Region
+from gpt2lab.errors import TooLargeError
+
+
+class Checker:
+    """For the launches of one kernel."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        code = [step.instruction for step in steps]
+        self._dataflow = Dataflow(code)
+        self._has_teams = any(each.is_counted_barrier or each.name == "mbarrier" for each in code)
+        self._steps, self._never_set = with_tracking(steps), never_set(steps)
+
+    def run(
+        self, grid: Grid, undefined: Mapping[Region, np.ndarray], traffic: TrafficCounter | None
+    ) -> Finding | TooLargeError | None:
+        """`undefined` has the bits of global arrays that nobody has written."""
+        symbols, layout = self._dataflow.written_symbols, grid.layout
+        written = [region for name, region in layout.targets.items() if symbols is None or name in symbols]
+        record = LaunchRecord(self._dataflow, layout.regions, written)
+        before = {region: region.data.copy() for region in record.histories if region.data.flags.writeable}
+
+        def memory_for(regions: list[Region], blocks: range) -> Memory:
+            shadows = {
+                each: Shadow(each, undefined.get(each)) for each in regions if each.is_private or each in undefined
+            }
+            detector = RaceDetector(record, blocks, grid.warps, self._has_teams)
+            return Memory(regions, blocks, traffic, detector, shadows, record.findings)
+
+        ending = grid.run(self._steps, memory_for, self._never_set, self._block_bytes(grid))
+        if record.racy_reads.writers and not isinstance(ending, TooLargeError):
+            for region, data in before.items():
+                region.data[:] = data
+            if race := self._harmful_race(grid, record):
+                record.findings.add(race)
+        return record.findings.held or ending  # what was found before the ending may well be its cause
+
+    def _harmful_race(self, grid: Grid, record: LaunchRecord) -> Finding | None:
+        """Run the launch again, to see whether the value of a racy read gets anywhere."""
+        racy, findings = record.racy_reads, Findings()
+
+        def memory_for(regions: list[Region], blocks: range) -> Memory:
+            shadows: dict[Region, Shadow | RacyShadow] = {each: Shadow(each) for each in regions if each.is_private}
+            for region, (history, start) in record.histories.items():
+                if history in racy.writers:
+                    shadows[region] = RacyShadow(racy.writers[history], start, actors_of(blocks, grid.warps))
+            return Memory(regions, blocks, None, None, shadows, findings, is_quiet=True)
+
+        grid.run(self._steps, memory_for, self._never_set, self._block_bytes(grid))
+        escape, known = findings.held, record.findings.held
+        return racy.race_behind(escape) if escape and escape != known else None
+
+    def _block_bytes(self, grid: Grid) -> int:
+        """With teams, the detector keeps a stamp a warp for each word of shared memory, and a clock for each thread."""
+        return self._has_teams * (2 * grid.warps * grid.layout.private_bytes(grid.threads) + 8 * grid.threads**2)

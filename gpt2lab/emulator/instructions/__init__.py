@@ -1,0 +1,1 @@
+"""What each instruction does to the registers and the memory of a batch of blocks."""

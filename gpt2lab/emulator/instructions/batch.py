@@ -1,0 +1,159 @@
+"""The state of a batch of blocks that run together, and how an instruction becomes an action on it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpt2lab.emulator.analysis.shadow import Origin
+from gpt2lab.emulator.instructions.memory import Memory
+from gpt2lab.emulator.lanes import EVERYONE, LANE, WARP, compact, uniform
+from gpt2lab.emulator.ptx.syntax import TYPES, Instruction, Operand, Register, Symbol, UnsupportedError
+
+UNSET = uniform(0, np.uint64)
+
+
+class Undefined(NamedTuple):
+    """The undefined bits of a register."""
+
+    bits: np.ndarray
+    origin: Origin
+
+
+class Batch:
+    def __init__(
+        self, shape: tuple[int, int, int], register_count: int, symbols: dict[str, np.ndarray], memory: Memory
+    ) -> None:
+        self.shape = shape  # blocks, warps, 32
+        self.registers = [UNSET] * register_count
+        self.undefined: dict[int, Undefined] = {}  # by register, for those that have any; see undefined.py
+        self.symbols = symbols
+        self.memory = memory
+        self.mask = EVERYONE  # the threads that run the current instruction
+        self.protected = 0  # a bit for each register that some thread outside the mask still needs
+        self.polls: dict[Instruction, bytes] = {}  # the addresses that each volatile load or atomic last read
+        self.is_polling = False  # one of them has just read the same addresses again
+        self.reads = 0  # how many loads were not such a repeat
+        self.meetings = 0  # how often threads have passed a barrier, or ended a phase of an mbarrier
+        self.matrices: defaultdict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)  # a cache of tensor.py
+
+    def write(self, register: Operand, value: np.ndarray) -> None:
+        """Set a register in the running threads. It takes the value in the others too, unless they need the old."""
+        if not isinstance(register, Register):
+            return
+        if value.itemsize < register.size:
+            value = value.astype(f"{'i' if value.dtype.kind == 'i' else 'u'}{register.size}")
+        if self.protected >> register.index & 1:
+            value = np.where(self.mask, value, as_type(self.registers[register.index], value.dtype))
+        self.registers[register.index] = value
+
+    def write_vector(self, registers: list[Operand], vector: np.ndarray) -> None:
+        for index, register in enumerate(registers):
+            self.write(register, vector[..., index])
+
+
+Reader = Callable[[Batch], np.ndarray]
+
+
+def as_type(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The same bits as another type. Of a wider register, the low bits."""
+    if value.itemsize != dtype.itemsize:
+        value = value.view(f"u{value.itemsize}").astype(f"u{dtype.itemsize}")
+    return value.view(dtype)
+
+
+def reader(operand: Operand, dtype: np.dtype) -> Reader:
+    """A function that gives the operand's value, as `dtype`."""
+    if isinstance(operand, Register):
+        index = operand.index
+
+        def read(batch: Batch) -> np.ndarray:
+            value = batch.registers[index]
+            return value if value.dtype is dtype else as_type(value, dtype)
+
+        return (lambda batch: ~read(batch)) if operand.negated else read
+    if isinstance(operand, Symbol):
+        return lambda batch: as_type(batch.symbols[operand.name], dtype)
+    if isinstance(operand, np.floating) and dtype.kind != "f":
+        constant = as_type(uniform(operand, operand.dtype), dtype)
+    elif isinstance(operand, int | np.floating):
+        constant = uniform(operand, dtype)
+    else:
+        raise UnsupportedError
+    return lambda batch: constant
+
+
+def raw_reader(operand: Operand, dtype: np.dtype) -> Reader:
+    """Like `reader`, but a register comes as the very array that it holds, so that caches can recognise it."""
+    if isinstance(operand, Register) and not operand.negated:
+        index = operand.index
+        return lambda batch: batch.registers[index]
+    return reader(operand, dtype)
+
+
+def special_registers(grid: tuple[int, ...], block: tuple[int, ...], blocks: range) -> dict[str, np.ndarray]:
+    threads = np.arange(-(-np.prod(block) // WARP) * WARP).reshape(1, -1, WARP)
+    lane = LANE.astype(np.int64)
+    below, own = (1 << lane) - 1, 1 << lane
+    values = {
+        "%laneid": lane,
+        "%warpid": threads[..., :1] // WARP,
+        "WARP_SZ": uniform(WARP, np.int64),
+        "%lanemask_eq": own,
+        "%lanemask_lt": below,
+        "%lanemask_le": below | own,
+        "%lanemask_ge": ~below,
+        "%lanemask_gt": ~(below | own),
+    }
+    for name, index, extents in ("tid", threads, block), ("ctaid", np.array(blocks).reshape(-1, 1, 1), grid):
+        for axis, extent in zip("xyz", extents, strict=True):
+            values[f"%{name}.{axis}"] = compact(index % extent)
+            values[f"%n{name}.{axis}"] = uniform(extent, np.int64)
+            index = index // extent
+    return {name: value.astype(np.uint32) for name, value in values.items()}
+
+
+Action = Callable[[Batch], None]
+Decoder = Callable[[Instruction], Action]
+
+
+class Decoders:
+    """The decoders of one family of instructions."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, tuple[Decoder, set[str]]] = {}
+
+    def register(self, names: str, modifiers: str = "") -> Callable[[Decoder], Decoder]:
+        """Declare a decoder, and every modifier that it understands besides the types. Any other is refused."""
+
+        def add(decoder: Decoder) -> Decoder:
+            self._by_name |= dict.fromkeys(names.split(), (decoder, {*modifiers.split(), *TYPES}))
+            return decoder
+
+        return add
+
+    def __contains__(self, instruction: Instruction) -> bool:
+        return instruction.name in self._by_name
+
+    def decode(self, instruction: Instruction) -> Action:
+        decoder, understood = self._by_name[instruction.name]
+        # A modifier such as L2::128B is a hint to a cache, and the emulator has none.
+        if any(word not in understood and not word.startswith(("L1::", "L2::")) for word in instruction.modifiers):
+            raise UnsupportedError
+        return decoder(instruction)
+
+
+def elementwise(
+    instruction: Instruction, function: Callable[..., np.ndarray], dtypes: Sequence[np.dtype] | None = None
+) -> Action:
+    """The action `first operand = function(other operands)`. They are read as `dtypes`, or as the instruction's."""
+    result, *operands = instruction.operands
+    dtypes = dtypes or [instruction.dtype] * len(operands)
+    if len(dtypes) < len(operands) or isinstance(result, tuple):
+        raise UnsupportedError
+    readers = list(map(reader, operands, dtypes))
+    if len(readers) == 2:  # most are, and a list costs as much as a small sum
+        first, second = readers
+        return lambda batch: batch.write(result, function(first(batch), second(batch)))
+    return lambda batch: batch.write(result, function(*[read(batch) for read in readers]))

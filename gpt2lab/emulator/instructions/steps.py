@@ -1,0 +1,97 @@
+"""Prepares a parsed kernel for the scheduler, and refuses it if the emulator lacks one of its instructions."""
+
+from dataclasses import dataclass
+
+from gpt2lab.emulator.faults import place
+from gpt2lab.emulator.instructions import arithmetic, bits, debugging, mbarriers, tensor, transfers, warps
+from gpt2lab.emulator.instructions.batch import Action, Reader, reader, special_registers
+from gpt2lab.emulator.ptx.flow import barriers_before, in_reconverging_order, live_registers, successors_of
+from gpt2lab.emulator.ptx.syntax import TYPES, Function, Instruction, Symbol, UnsupportedError, leaves
+from gpt2lab.errors import NotEmulatedError
+
+_FAMILIES = [family.decoders for family in (arithmetic, bits, transfers, mbarriers, warps, tensor, debugging)]
+_HOPPER = {"wgmma", "stmatrix", "setmaxnreg", "elect", "mapa", "griddepcontrol", "bulk", "cluster"}
+_HOPPER |= {"try_wait", "expect_tx", "complete_tx"}  # of an mbarrier
+_SPECIAL_REGISTERS = set(special_registers((1, 1, 1), (1, 1, 1), range(1)))
+
+
+@dataclass(slots=True)
+class Step:
+    """An instruction, ready to run."""
+
+    instruction: Instruction
+    kind: str  # "plain", "warp" (waits for the lanes in `operand`), "barrier", "branch" or "exit"
+    action: Action
+    operand: Reader | None  # also a barrier's predicate, or a branch's index into its targets
+    guard: Reader | None
+    successors: list[int]  # the targets of a branch come first
+    live: int  # a bit for each register that is needed on arrival
+    dying: tuple[int, ...]  # the registers that nothing after it needs
+    barriers: frozenset[int]  # for a store, the barriers that come before it in the source
+
+
+def prepare(function: Function) -> list[Step]:
+    code = in_reconverging_order(function.instructions)
+    live = live_registers(code)
+    steps = []
+    refused: dict[str, Instruction] = {}
+    for instruction, successors, needed, before in zip(
+        code, successors_of(code), live, barriers_before(code), strict=True
+    ):
+        for name in symbols_in(instruction) - _SPECIAL_REGISTERS - function.variables.keys():
+            refused.setdefault(name, instruction)
+        try:
+            kind, action, operand = _decode(instruction)
+        except UnsupportedError:
+            refused.setdefault(instruction.opcode, instruction)
+            continue
+        touched = {register.index for register in instruction.read + instruction.written}
+        dying = tuple(index for index in touched if not any(live[later] >> index & 1 for later in successors))
+        guard = reader(instruction.guard, TYPES["pred"]) if instruction.guard else None
+        # The compiler may join a store after a barrier with one before an early return. Such a store has no line.
+        barriers = before if instruction.name in ("st", "atom", "red") and instruction.has_own_line else frozenset()
+        steps.append(Step(instruction, kind, action, operand, guard, successors, needed, dying, barriers))
+    if refused:
+        listed = "; ".join(f"{name} (at {place(instruction)})" for name, instruction in refused.items())
+        needs_hopper = any(_HOPPER.intersection(name.split(".")) for name in refused)
+        needs = f"This kernel needs a {'Hopper ' * needs_hopper}GPU."
+        raise NotEmulatedError(f"The emulator does not support {listed}. {needs}")
+    return steps
+
+
+def symbols_in(instruction: Instruction) -> set[str]:
+    return {leaf.name for leaf in leaves(instruction.operands) if isinstance(leaf, Symbol)}
+
+
+def _decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
+    name, operands = instruction.name, instruction.operands
+    if name in ("bra", "brx"):
+        return "branch", _no_action, reader(operands[0], TYPES["u32"]) if operands else None
+    if name == "exit":
+        return "exit", _no_action, None
+    if name in ("bar", "barrier"):
+        return _decode_barrier(instruction)
+    if name == "cp" and instruction.modifiers[:4] == ["async", "mbarrier", "arrive", "noinc"]:
+        return "plain", mbarriers.arrive(instruction, None, operands[0]), None
+    for family in _FAMILIES:
+        if instruction in family:
+            action = family.decode(instruction)
+            if not instruction.has("sync"):
+                return "plain", action, None
+            return "warp", action, reader(-1 if instruction.has("aligned") else operands[-1], TYPES["u32"])
+    raise UnsupportedError
+
+
+def _decode_barrier(instruction: Instruction) -> tuple[str, Action, Reader | None]:
+    operands = instruction.operands
+    if instruction.has("warp"):
+        return "warp", warps.warp_barrier(instruction), reader(operands[0], TYPES["u32"])
+    if instruction.has("sync"):
+        return "barrier", _no_action, None
+    if instruction.has("red") and len(operands) == 3:
+        return "barrier", warps.block_vote(instruction), None
+    raise UnsupportedError
+
+
+def _no_action(batch: object) -> None:
+    """The scheduler does all that this instruction asks for."""

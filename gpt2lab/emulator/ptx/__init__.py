@@ -1,0 +1,1 @@
+"""Reads PTX, and works out what its code says before it runs."""

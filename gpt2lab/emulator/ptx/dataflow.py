@@ -1,0 +1,112 @@
+"""What a kernel's code says, before it runs, about its accesses: which arrays it may write, and which are flags."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from gpt2lab.emulator.ptx.flow import successors_of
+from gpt2lab.emulator.ptx.syntax import Address, Instruction, Operand, Register, Symbol, leaves
+
+
+class Role(Enum):
+    """What an access is to the race detector."""
+
+    READ = auto()
+    POLL = auto()  # a read that expects others to write meanwhile
+    WRITE = auto()
+    VOLATILE = auto()  # a write that a poll may watch, but that is data to everyone else
+    ATOMIC = auto()  # also a relaxed or releasing store
+    BLOCK_ATOMIC = auto()  # atomic only among the threads of one block
+
+
+class Dataflow:
+    """The compiler gives nearly every value a register of its own, so the order of the code can be left out."""
+
+    def __init__(self, code: list[Instruction]) -> None:
+        self._makers: defaultdict[int, list[Instruction]] = defaultdict(list)
+        self._users: defaultdict[int, list[Instruction]] = defaultdict(list)
+        for instruction in code:
+            for register in instruction.written:
+                self._makers[register.index].append(instruction)
+            for register in instruction.read:
+                self._users[register.index].append(instruction)
+        self.roles = dict.fromkeys(self._polls(code), Role.POLL)
+        self.roles |= {each: role for each in code if (role := _role_of_write(each))}
+        # These learn what the writer of a flag knew. An atomic whose result is unused tells its thread nothing.
+        self.acquiring = {each for each, role in self.roles.items() if role is Role.POLL or self._users_of([each])}
+        # A volatile load stays in the code though nothing uses its value, and then it races with nothing.
+        self.unused_loads = {each for each in code if each.name == "ld" and not self._users_of([each])}
+        self.unused_loads -= self.acquiring
+        self.written_symbols = self._written_symbols(code)
+
+    def _polls(self, code: list[Instruction]) -> set[Instruction]:
+        """`volatile` alone makes no flag: a tree of sums in volatile memory races like any other."""
+        loads = [each for each in code if each.name == "ld"]
+        volatile = [each for each in loads if each.has("volatile", "cv", "cg")]
+        loops = _loops(code) if volatile else []
+        flags = [each for each in volatile if self._is_waited_for(each, loops)]
+        # The compiler may copy a loop's first lap out of it.
+        addresses, lines = {each.operands[1] for each in flags}, {each.locations for each in flags if each.locations}
+        polls = {each for each in volatile if each.operands[1] in addresses or each.locations in lines}
+        polls |= {each for each in loads if each.has("relaxed", "acquire")}
+        for swap in (each for each in code if each.name == "atom" and each.has("cas")):
+            guesses = self._sources([swap.operands[2]])  # a guess that is stale only costs another try
+            polls |= {each for each in guesses if each.name == "ld" and not each.has("param")}
+        return polls
+
+    def _is_waited_for(self, load: Instruction, loops: list[tuple[set[Instruction], set[Instruction]]]) -> bool:
+        """Whether its value ends a loop around it, or does nothing but steer."""
+        reached = found = self._users_of([load])
+        while found := self._users_of(found) - reached:
+            reached = reached | found
+        ends = [each for each in reached if not each.written]
+        only_steers = load.has("volatile") and bool(ends) and all(each.name == "bra" for each in ends)
+        return only_steers or any(load in body and not exits.isdisjoint(reached) for body, exits in loops)
+
+    def _written_symbols(self, code: list[Instruction]) -> set[str] | None:
+        """The parameters and variables that the addresses of global writes come from. None if it could be any."""
+        writes = [each for each in code if each.name in ("st", "atom", "red") or each.has("store")]
+        writes = [each for each in writes if not each.has("shared", "shared::cta", "local", "param")]
+        addresses = [operand for each in writes for operand in each.operands if isinstance(operand, Address)]
+        sources = self._sources(addresses)
+        if any(each.name in ("ld", "atom") and each.dtype.itemsize == 8 and not _is_argument(each) for each in sources):
+            return None
+        operands = leaves((*addresses, *(each.operands for each in sources)))
+        return {operand.name for operand in operands if isinstance(operand, Symbol)}
+
+    def _users_of(self, instructions: Iterable[Instruction]) -> set[Instruction]:
+        return {user for each in instructions for register in each.written for user in self._users[register.index]}
+
+    def _sources(self, operands: Iterable[Operand]) -> set[Instruction]:
+        """The instructions that these values are computed by, back to the loads."""
+        found: set[Instruction] = set()
+        waiting = [leaf for leaf in leaves(tuple(operands)) if isinstance(leaf, Register)]
+        while waiting:
+            for maker in self._makers[waiting.pop().index]:
+                if maker not in found:
+                    found.add(maker)
+                    waiting += [] if maker.name in ("ld", "atom") else maker.read
+        return found
+
+
+def _role_of_write(instruction: Instruction) -> Role | None:
+    if instruction.name in ("atom", "red") or (instruction.name == "st" and instruction.has("relaxed", "release")):
+        return Role.BLOCK_ATOMIC if instruction.has("cta") else Role.ATOMIC
+    return Role.VOLATILE if instruction.name == "st" and instruction.has("volatile") else None
+
+
+def _is_argument(load: Instruction) -> bool:
+    """Whether it reads one of the kernel's own parameters. The parser numbers those of a call, after a dot."""
+    base = leaves(load.operands[1])[0]
+    return load.has("param") and isinstance(base, Symbol) and "." not in base.name
+
+
+def _loops(code: list[Instruction]) -> list[tuple[set[Instruction], set[Instruction]]]:
+    """Each loop's instructions, and those of them that can leave it."""
+    successors = successors_of(code)
+    ends = {head: end for end, following in enumerate(successors) for head in following if head <= end}
+    bodies = [range(head, end + 1) for head, end in ends.items()]
+    return [
+        ({code[at] for at in body}, {code[at] for at in body if any(to not in body for to in successors[at])})
+        for body in bodies
+    ]

@@ -1,0 +1,1 @@
+"""The instruments for one kernel at one shape."""

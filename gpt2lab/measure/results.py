@@ -1,0 +1,217 @@
+"""What the instruments return for one kernel. These are plain data, and are the same live and recorded."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpt2lab.emulator.analysis.traffic import LineCounts
+from gpt2lab.ops.catalogue import op_named
+
+Grid = Mapping[str, Sequence[int]]  # the values to try for each parameter of a sweep
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    """The time of one use of a variant, with all its launches."""
+
+    op: str
+    variant: str
+    settings: dict[str, int] = field(default_factory=dict)
+    shape: dict[str, Any]
+    precision: str
+    l2: str  # "warm": the same arrays each time. "cold": arrays that have left the L2 cache
+    alignment: int | None = None
+    microseconds: float  # the median
+    spread: float  # the interquartile range, in microseconds
+    gigabytes_per_second: float  # of the fewest bytes that the op can move
+    teraflops: float
+    scratch_bytes: int = 0  # memory that the variant needs beyond the op's own arrays
+    gpu: str
+    origin: str = "live"
+    stale: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{self.op}/{self.variant} in {self.precision}: {self.microseconds:,.1f} us (spread {self.spread:.1f}), "
+            f"{self.gigabytes_per_second:,.0f} GB/s, {self.teraflops:,.1f} TFLOP/s; L2 {self.l2}; "
+            f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """The memory traffic of one use of a variant, over all its launches. None is what the origin cannot tell."""
+
+    op: str
+    variant: str
+    shape: dict[str, Any]
+    precision: str
+    alignment: int | None = None
+    origin: str  # "counted" by Nsight Compute, "emulated", or "modelled", which gives least_bytes alone
+    gpu: str | None = None
+    stale: bool = False
+    least_bytes: int  # each input read and each output written once
+    launches: int | None = None
+    global_load_sectors: int | None = None
+    global_store_sectors: int | None = None
+    shared_load_wavefronts: int | None = None
+    shared_store_wavefronts: int | None = None
+    bank_conflicts: int | None = None
+    lines: tuple[LineCounts, ...] | None = None  # the five counts above for each source line, if emulated
+    dram_read_bytes: int | None = None  # each launch starts with empty caches
+    dram_write_bytes: int | None = None  # without what is still in L2 when a launch ends
+    l2_hit_rate: float | None = None  # from 0 to 1, like the next two
+    occupancy: float | None = None  # achieved
+    stalls: dict[str, float] | None = None  # the share of its cycles that a warp waits, by reason
+
+    def __str__(self) -> str:
+        figures = [
+            (self.global_load_sectors, "{:,} sectors loaded"),
+            (self.global_store_sectors, "{:,} stored"),
+            (self.shared_load_wavefronts, "{:,} shared wavefronts loaded"),
+            (self.shared_store_wavefronts, "{:,} stored"),
+            (self.bank_conflicts, "{:,} bank conflicts"),
+            (self.dram_read_bytes, "{:,} bytes read from DRAM"),
+            (self.dram_write_bytes, "{:,} written"),
+            (self.l2_hit_rate, "L2 hit rate {:.0%}"),
+            (self.occupancy, "occupancy {:.0%}"),
+            (self.least_bytes, "at least {:,} bytes needed"),
+        ]
+        known = ", ".join(text.format(value) for value, text in figures if value is not None)
+        origin = ", ".join(filter(None, [self.origin, "stale" if self.stale else None, self.gpu]))
+        return f"{self.op}/{self.variant} in {self.precision}: {known}; {origin}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What the compiler made of a variant's main launch, which is the one with the most threads."""
+
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    instructions: int
+    occupancy: float
+    waves: float
+    loads: dict[str, int]  # load instructions in the PTX, by the memory that they read
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepRow:
+    """One configuration. If it failed it has a reason and no time; if it did not compile, nothing else either."""
+
+    settings: dict[str, int]
+    microseconds: float | None = None
+    spread: float | None = None
+    predicted_microseconds: float | None = None  # modelled, whatever the sweep's origin
+    registers: int | None = None  # a thread
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None  # a block
+    instructions: int | None = None  # in the machine code
+    occupancy: float | None = None  # the most that the resources allow, from 0 to 1
+    waves: float | None = None  # how many times the grid fills the GPU
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """A variant's time at each combination of its parameters' values."""
+
+    op: str
+    variant: str
+    shape: dict[str, Any]
+    precision: str
+    rows: tuple[SweepRow, ...]
+    gpu: str
+    origin: str = "live"
+    stale: bool = False
+
+    @property
+    def best(self) -> SweepRow | None:
+        """The fastest configuration; None if every one failed."""
+        timed = [row for row in self.rows if row.microseconds]
+        return min(timed, key=lambda row: row.microseconds or 0, default=None)
+
+    @property
+    def rank_correlation(self) -> float | None:
+        """Spearman's, of prediction and result: 1 if the formula orders them all rightly. None if it cannot be told."""
+        pairs = [(row.predicted_microseconds, row.microseconds) for row in self.rows]
+        timed = [(predicted, measured) for predicted, measured in pairs if predicted and measured]
+        try:
+            return statistics.correlation(_ranks([pair[0] for pair in timed]), _ranks([pair[1] for pair in timed]))
+        except statistics.StatisticsError:
+            return None
+
+    def __str__(self) -> str:
+        from tabulate import tabulate
+
+        varied = [name for name in self.rows[0].settings if len({row.settings[name] for row in self.rows}) > 1]
+        varied = varied or list(self.rows[0].settings)
+        table = [
+            [
+                *(row.settings[name] for name in varied),
+                *(row.microseconds, row.predicted_microseconds, row.registers, row.spill_bytes, row.instructions),
+                *(row.occupancy, row.waves),
+            ]
+            for row in sorted(self.rows, key=lambda row: row.microseconds or 0)
+            if row.failure is None
+        ]
+        headers = [*varied, "us", "modelled us", "registers", "spill bytes", "instructions", "occupancy", "waves"]
+        title = (
+            f"{self.op}/{self.variant} at {op_named(self.op).describe(self.shape)} in {self.precision}; "
+            f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
+        )
+        failures = [
+            " ".join([*(f"{name}={row.settings[name]}" for name in varied), "failed:", *row.failure.split()])
+            for row in self.rows
+            if row.failure is not None
+        ]
+        return "\n".join([title, tabulate(table, headers, floatfmt=".2f"), *failures])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ceilings:
+    """A card's limits: as measured, and in theory at its highest clocks. TFLOP/s are by precision."""
+
+    gpu: str
+    gigabytes_per_second: float  # of a large copy, reads and writes together
+    teraflops: dict[str, float]  # of a large matmul in cuBLAS
+    theoretical_gigabytes_per_second: float
+    theoretical_teraflops: dict[str, float]  # empty for an architecture whose rates are not known here
+    origin: str = "live"
+
+    def __str__(self) -> str:
+        parts = [f"{self.gigabytes_per_second:,.0f} GB/s (in theory {self.theoretical_gigabytes_per_second:,.0f})"]
+        for precision, rate in self.teraflops.items():
+            peak = self.theoretical_teraflops.get(precision)
+            parts.append(f"{precision} {rate:,.1f} TFLOP/s" + (f" (in theory {peak:,.1f})" if peak else ""))
+        return f"{', '.join(parts)}; {self.origin}, {self.gpu}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    """A kernel's place under the measured ceilings."""
+
+    op: str
+    variant: str
+    shape: dict[str, Any]
+    precision: str
+    intensity: float  # FLOPs for each of the fewest bytes that the op can move
+    teraflops: float
+    attainable_teraflops: float  # the roof at that intensity
+    share: float  # of the roof. Arrays that stay in L2 can take it above 1
+    bound: str  # which part of the roof that is: "memory" or "compute"
+    gpu: str
+    origin: str  # the benchmark's
+    stale: bool = False
+
+    def __str__(self) -> str:
+        return (
+            f"{self.op}/{self.variant} in {self.precision}: {self.intensity:,.1f} FLOP/byte, {self.share:.0%} of the "
+            f"{self.bound} roof; {self.origin}{', stale' if self.stale else ''}, {self.gpu}"
+        )
+
+
+def _ranks(values: list[float]) -> list[float]:
+    """Equal values share a rank."""
+    return [sum((other < value) + (other == value) / 2 for other in values) for value in values]

@@ -1,0 +1,1 @@
+"""The instruments for a whole model."""

@@ -1,0 +1,143 @@
+"""The model's two kinds of work, prefill and decode: as programs to look into, and timed as users run them."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpt2lab.errors import LabError
+from gpt2lab.measure.kernel.benchmark import median_and_spread
+from gpt2lab.measure.kernel.case import in_threads
+from gpt2lab.model.decoders import start_decoder
+from gpt2lab.model.inputs import check_fits
+from gpt2lab.model.model import Model
+from gpt2lab.model.prefill import Prefill
+from gpt2lab.ops.op import is_whole
+from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.program import Program
+
+PROMPT, NEW_TOKENS = 128, 256
+_BUDGET_SECONDS = 0.3  # slow work is repeated less
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadTime:
+    microseconds: float  # the median
+    spread: float  # the interquartile range, in microseconds
+    gpu: str
+    origin: str = "live"
+    stale: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Something that users wait for. `gpt2lab bench`, recordings and the docs all read `WORKLOADS`."""
+
+    title: str
+    repeat: Callable[[Model], list[float]]  # the microseconds of each of a few runs
+    program: Callable[[Model], Program]  # its launches
+
+    def time(self, model: Model) -> WorkloadTime:
+        median, spread = median_and_spread(self.repeat(model))
+        return WorkloadTime(microseconds=median, spread=spread, gpu=gpu().description)
+
+
+def _prefill(title: str, batch: int, tokens: int) -> Workload:
+    return Workload(
+        title, lambda model: _prefill_times(model, batch, tokens), lambda model: model.prefill_program(batch, tokens)
+    )
+
+
+def _decode(title: str, batch: int) -> Workload:
+    def repeat(model: Model) -> list[float]:
+        return [time_decode(model, batch, PROMPT, NEW_TOKENS - 1) for _ in range(6)][1:]
+
+    return Workload(title, repeat, lambda model: model.step_program(batch, PROMPT + NEW_TOKENS // 2))
+
+
+WORKLOADS = {
+    "prefill 4x1024": _prefill("Prefill of 4 x 1024 tokens", 4, 1024),
+    "decode batch 1": _decode("Decode at batch 1, a token", 1),
+    "decode batch 32": _decode("Decode at batch 32, a step", 32),
+}
+
+
+def time_workloads(model: Model) -> dict[str, WorkloadTime]:
+    """Time the standard workloads on the GPU: "prefill 4x1024", "decode batch 1" and "decode batch 32".
+
+    Prefill is 4 x 1024 tokens through `forward`. Decode is a step of `generate`, greedy, over 256 new tokens after a
+    prompt of 128, by the host's clock; the time to the first token is left out.
+    """
+    return {name: workload.time(model) for name, workload in WORKLOADS.items()}
+
+
+def time_prefill(model: Model, batch: int = 4, tokens: int = 1024) -> float:
+    """The median microseconds of `forward`."""
+    return statistics.median(_prefill_times(model, batch, tokens))
+
+
+def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 16, **sampling: Any) -> float:
+    """The mean microseconds of `steps` steps of `generate`, after a prompt of `position` tokens. By default greedy."""
+    _need_gpu(model)
+    prompts = random_ids(model, batch, position)
+    check_fits(position + steps + 1, model.config.context)
+    options: dict[str, Any] = {"temperature": 0, "seed": 0, **sampling}
+    results = model.generate(prompts, max_new_tokens=steps + 1, ignore_eos=True, **options)
+    if results[0].token_seconds != results[-1].token_seconds:  # rows that ran together share their times
+        raise LabError(f"A batch of {batch} was split to fit this GPU, so its step has no time. Use a smaller one.")
+    return 1e6 / results[0].tokens_per_second
+
+
+def prefill_program(model: Model, batch: int = 4, tokens: int = 1024) -> Program:
+    """The launches of `forward`, on random ids."""
+    ids = random_ids(model, batch, tokens)
+    return Prefill(model.weights, model.planner, ids.shape).program(ids)
+
+
+def decode_program(model: Model, batch: int = 1, position: int = 256) -> Program:
+    """The launches of the step at `position`, with its prompt read. The row is then full, so each run repeats it."""
+    prompts = list(random_ids(model, batch, position))
+    check_fits(position + 1, model.config.context)
+    greedy = {"V": model.config.vocabulary}
+    decoder = start_decoder(model.weights, model.planner, prompts, position + 1, greedy)
+    decoder.advance(1)
+    return decoder.step_program()
+
+
+def compile_models(models: Sequence[Model], tokens: int, *, progress: bool = False) -> None:
+    """Compile a prompt of that many tokens and a decode step for each model, in threads, before any is timed.
+
+    An error is left for the real run to report.
+    """
+    twins = [model.without_weights(compiles=True) for model in models]
+    twins.sort(key=lambda twin: not twin.decoder().persistent)  # those kernels take longest
+    methods = Model.step_program, Model.prompt_program, Model.prefill_program
+    in_threads([partial(method, twin, 1, tokens) for method in methods for twin in twins], progress)
+
+
+def random_ids(model: Model, batch: int, tokens: int) -> np.ndarray:
+    if not (is_whole(batch, 1) and is_whole(tokens, 1)):
+        raise LabError(f"The batch and the length must be whole numbers of 1 or more, not {batch!r} and {tokens!r}.")
+    check_fits(tokens, model.config.context)
+    return np.random.default_rng(0).integers(model.config.vocabulary, size=(batch, tokens), dtype=np.int32)
+
+
+def _prefill_times(model: Model, batch: int, tokens: int) -> list[float]:
+    _need_gpu(model)
+    ids = random_ids(model, batch, tokens)
+    model.forward(ids)
+    gpu().synchronize()
+    times: list[float] = []
+    deadline = time.perf_counter() + _BUDGET_SECONDS
+    while len(times) < 2 or (len(times) < 15 and time.perf_counter() < deadline):
+        times.append(gpu().microseconds(lambda: model.forward(ids)))
+    return times
+
+
+def _need_gpu(model: Model) -> None:
+    if not isinstance(model, Model) or model.device != "cuda":
+        raise LabError(f'Timing needs a model on "cuda", not {model!r}.')

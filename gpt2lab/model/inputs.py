@@ -1,0 +1,162 @@
+"""What the user gives a model, checked on the host before anything is launched."""
+
+import math
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gpt2lab.checkpoints.checkpoint import Checkpoint
+from gpt2lab.checkpoints.config import Config
+from gpt2lab.checkpoints.tokenizer import Tokenizer
+from gpt2lab.errors import LabError
+from gpt2lab.ops.op import is_whole
+
+Ids = Sequence[int] | np.ndarray
+Prompt = str | Ids
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: list[np.ndarray]
+    max_new_tokens: int
+    stop: tuple[str, ...]
+    end_tokens: frozenset[int]  # any of them ends a row
+    sampling: dict[str, Any]  # the sample op's V and options
+
+    @property
+    def longest(self) -> int:
+        return max(len(prompt) for prompt in self.prompts)
+
+    def capacity(self, context: int) -> int:
+        """How many tokens a row may come to hold."""
+        return min(self.longest + self.max_new_tokens, context)
+
+    def part(self, rows: slice) -> "Request":
+        """Some of the rows, each with the seed that it has in the whole."""
+        sampling = self.sampling | {"seed": self.sampling["seed"] + rows.start}
+        return replace(self, prompts=self.prompts[rows], sampling=sampling)
+
+
+def token_array(ids: Any, vocabulary: int) -> np.ndarray:
+    """Token ids of any shape, as int32."""
+    if isinstance(ids, str | bytes):
+        raise LabError(f"Expected token ids, not {type(ids).__name__}. model.tokenizer.encode gives the ids of a str.")
+    try:
+        array = np.asarray(ids)
+    except ValueError:
+        raise LabError("Token ids must be a list of whole numbers, or rows of equal length.") from None
+    except (TypeError, RuntimeError):
+        raise LabError(f"Token ids must be on the host. Pass this {type(ids).__name__}'s .tolist().") from None
+    if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
+        raise LabError(f"Token ids must be a list of whole numbers from 0 to {vocabulary - 1}, not {ids!r:.60}.")
+    if array.size and not (array.min() >= 0 and array.max() < vocabulary):
+        bad = array[(array < 0) | (array >= vocabulary)][0]
+        raise LabError(f"{bad} is not a token id of this model: its ids run from 0 to {vocabulary - 1}.")
+    return array.astype(np.int32)
+
+
+def token_rows(ids: Any, config: Config) -> np.ndarray:
+    """The input of a forward pass: one row of ids, or several of one length."""
+    tokens = token_array(ids, config.vocabulary)
+    if tokens.ndim > 2 or tokens.size == 0:
+        raise LabError(f"Expected ids of shape (T,) or (B, T), with at least one token, not {tokens.shape}.")
+    check_fits(tokens.shape[-1], config.context)
+    return tokens
+
+
+def sequence(text: Prompt, checkpoint: Checkpoint) -> np.ndarray:
+    """The ids of one text."""
+    if isinstance(text, bytes | os.PathLike):
+        raise LabError(f"A text is a str or a list of token ids, not {type(text).__name__}. Read or decode it first.")
+    if isinstance(text, list | tuple) and text and isinstance(text[0], str):
+        raise LabError("Expected one text, not several. Join them, or make a call for each.")
+    given = tokenizer_of(checkpoint, "Text")._encode_array(text) if isinstance(text, str) else text
+    ids = token_array(given, checkpoint.config.vocabulary)
+    if ids.ndim != 1:
+        raise LabError(f"Expected one str or one list of token ids, not an array of shape {ids.shape}.")
+    return ids
+
+
+def check_fits(length: int, context: int) -> None:
+    if length > context:
+        raise LabError(f"The input has {length:,} tokens, and the model's context holds {context:,}. Shorten it.")
+
+
+def tokenizer_of(checkpoint: Checkpoint, what: str) -> Tokenizer:
+    if checkpoint.tokenizer is None:
+        raise LabError(f"{what} needs a tokenizer, and this model has none. Pass token ids instead.")
+    return checkpoint.tokenizer
+
+
+def is_batch(prompt: Any) -> bool:
+    """Whether it holds prompts, and not ids. An array may be NumPy's, PyTorch's or a column of pandas."""
+    dimensions = getattr(prompt, "ndim", None)
+    if not (dimensions or isinstance(prompt, list | tuple)):
+        return False
+    return (dimensions or 1) > 1 or any(isinstance(each, Sequence) or getattr(each, "ndim", 0) for each in prompt)
+
+
+def request(
+    checkpoint: Checkpoint,
+    prompts: Sequence[Prompt],
+    max_new_tokens: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    seed: int | None,
+    stop: str | Sequence[str] | None,
+    ignore_eos: bool,
+) -> Request:
+    if not is_whole(max_new_tokens, 0):
+        raise LabError(f"max_new_tokens must be a whole number of 0 or more, not {max_new_tokens!r}.")
+    if not 0 <= _as_float(temperature) < math.inf:
+        raise LabError(f"temperature must be a finite number of 0 or more (0 is greedy), not {temperature!r}.")
+    if top_k is not None and not is_whole(top_k, 1):
+        raise LabError(f"top_k must be a whole number of 1 or more, or None to keep every token, not {top_k!r}.")
+    if not isinstance(top_p, Real) or not 0 <= top_p <= 1:
+        raise LabError(f"top_p must be a number from 0 to 1, not {top_p!r}.")
+    if seed is not None and not is_whole(seed, 0):
+        raise LabError(f"seed must be a whole number of 0 or more, or None for a random one, not {seed!r}.")
+    stops = (stop,) if isinstance(stop, str) else () if stop is None else stop
+    if not isinstance(stops, list | tuple | set) or not all(isinstance(each, str) and each for each in stops):
+        raise LabError(f"stop must be a str or a list of them, none empty, not {stop!r}.")
+    if stops:
+        tokenizer_of(checkpoint, "A stop string")
+
+    tokenizer, config = checkpoint.tokenizer, checkpoint.config
+    rows = []
+    for index, prompt in enumerate(prompts):
+        try:
+            rows.append(_prompt_ids(prompt, checkpoint))
+        except LabError as error:
+            raise LabError(f"Prompt {index} of the batch: {error}" if len(prompts) > 1 else str(error)) from None
+    sampling = {
+        "V": min(config.vocabulary, len(tokenizer)) if tokenizer else config.vocabulary,
+        "temperature": 0.0 if top_k == 1 else float(temperature),
+        "top_k": top_k and int(top_k),
+        "top_p": float(top_p),
+        "seed": secrets.randbits(32) if seed is None else int(seed),
+    }
+    ends = checkpoint.end_tokens
+    if ends is None:
+        ends = frozenset([tokenizer.end_of_text] if tokenizer else [])
+    return Request(rows, int(max_new_tokens), tuple(stops), frozenset() if ignore_eos else ends, sampling)
+
+
+def _as_float(value: object) -> float:
+    """NaN for anything that a float cannot hold."""
+    try:
+        return float(value) if isinstance(value, Real) else math.nan
+    except OverflowError:
+        return math.nan
+
+
+def _prompt_ids(prompt: Prompt, checkpoint: Checkpoint) -> np.ndarray:
+    ids = sequence(prompt, checkpoint)
+    check_fits(len(ids), checkpoint.config.context)
+    return ids if len(ids) else sequence([tokenizer_of(checkpoint, "An empty prompt").end_of_text], checkpoint)

@@ -1,0 +1,1 @@
+"""matmul, the op with the longest ladder: its variants, and how each is launched."""

@@ -1,0 +1,1 @@
+"""Writes up one GPU's figures as HTML, Markdown or PDF."""

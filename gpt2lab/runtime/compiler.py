@@ -1,0 +1,204 @@
+"""CUDA source to PTX and machine code, through NVRTC. It needs no GPU. With no NVRTC, the shipped PTX stands in."""
+
+import hashlib
+import re
+import struct
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpt2lab.errors import KernelError
+from gpt2lab.files import KERNELS
+from gpt2lab.runtime import disk_cache, shipped
+from gpt2lab.runtime.headers import Headers
+from gpt2lab.runtime.shipped import Request
+from gpt2lab.runtime.signature import PROBE, Parameter, probe_expression, read_parameters
+from gpt2lab.runtime.toolkit import cutlass_folder, include_folders, nvrtc, nvrtc_version, why_no_compiler
+
+Defines = Mapping[str, int | float | str]
+Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
+
+_INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"]cutlass/', re.MULTILINE)
+_OPCODE_BITS, _NOP = 0xFFF, 0x918  # of a 16-byte machine instruction
+
+
+class CompileError(KernelError):
+    """The compiler found an error in the source."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """One kernel with its compile-time constants. Where it is only listed and not compiled, `ptx` is empty."""
+
+    name: str
+    file: str  # such as "matmul/naive.cu"
+    defines: Defines
+    sources: Mapping[str, str]  # the .cu file and its headers but the toolkit's, by name
+    entry: str = ""  # its name in the PTX and the cubin
+    module: Hashable = None  # the same for the kernels of one source, which share its __device__ variables
+    parameters: tuple[Parameter, ...] = ()
+    ptx: str = ""
+    cubin: bytes = b""  # empty for a compute_ architecture, and where the PTX is the shipped one
+    log: str = ""  # holds ptxas's report of registers, spills and shared memory
+    shipped_instructions: int = 0  # in the cubin that was not shipped
+
+    @property
+    def instructions(self) -> int:
+        """In the machine code, however often they run."""
+        return count_instructions(self.cubin, self.entry) if self.cubin else self.shipped_instructions
+
+    @cached_property
+    def static_shared_bytes(self) -> int:
+        report = re.search(rf"entry function '{self.entry}'.*?Used \d+ registers([^\n]*)", self.log, re.DOTALL)
+        size = re.search(r"(\d+) bytes smem", report[1]) if report else None
+        return int(size[1]) if size else 0
+
+    @cached_property
+    def waits_for_previous(self) -> bool:
+        """Whether it waits by itself for the kernel before it, and so may start early."""
+        return "griddepcontrol.wait" in self.ptx
+
+    def uses_parameter(self, index: int) -> bool:
+        """Whether the code does anything with that parameter, beyond declaring it."""
+        return len(re.findall(rf"\b{re.escape(self.entry)}_param_{index}\b", self.ptx)) > 1
+
+
+def compile_kernel(source: str, name: str, architecture: str, file: str, defines: Defines) -> Kernel:
+    """Compile the kernel `name` for, say, "sm_90a" or "compute_80". Messages call the source `file`."""
+    macros = tuple(sorted(defines.items()))
+    return _compile(source, name, architecture, file, macros, headers_of(source, file, macros, architecture))
+
+
+def project_headers(source: str, file: str = "") -> dict[str, str]:
+    """The present text of each header that `source` includes, directly or not: the lab's and the user's."""
+    return dict(headers_of(source, file, ()).texts)
+
+
+def headers_of(source: str, file: str, defines: Macros, architecture: str = "compute_80") -> Headers:
+    """The same object for as long as no header changes."""
+    latest = _latest_headers(source, file, defines, architecture, KERNELS)
+    if not latest or latest[0].changed():
+
+        def compiler_log(text: str, headers: Mapping[str, str]) -> str:
+            if why_no_compiler():
+                return ""
+            with _program(text, file, headers) as program:
+                return _build(program, _options(text, headers, architecture, defines))[1].decode(errors="replace")
+
+        latest[:] = [Headers(source, KERNELS, Path(file).parent, compiler_log)]
+    return latest[0]
+
+
+@lru_cache(maxsize=2048)
+def _latest_headers(*key: object) -> list[Headers]:
+    """A place for the headers that were last found for that key."""
+    return []
+
+
+@lru_cache(maxsize=1024)
+def _compile(source: str, name: str, architecture: str, file: str, defines: Macros, headers: Headers) -> Kernel:
+    text, texts = headers.for_compiler()
+    request = Request(text, name, architecture, file, defines, dict(sorted(texts.items())))
+    outputs = shipped.read(request) if why_no_compiler() else compiled_outputs(request)
+    return Kernel(
+        name=name,
+        file=file,
+        defines=dict(defines),
+        entry=outputs["entry"].decode(),
+        module=(text, architecture, defines, *request.headers.items()),
+        parameters=read_parameters(outputs["signature"].decode(), source, name),
+        sources={file: source, **{name.removeprefix("./"): text for name, text in headers.texts.items()}},
+        ptx=outputs["ptx"].decode(),
+        cubin=outputs["cubin"],
+        log=outputs["log"].decode(errors="replace"),
+        shipped_instructions=outputs.get("instructions", 0),
+    )
+
+
+def compiled_outputs(request: Request) -> dict[str, Any]:
+    """From the disk cache, or else from NVRTC."""
+    source, name, file, headers = request.source, request.name, request.file, dict(request.headers)
+    options = _options(source, headers, request.architecture, request.defines)
+    key = hashlib.sha256(repr((source, PROBE, name, file, headers, options, nvrtc_version())).encode()).hexdigest()
+    outputs = disk_cache.read(key)
+    if outputs is None:
+        outputs = _run_nvrtc(source, name, file, headers, options)
+        disk_cache.write(key, outputs)
+    return outputs
+
+
+def _options(source: str, headers: Mapping[str, str], architecture: str, defines: Macros) -> list[str]:
+    options = [f"-arch={architecture}", "-std=c++17", "-lineinfo"]
+    if architecture.startswith("sm_"):
+        # With a driver, NVRTC has a cache of its own, and a hit there comes without ptxas's report.
+        options += ["--ptxas-options=-v", *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]
+    options += [f"-D{key}={value}" for key, value in defines]
+    options += [f"-I{folder}" for folder in include_folders()]
+    if any(map(_INCLUDES_CUTLASS.search, (source, *headers.values()))):
+        options += [f"-I{cutlass_folder()}", "-default-device"]  # NVRTC refuses its host functions otherwise
+    return options
+
+
+def _run_nvrtc(source: str, name: str, file: str, headers: dict[str, str], options: list[str]) -> dict[str, bytes]:
+    library = nvrtc()
+    with _program(f'{source}\n#line 1 "signature probe"\n{PROBE}', file, headers) as program:
+        expressions = {"entry": name.encode(), "signature": probe_expression(name).encode()}
+        for expression in expressions.values():
+            _result(library.nvrtcAddNameExpression(program, expression))
+        compiled, log = _build(program, options)
+        if not compiled:
+            raise _error(log.decode(errors="replace"), name, file)
+        lowered = {key: _result(library.nvrtcGetLoweredName(program, value)) for key, value in expressions.items()}
+        return {**lowered, "ptx": _fetch(program, "PTX").rstrip(b"\0"), "cubin": _fetch(program, "CUBIN"), "log": log}
+
+
+@contextmanager
+def _program(source: str, file: str, headers: Mapping[str, str]) -> Iterator[Any]:
+    texts, names = [text.encode() for text in headers.values()], [header.encode() for header in headers]
+    program = _result(nvrtc().nvrtcCreateProgram(source.encode(), file.encode(), len(headers), texts, names))
+    try:
+        yield program
+    finally:
+        nvrtc().nvrtcDestroyProgram(program)
+
+
+def _build(program: Any, options: list[str]) -> tuple[bool, bytes]:
+    """Whether it compiled, and the log."""
+    (status,) = nvrtc().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    return status == 0, _fetch(program, "ProgramLog").rstrip(b"\0")
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    buffer = bytearray(_result(getattr(nvrtc(), f"nvrtcGet{what}Size")(program)))
+    if buffer:
+        _result(getattr(nvrtc(), f"nvrtcGet{what}")(program, buffer))
+    return bytes(buffer)
+
+
+def _error(log: str, name: str, file: str) -> KernelError:
+    """The compiler's own words, less the errors in the probe that follow from an error in the source."""
+    own = re.split(r"^(?:__nv_name_map|signature probe)\(", log, maxsplit=1, flags=re.MULTILINE)[0].strip()
+    if "error" in own or "fatal" in own:
+        return CompileError(f"{file} does not compile:\n{own}")
+    return KernelError(f"{file} has no __global__ function named {name!r}, or has more than one.")
+
+
+def _result(returned: tuple[Any, ...]) -> Any:
+    if returned[0] != 0:
+        raise KernelError(f"NVRTC failed with {returned[0].name}.")
+    return returned[-1]
+
+
+def count_instructions(cubin: bytes, entry: str) -> int:
+    """The length of a kernel's code in the cubin, an ELF file, less the NOPs that pad its end."""
+    table, header_bytes, count, names = struct.unpack_from("<Q10x3H", cubin, 0x28)
+    sections = [struct.unpack_from("<I20x2Q", cubin, table + index * header_bytes) for index in range(count)]
+    wanted = f".text.{entry}\0".encode()
+    start, size = next(place for name, *place in sections if cubin.startswith(wanted, sections[names][1] + name))
+    opcodes = np.frombuffer(cubin[start : start + size], "<u8")[::2] & _OPCODE_BITS
+    return int(np.flatnonzero(opcodes != _NOP)[-1]) + 1

@@ -1,0 +1,111 @@
+"""The `emulator` device: the same kernels, run as PTX on the CPU."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gpt2lab.emulator.analysis.traffic import Counts, Trace
+from gpt2lab.emulator.kernel import EmulatedKernel, Variables
+from gpt2lab.errors import LabError
+from gpt2lab.limits import owner_of
+from gpt2lab.runtime.cards import CARDS
+from gpt2lab.runtime.compiler import Kernel
+from gpt2lab.runtime.device import Action, Array, Device, Launch
+from gpt2lab.runtime.launch import Extent, checked_launch
+
+
+class Emulator(Device):
+    """Has the limits of an A100. Counting traffic costs time, so it is a choice. So is `races`, the search for races
+    and undefined values.
+    """
+
+    name = "emulator"
+    description = "the emulator"
+    runs_kernels = True
+    card = CARDS["sm_80"]
+    capability, multiprocessors, shared_bytes = card.capability, card.multiprocessors, card.block_shared_bytes
+    architecture = "compute_80"
+
+    def __init__(self, *, races: bool = False, count: bool = False, trace: Trace | None = None) -> None:
+        self._races, self._count, self._trace = races, count, trace
+        self.counts = Counts()  # of every launch so far
+        self._undefined: dict[int, np.ndarray] = {}  # by an allocation's id: bytes whose set bits are undefined in it
+
+    def undefine(self, array: Array) -> None:
+        owner = owner_of(array)
+        if self._races and id(owner) not in self._undefined:
+            self._undefined[id(owner)] = np.zeros(owner.nbytes, np.uint8)
+            weakref.finalize(owner, self._undefined.pop, id(owner))
+        self._mark(array, 0xFF)
+
+    def write(self, array: Array, host: np.ndarray) -> None:
+        super().write(array, host)
+        self._mark(array, 0)
+
+    def copy(self, target: Array, source: Array) -> None:
+        super().copy(target, source)
+        self._mark(target, 0)
+
+    def fill_bytes(self, array: Array, byte: int) -> None:
+        super().fill_bytes(array, byte)
+        self._mark(array, 0)
+
+    def prepare(self, launch: Launch) -> Action:
+        kernel = _load(launch.kernel)
+
+        def run() -> None:
+            arrays = {number: each for number, each in enumerate(launch.arguments) if self.holds(each)}
+            undefined = {number: self._undefined_bits(each) for number, each in arrays.items()}
+            self.counts += kernel.run(
+                launch.grid,
+                launch.block,
+                launch.arguments,
+                launch.shared_bytes,
+                names=[parameter.name for parameter in launch.kernel.parameters],
+                constants=launch.constants,
+                undefined={number: bits for number, bits in undefined.items() if bits is not None and bits.any()},
+                races=self._races,
+                count=self._count,
+                trace=self._trace,
+            )
+
+        return run
+
+    def _undefined_bits(self, array: Array) -> np.ndarray | None:
+        bits = self._undefined.get(id(owner_of(array))) if self._undefined else None
+        return None if bits is None else bits[self.address(array) :][: array.nbytes]
+
+    def _mark(self, array: Array, byte: int) -> None:
+        if (bits := self._undefined_bits(array)) is not None:
+            bits[:] = byte
+
+
+@lru_cache(maxsize=128)
+def _load(kernel: Kernel) -> EmulatedKernel:
+    return EmulatedKernel(kernel.ptx, kernel.entry, kernel.sources, _variables_of(kernel.module))
+
+
+@lru_cache(maxsize=128)
+def _variables_of(module: Hashable) -> Variables:
+    return {}
+
+
+def emulate(
+    source: str, kernel_name: str, grid: Extent, block: Extent, args: Sequence[Any], shared_bytes: int = 0
+) -> Counts:
+    """Run a kernel of any CUDA source on the CPU, and return its memory traffic.
+
+    The NumPy arrays in `args` change in place. A fault, such as a race or an undefined value, raises a
+    KernelError that names the line and the thread.
+    """
+    if not isinstance(source, str) or not isinstance(kernel_name, str):
+        raise LabError("emulate takes the CUDA source and the kernel's name, each as a str.")
+    if not isinstance(args, Sequence):
+        raise LabError(f"args must be a list or tuple of the kernel's arguments, not {type(args).__name__}.")
+    device = Emulator(races=True, count=True)
+    kernel = device.compile(source, kernel_name, "source.cu", {})
+    device.prepare(checked_launch(device, kernel, grid, block, args, shared_bytes))()
+    return device.counts

@@ -1,0 +1,166 @@
+"""The one checked launcher, which refuses whatever a kernel would misread, and the tensor maps that it can pass."""
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from gpt2lab.errors import KernelError
+from gpt2lab.limits import LARGEST_BLOCK, LARGEST_GRID, MOST_THREADS, Triple
+from gpt2lab.runtime.compiler import Kernel
+from gpt2lab.runtime.device import Array, Device, Launch
+from gpt2lab.runtime.signature import Parameter
+
+_BYTES = 128  # of an encoded map
+_GRANULE = 16  # the copy engine moves pieces of this many bytes
+_LONGEST_SIDE = 256
+_SWIZZLES = (32, 64, 128)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """An argument for a kernel's parameter `const __grid_constant__ TensorMap`.
+
+    `array` may be any view whose last axis is contiguous. `box` is the shape of a tile. In shared memory the rows of
+    a tile are swizzled over their whole width, which is 32, 64 or 128 bytes.
+    """
+
+    array: Array
+    box: tuple[int, ...]
+
+    def check(self, device: Device) -> None:
+        """Raises a ValueError that ends a sentence about the parameter."""
+        array = self.array
+        if not device.holds(array) or array.dtype not in (np.float16, np.float32):
+            raise ValueError(f"must map an array of float16 or float32 on {device.name}")
+        if not 2 <= array.ndim == len(self.box) <= 5:
+            raise ValueError(f"must map 2 to 5 axes, each with a side of the box: not {array.shape} and {self.box}")
+        if not all(1 <= side <= _LONGEST_SIDE for side in self.box) or self._row_bytes not in _SWIZZLES:
+            raise ValueError(f"needs a box with sides up to 256 and rows of 32, 64 or 128 bytes, not {self.box}")
+        if array.strides[-1] != array.itemsize and array.shape[-1] > 1:
+            raise ValueError("must map an array whose last axis is contiguous")
+        if any(number % _GRANULE for number in (device.address(array), *self._strides)):
+            raise ValueError(f"must map an array whose rows all start at a multiple of {_GRANULE} bytes")
+
+    def encode(self, address: int) -> np.ndarray:
+        """The bytes that the kernel is given. The driver counts axes from the innermost."""
+        from cuda.bindings import driver
+
+        status, encoded = driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * self.array.itemsize}"),
+            len(self.box),
+            address,
+            [driver.cuuint64_t(size) for size in reversed(self.array.shape)],
+            [driver.cuuint64_t(stride) for stride in reversed(self._strides)],
+            [driver.cuuint32_t(side) for side in reversed(self.box)],
+            [driver.cuuint32_t(1) for _ in self.box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{self._row_bytes}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
+        )
+        if status != 0:
+            raise KernelError(
+                f"The driver refused tiles of {self.box} in an array of {self.array.shape}: {status.name}."
+            )
+        return np.frombuffer(ctypes.string_at(encoded.getPtr(), _BYTES), np.uint8)
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.box[-1] * self.array.itemsize
+
+    @property
+    def _strides(self) -> list[int]:
+        """Of all axes but the last. An axis of one element may have any stride, so it gets one that is allowed."""
+        pairs = zip(self.array.shape[:-1], self.array.strides[:-1], strict=True)
+        return [stride if size > 1 else _GRANULE * max(1, stride // _GRANULE) for size, stride in pairs]
+
+
+Extent = int | Sequence[int]
+
+
+def checked_launch(
+    device: Device,
+    kernel: Kernel,
+    grid: Extent,
+    block: Extent,
+    arguments: Sequence[Any],
+    shared_bytes: int = 0,
+    constants: Mapping[str, Array] | None = None,
+    alignment: int = 1,
+) -> Launch:
+    """`alignment` is what the kernel needs of every array, where that is more than its pointer types say."""
+    blocks = _triple(kernel, "grid", grid, LARGEST_GRID)
+    threads = _triple(kernel, "block", block, LARGEST_BLOCK)
+    if math.prod(threads) > MOST_THREADS:
+        raise KernelError(f"{kernel.name}: a block of {math.prod(threads)} threads is more than {MOST_THREADS}.")
+    if not isinstance(shared_bytes, Integral) or shared_bytes < 0:
+        raise KernelError(f"{kernel.name}: shared_bytes must be a whole number of 0 or more, not {shared_bytes!r}.")
+    if (needed := shared_bytes + kernel.static_shared_bytes) > device.shared_bytes:
+        raise KernelError(
+            f"{kernel.name} needs {needed:,} bytes of shared memory a block, and {device.description} has "
+            f"{device.shared_bytes:,}. Choose smaller tiles or fewer stages."
+        )
+    if not kernel.ptx:  # it is only listed, so its parameters are not known
+        return Launch(kernel, blocks, threads, tuple(arguments), int(shared_bytes), dict(constants or {}))
+    if len(arguments) != len(kernel.parameters):
+        names = ", ".join(parameter.name for parameter in kernel.parameters)
+        raise KernelError(f"{kernel.name}({names}) takes {len(kernel.parameters)} arguments, not {len(arguments)}.")
+
+    checked = []
+    for parameter, value in zip(kernel.parameters, arguments, strict=True):
+        try:
+            if parameter.pointer:
+                checked.append(_array(device, parameter, value, alignment))
+            elif isinstance(value, TensorMap) and parameter.dtype is None:
+                value.check(device)
+                checked.append(value)
+            else:
+                checked.append(_scalar(parameter, value))
+        except ValueError as error:
+            raise KernelError(f"{kernel.name}: {parameter.name} {error}.") from None
+    return Launch(kernel, blocks, threads, tuple(checked), int(shared_bytes), dict(constants or {}))
+
+
+def _triple(kernel: Kernel, what: str, extent: Extent, largest: Triple) -> Triple:
+    sizes = list(extent) if isinstance(extent, Sequence) else [extent]
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int | np.integer) for size in sizes):
+        raise KernelError(f"{kernel.name}: the {what} must be one to three whole numbers, not {extent!r}.")
+    x, y, z = (int(size) for size in [*sizes, 1, 1][:3])
+    if not all(1 <= size <= most for size, most in zip((x, y, z), largest, strict=True)):
+        raise KernelError(f"{kernel.name}: the {what} {(x, y, z)} is not between (1, 1, 1) and {largest}.")
+    return x, y, z
+
+
+def _array(device: Device, parameter: Parameter, value: Any, alignment: int) -> Array:
+    if not device.holds(value):
+        raise ValueError(f"must be an array on {device.name}, not {type(value).__module__}.{type(value).__name__}")
+    if parameter.dtype is not None and value.dtype != parameter.dtype:
+        raise ValueError(f"points to {parameter.dtype}, but the array holds {value.dtype}")
+    if not value.flags.c_contiguous:
+        raise ValueError("must be contiguous, but the array is transposed or sliced: pass a copy")
+    needed = max(parameter.alignment, alignment)
+    if offset := device.address(value) % needed:
+        raise ValueError(f"must start at a multiple of {needed} bytes, but the array starts {offset} past one")
+    return value
+
+
+def _scalar(parameter: Parameter, value: Any) -> np.generic:
+    dtype = parameter.dtype
+    if dtype is None:
+        if not isinstance(value, np.generic):
+            raise ValueError("is a struct or an enum: pass a NumPy scalar with its bytes")
+        return value
+    if not isinstance(value, Real | np.bool_):
+        raise ValueError(f"must be a number ({dtype}), not {type(value).__name__}")
+    if dtype.kind in "iu":
+        if not isinstance(value, Integral | np.bool_):
+            raise ValueError(f"must be a whole number ({dtype}), not {value!r}")
+        limits = np.iinfo(dtype)
+        if not limits.min <= int(value) <= limits.max:
+            raise ValueError(f"is {value}, which is outside the range of {dtype}")
+    return dtype.type(value)

@@ -1,0 +1,213 @@
+"""A kernel's source: highlighted, as a diff from its parent, or shaded by the memory traffic of each line."""
+
+import difflib
+import html
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers.c_like import CudaLexer
+
+from gpt2lab.emulator.analysis.traffic import LineCounts
+from gpt2lab.errors import LabError
+from gpt2lab.files import KERNELS, read_text
+from gpt2lab.measure.kernel.case import Case, ShapeLike, teaching_case
+from gpt2lab.measure.kernel.traffic import emulated_traffic
+from gpt2lab.ops.catalogue import op_of
+from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.compiler import project_headers
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.program import Program
+from gpt2lab.views.figures import panels
+from gpt2lab.views.still import Html
+
+_CONTEXT = 3  # unchanged lines shown around a change
+_BACKGROUNDS = {"+": "#dcf5e3", "-": "#fde4e1"}
+FRAME = "border:1px solid #d5dae0;border-radius:4px;background:#fff;color:#1f2933;max-width:1000px"
+HEADING = "padding:6px 10px;background:#f3f5f7;border-bottom:1px solid #d5dae0"
+CODE = "margin:0;padding:6px 0;font:12px/1.45 monospace;white-space:pre;overflow-x:auto;background:#fff"
+
+_Row = tuple[str, int | None, str, str]  # a sign, the line's number, its markup and its text
+
+_HOT_CONTEXT = 2  # lines shown around one that touches memory
+_COLUMNS = "  sectors  wavefronts  conflicts  line"
+
+
+def source(variant: Variant | str, *, only: str | Sequence[str] | None = None) -> Html:
+    """The kernel, highlighted, with its line numbers. `only` names functions or structs, its own or its headers'.
+
+    In place of a variant it takes the name of a file in kernels/, such as "megakernel/mailbox.cuh".
+    """
+    if isinstance(variant, str):
+        return _file(variant, only)
+    if only is not None:
+        lines, name = _lines(variant), f"{variant.op}/{variant.name}"
+        return _excerpts(name, f"{name}.cu", lines, only)
+    rows = [(" ", number, *line) for number, line in enumerate(_lines(variant), 1)]
+    return _listing(_name(variant), variant.idea, rows)
+
+
+def diff(variant: Variant, *, against: Variant | None = None) -> Html:
+    """What changed since the variant's parent, or since `against`. Line numbers are those of `variant`."""
+    op = op_of(variant)
+    if against is None:
+        names = [each.name for each in op.variants]
+        edited = variant.name in names and variant.source != op.variant(variant.name).source
+        parent = variant.name if edited else variant.parent
+        if parent not in names:
+            raise LabError(f"{_name(variant)} has no shipped parent. Pass against=, or see it whole with views.source.")
+        against = op.variant(parent)
+    old, new = _lines(against), _lines(variant)
+    matcher = difflib.SequenceMatcher(None, [text for _, text in old], [text for _, text in new], autojunk=False)
+    rows: list[_Row] = []
+    for group in matcher.get_grouped_opcodes(_CONTEXT):
+        if rows:
+            rows.append((" ", None, "⋮", "..."))
+        for change, old_start, old_end, start, end in group:
+            if change != "equal":
+                rows += [("-", None, *line) for line in old[old_start:old_end]]
+            rows += [(" " if change == "equal" else "+", index + 1, *new[index]) for index in range(start, end)]
+    heading = f"{_name(against)} → {_name(variant)}"
+    return _listing(heading, variant.idea if rows else "The sources are the same.", rows)
+
+
+def _file(name: str, only: str | Sequence[str] | None) -> Html:
+    known = sorted(path.relative_to(KERNELS).as_posix() for path in KERNELS.glob("*/*.cu*"))
+    if name not in known:
+        nearest = " or ".join(map(repr, difflib.get_close_matches(name, known, n=2, cutoff=0)))
+        raise LabError(f"There is no kernel file {name!r}. Pass a variant, or a file's name such as {nearest}.")
+    lines = _highlighted(read_text(KERNELS / name))
+    if only is not None:
+        return _excerpts(name, name, lines, only)
+    return _listing(name, f"{len(lines)} lines", [(" ", number, *line) for number, line in enumerate(lines, 1)])
+
+
+def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: str | Sequence[str]) -> Html:
+    names = [only] if isinstance(only, str) else only
+    if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
+        raise LabError(f"only must be the name of a function or struct, or a list of them, not {names!r}.")
+    headers = project_headers("\n".join(text for _, text in own_lines), own)
+    files = {own: own_lines} | {file: _highlighted(text) for file, text in headers.items()}
+    rows: list[_Row] = []
+    used = []
+    for name in names:
+        found = [(file, span) for file, lines in files.items() if (span := _definition(name, lines))]
+        if not found:
+            raise LabError(f"{title} defines no function or struct {name!r}. See it with no only=.")
+        file, span = found[0]
+        rows += [(" ", None, "⋮", "...")] if rows else []
+        rows += [(" ", index + 1, *files[file][index]) for index in span]
+        used.append(file)
+    return _listing(title, f"From {', '.join(dict.fromkeys(used))}", rows)
+
+
+def _definition(name: str, lines: list[tuple[str, str]]) -> range:
+    """Its lines, with the comment above it, if it starts and ends in the first column. Empty if there is none."""
+    texts = [text for _, text in lines]
+    opening = re.compile(rf"struct (alignas\(\d+\) )?{re.escape(name)}\b|\w[^=(]*\b{re.escape(name)}\(")
+    # A kernel's name may follow its launch bounds, and on the next line.
+    heads = [
+        re.sub(r"__launch_bounds__\(.*?\)", "", text + following) if text.startswith('extern "C"') else text
+        for text, following in zip(texts, [*texts[1:], ""], strict=True)
+    ]
+    start = next((index for index, head in enumerate(heads) if opening.match(head)), len(texts))
+    end = next((index for index in range(start, len(texts)) if texts[index].startswith("}")), -1)
+    while start > 0 and texts[start - 1].startswith(("//", "template")):
+        start -= 1
+    return range(start, end + 1)
+
+
+def _name(variant: Variant) -> str:
+    settings = ", ".join(f"{name}={value}" for name, value in variant.settings.items())
+    return f"{variant.op}/{variant.name}" + (f" ({settings})" if settings else "")
+
+
+def _lines(variant: Variant) -> list[tuple[str, str]]:
+    op_of(variant)
+    if variant.source is None:
+        raise LabError(f"{variant.op}/{variant.name} is a library's kernel: it has no source to show.")
+    return _highlighted(variant.source)
+
+
+def _highlighted(source: str) -> list[tuple[str, str]]:
+    """Each line's markup and text. The file is highlighted whole, because a comment may span lines."""
+    text = "\n".join(source.splitlines())
+    markup = highlight(text, CudaLexer(stripnl=False), HtmlFormatter(nowrap=True, noclasses=True, style="xcode"))
+    return list(zip(markup.split("\n"), text.split("\n"), strict=False))
+
+
+def _listing(name: str, idea: str, rows: Iterable[_Row]) -> Html:
+    markup, text = [], [f"{name}: {idea}"]
+    for sign, number, code, plain in rows:
+        margin = f"{number or '':>4} {sign} "
+        line = f'<span style="color:#8792a0">{margin}</span>{code}'
+        markup.append(f'<span style="background:{_BACKGROUNDS[sign]}">{line} </span>' if sign != " " else line)
+        text.append(margin + plain)
+    heading = f'<div style="{HEADING}"><b>{html.escape(name)}</b><br>{html.escape(idea)}</div>'
+    listing = f'<pre style="{CODE}">' + "\n".join(markup) + "</pre>"
+    return Html(f'<div class="tex2jax_ignore mathjax_ignore" style="{FRAME}">{heading}{listing}</div>', "\n".join(text))
+
+
+def hot_lines(variant: Variant, *, shape: ShapeLike | None = None, precision: str | None = None) -> Html:
+    """Each line's global sectors, shared wavefronts and bank conflicts. The data is the `lines` of `gpt2lab.traffic`.
+
+    It is emulated, by default at the op's teaching shape, and in float32 if the variant has it.
+    """
+    panels.names([variant])
+    case = teaching_case(variant, shape, panels.widest(variant, precision))
+    lines = [each for each in emulated_traffic(case).lines or () if _weight(each)]
+    most = max(map(_weight, lines), default=1)
+    sources = _sources(case)
+    rows = [(f"<b>{_COLUMNS}</b>", _COLUMNS)]
+    for file in sorted({each.file for each in lines}, key=lambda name: (not name.endswith(".cu"), name)):
+        heading = f"{'':{len(_COLUMNS)}}  {file or 'no source line'}"
+        rows.append((f"<b>{html.escape(heading)}</b>", heading))
+        rows += _rows(sources.get(file, ""), {each.line: each for each in lines if each.file == file}, most)
+    note = "Emulated. The darker a line, the more sectors and wavefronts it takes; orange if it has bank conflicts."
+    heading = f'<div style="{HEADING}"><b>{html.escape(str(case))}</b><br>{note}</div>'
+    listing = f'<pre style="{CODE};font-family:monospace">' + "\n".join(markup for markup, _ in rows) + "</pre>"
+    return Html(
+        f'<div class="tex2jax_ignore mathjax_ignore" style="{FRAME}">{heading}{listing}</div>',
+        "\n".join([f"{case}, emulated", *(text for _, text in rows)]),
+    )
+
+
+def _sources(case: Case) -> dict[str, str]:
+    program = Program(Emulator())
+    case.add_to(program)
+    return {file: text for step in program.steps if step.launch for file, text in step.launch.kernel.sources.items()}
+
+
+def _rows(source: str, hot: Mapping[int, LineCounts], most: int) -> Iterator[tuple[str, str]]:
+    """The markup and the text of each line shown. A file that is not ours, such as a library's, has only counts."""
+    formatter = HtmlFormatter(nowrap=True, noclasses=True, style="xcode")
+    texts = dict(enumerate(source.split("\n"), 1))
+    markups = dict(enumerate(highlight(source, CudaLexer(stripnl=False), formatter).split("\n"), 1))
+    near = {line + step for line in hot for step in range(-_HOT_CONTEXT, _HOT_CONTEXT + 1)}
+    shown = sorted(near & texts.keys() | hot.keys())
+    for before, line in zip([None, *shown], shown, strict=False):
+        if before not in (None, line - 1):
+            yield (f"{'⋮':>{len(_COLUMNS)}}",) * 2
+        counts = hot.get(line, LineCounts("", line))
+        figures = [(_sectors(counts), 9), (_wavefronts(counts), 12), (counts.bank_conflicts, 11)]
+        margin = "".join(f"{value:>{width},}" if value else " " * width for value, width in figures) + f"{line:>6}  "
+        markup = margin + markups.get(line, "")
+        if line in hot:
+            colour = "213,94,0" if counts.bank_conflicts else "0,114,178"
+            markup = (
+                f'<span style="background:rgba({colour},{0.07 + 0.33 * _weight(counts) / most:.2f})">{markup}</span>'
+            )
+        yield markup, margin + texts.get(line, "")
+
+
+def _sectors(counts: LineCounts) -> int:
+    return counts.global_load_sectors + counts.global_store_sectors
+
+
+def _wavefronts(counts: LineCounts) -> int:
+    return counts.shared_load_wavefronts + counts.shared_store_wavefronts
+
+
+def _weight(counts: LineCounts) -> int:
+    return _sectors(counts) + _wavefronts(counts)

@@ -1,0 +1,1 @@
+"""Views with controls, which measure or generate as they are used."""

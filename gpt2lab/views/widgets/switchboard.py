@@ -1,0 +1,148 @@
+"""Every optimization of the whole model, each on a switch."""
+
+import html
+from typing import Any
+
+import ipywidgets as widgets
+import plotly.graph_objects as go
+
+from gpt2lab.errors import LabError
+from gpt2lab.measure.model_results import ModelTime
+from gpt2lab.measure.sources import Source
+from gpt2lab.measure.whole_model.ablation import OPS_TIMED
+from gpt2lab.model.model import Model
+from gpt2lab.model.plan import Plan
+from gpt2lab.model.settings import DECODERS, PRESETS
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.variant import PRECISIONS
+from gpt2lab.views import style
+from gpt2lab.views.figures.panels import model_panels, panels
+from gpt2lab.views.style import times, with_precision
+from gpt2lab.views.widgets.controls import Measuring, dropdown
+
+_SETTINGS: dict[str, tuple[Any, ...]] = {
+    **{op: tuple(each.name for each in OPS[op].variants) for op in OPS_TIMED if op not in ("store_kv", "sample")},
+    "precision": tuple(PRECISIONS),
+    "fuse": (True, False),
+    "overlap": (True, False),
+    "decoder": tuple(DECODERS),
+    "window": (32, 128, 512),
+    "sinks": (1, 4),
+    "alignment": (4, 16, 32, 128),
+}
+_WITHOUT_KERNELS = "decoder", "window", "sinks"  # the settings that mean something to NumPy
+_PROMPT, _NEW_TOKENS = "Alan Turing theorized that computers would one day become", 32
+_PRE = '<pre style="margin:4px 0;font-size:12px;line-height:1.4;white-space:pre-wrap">{}</pre>'
+
+
+def switchboard(model: Model, preset: str = "baseline", **settings: Any) -> "Switchboard":
+    """A menu for each setting of `model.using`, with the model's speed between that of `baseline` and `fastest`.
+
+    `preset` and `settings` are where the switches start.
+    """
+    if not isinstance(model, Model):
+        raise LabError(f"switchboard takes a model from gpt2lab.load, not {model!r}.")
+    for name, value in {"preset": preset, **settings}.items():
+        allowed = {"preset": PRESETS, **_SETTINGS}.get(name)
+        if allowed is None:
+            raise LabError(f"The switchboard has no switch {name!r}. It has: {', '.join(_SETTINGS)}.")
+        if value not in allowed:
+            raise LabError(f"The switch {name} has no position {value!r}. It has: {', '.join(map(str, allowed))}.")
+    return Switchboard(model, preset, settings)
+
+
+class Switchboard(Measuring):
+    """`times` is the data on show, and `figure` the figure."""
+
+    def __init__(self, model: Model, preset: str, settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.times: dict[str, ModelTime] = {}
+        self._model = model.using(window=None, sinks=None, alignment=None)
+        self._known: dict[tuple[Source, str], ModelTime] = {}
+        self._preset = dropdown("preset", PRESETS, "280px", "128px")
+        self._preset.value = preset
+        self._switches = {}
+        for name, values in _SETTINGS.items():
+            options = [("-", None), *((str(value), value) for value in values)]
+            self._switches[name] = dropdown(name, options, "280px", "128px")
+            self._switches[name].value = settings.get(name)
+        self._plan, self._text = widgets.HTML(), widgets.HTML()
+        self._generate = widgets.Button(description="Generate", icon="play", disabled=model.tokenizer is None)
+        self._generate.on_click(self._write)
+        rows = [[self._preset, self._source], list(self._switches.values())]
+        self._start(rows, self._plan, widgets.HBox([self._generate, self._text]))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The switches that are set, as keywords of `Model.using`."""
+        return {name: switch.value for name, switch in self._switches.items() if switch.value is not None}
+
+    def _redraw(self) -> None:
+        self.times, self._plan.value, self._text.value = {}, "", ""
+        source, preset = self._source.value, self._preset.value
+        plan = self._using(source, preset, self.settings).plan  # conflicts show before anything is timed
+        wanted = {"baseline": ("baseline", {}), "yours": (preset, self.settings), "fastest": ("fastest", {})}
+        self.times = {name: self._time(source, name, *each) for name, each in wanted.items()}
+
+        self._canvas.draw(_figure(self.times))
+        self._plan.value = _PRE.format(html.escape(f"{_call(preset, self.settings)}\n{_kernels(plan)}"))
+
+    def _using(self, source: Source, preset: str, settings: dict[str, Any]) -> Model:
+        return source.model(self._model).using("fastest", precision="float16").using(preset, **settings)
+
+    def _time(self, source: Source, name: str, preset: str, settings: dict[str, Any]) -> ModelTime:
+        key = source, _call(preset, settings)
+        if key not in self._known:
+            self._say(f"Timing {name}. A kernel is compiled the first time that it is used...")
+            self._known[key] = source.time_model(self._using(source, preset, settings))
+        return self._known[key]
+
+    def _write(self, _button: object) -> None:
+        """Greedy, so that a change of text is the settings' doing."""
+        with self._in_words():
+            self._say("Generating...")
+            if self._model.device == "cpu":
+                heeded = {name: self.settings.get(name) for name in _WITHOUT_KERNELS}
+                where = "NumPy on the cpu, which heeds only decoder, window and sinks"
+                if heeded["decoder"] and DECODERS[heeded["decoder"]].persistent:
+                    heeded["decoder"], where = "cached", f"{where}, and has cached in place of the megakernel"
+                model = self._model.using(**heeded)
+            else:
+                model, where = self._model.using(self._preset.value, **self.settings), self._model.device
+            text = model.generate(_PROMPT, max_new_tokens=_NEW_TOKENS, temperature=0).text
+            self._text.value = _PRE.format(html.escape(f"{_PROMPT}{text}\n({where})"))
+
+
+def _figure(timed: dict[str, ModelTime]) -> go.Figure:
+    mixed = len({time.precision for time in timed.values()}) > 1
+    colours = {"yours": style.colour("cached")}
+    bars = [
+        (with_precision(name, time.precision) if mixed else name, colours.get(name, style.colour(name)), time)
+        for name, time in timed.items()
+    ]
+    baseline, yours = timed["baseline"], timed["yours"]
+    phases = {"prefill": (baseline.prefill, yours.prefill), "decode": (baseline.decode, yours.decode)}
+    speedups = [
+        f"{times(before.microseconds / after.microseconds)} in {phase}"
+        for phase, (before, after) in phases.items()
+        if before.microseconds and after.microseconds
+    ]
+    name = "yours" if yours.precision == baseline.precision else f"yours, in {yours.precision},"
+    finding = f"The speedup of {name} over baseline is {', and '.join(speedups)}" if speedups else "No times to compare"
+    reasons = [each.why_none for pair in phases.values() for each in pair[::-1] if each.why_none]
+    return panels(finding, reasons[0] if reasons else "Decode is at batch 1.", model_panels(bars))
+
+
+def _call(preset: str, settings: dict[str, Any]) -> str:
+    return f"model.using({', '.join([repr(preset), *(f'{name}={value!r}' for name, value in settings.items())])})"
+
+
+def _kernels(plan: Plan) -> str:
+    """What runs. The settings that have no switch set were chosen to fit those that have."""
+    phases = {"prefill": plan.prefill, "decode": plan.decode}
+    lines = [f"  {plan.precision}, decoder {plan.decoder}, {'fused' if plan.fuse else 'unfused'}"]
+    for phase, kernels in phases.items():
+        replaced = DECODERS[plan.decoder].replaces if phase == "decode" else ()
+        names = (f"{'decoder' if op in replaced else op}/{name}" for op, name in kernels.items() if op in _SETTINGS)
+        lines.append(f"  {phase + ':':8} " + " ".join(dict.fromkeys(names)))
+    return "\n".join(lines)
