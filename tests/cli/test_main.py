@@ -48,12 +48,12 @@ def test_a_mistake_is_one_line_and_status_2(cli, words, cause):
 
 
 def test_a_long_error_becomes_one_line(cli, monkeypatch):
-    monkeypatch.setattr(kernels, "run", raising(LabError("first\n  second")))
+    monkeypatch.setattr(kernels, "_run_list", raising(LabError("first\n  second")))
     assert cli("list").err == "gpt2lab: error: first second\n"
 
 
 def test_ctrl_c_is_quiet(cli, monkeypatch):
-    monkeypatch.setattr(kernels, "run", raising(KeyboardInterrupt()))
+    monkeypatch.setattr(kernels, "_run_list", raising(KeyboardInterrupt()))
     assert cli("list") == (130, "", "\n")
 
 

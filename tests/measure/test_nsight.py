@@ -189,11 +189,11 @@ def test_the_command_saves_a_report_and_prints_what_it_ran(ncu, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     parser = argparse.ArgumentParser()
     profile_command.register(parser.add_subparsers())
-    assert profile_command.run(parser.parse_args(["profile", "matmul=naive", "--shape", "8,8,8"])) == 0
+    assert profile_command._run_profile(parser.parse_args(["profile", "matmul=naive", "--shape", "8,8,8"])) == 0
     assert "--import-source yes" in capsys.readouterr().out
     assert (tmp_path / "matmul-naive.ncu-rep").exists()
     with pytest.raises(LabError, match="OP=VARIANT"):
-        profile_command.run(parser.parse_args(["profile", "matmul"]))
+        profile_command._run_profile(parser.parse_args(["profile", "matmul"]))
 
 
 @pytest.mark.gpu
