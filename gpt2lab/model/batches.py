@@ -18,6 +18,14 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
+def bucket(count: int, device: Device, least: int = 1) -> int:
+    """The size to prepare for. A device with graphs keeps its passes, so it rounds up: to 8, 16, 24, 32, 48, 64..."""
+    if not device.has_graphs:
+        return count
+    power = 1 << (max(count, least) - 1).bit_length()
+    return 3 * power // 4 if power > 16 and max(count, least) <= 3 * power // 4 else power
+
+
 def row_bytes(config: Config, precision: Precision, *, tokens: int, logits: int, cached: int = 0) -> int:
     """The least memory for one row: the activations of `tokens` tokens, rows of logits, and tokens in a KV cache."""
     C, real = config.width, precision.activations.itemsize

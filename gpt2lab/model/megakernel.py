@@ -215,6 +215,7 @@ MEGAKERNEL = Decoder(
     name="megakernel",
     idea="Make a run of tokens in one launch, with weights passing through a ring and activations through mailboxes.",
     kernel=_KERNEL,
+    file=_FILE,
     source=(KERNELS / _FILE).read_text(encoding="utf-8"),
     settings={
         "KEYS": 96,  # positions in a tile of the cache

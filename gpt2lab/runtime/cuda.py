@@ -14,7 +14,8 @@ from numpy.typing import DTypeLike
 from gpt2lab.errors import KernelError, LaunchRefusedError, OutOfMemoryError
 from gpt2lab.runtime.cards import Card
 from gpt2lab.runtime.compiler import Kernel
-from gpt2lab.runtime.device import Action, Array, Device, Launch
+from gpt2lab.runtime.device import Action, Array, Device, Download, Launch, Mark
+from gpt2lab.runtime.kept import release
 from gpt2lab.runtime.launch import TensorMap
 from gpt2lab.runtime.toolkit import architecture_for, nvrtc_version
 
@@ -84,26 +85,38 @@ class Cuda(Device):
         return _pushed(self._context) if address and address != self._context_address else _ALREADY_CURRENT
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        try:
-            with self.current():
+        with self.current():
+            with suppress(cupy.cuda.memory.OutOfMemoryError):
                 return cupy.empty(shape, dtype)
-        except cupy.cuda.memory.OutOfMemoryError:
-            with self.current():
-                free, total = cupy.cuda.runtime.memGetInfo()
-            raise OutOfMemoryError(
-                f"The GPU is out of memory: {math.prod(shape) * np.dtype(dtype).itemsize / 1e6:,.0f} MB more were "
-                f"needed, and {free / 1e6:,.0f} of its {total / 1e6:,.0f} MB are free. "
-                "Use a smaller batch, fewer tokens or a smaller model."
-            ) from None
+            if release(self):
+                return self.empty(shape, dtype)
+            free, total = cupy.cuda.runtime.memGetInfo()
+        raise OutOfMemoryError(
+            f"The GPU is out of memory: {math.prod(shape) * np.dtype(dtype).itemsize / 1e6:,.0f} MB more were "
+            f"needed, and {free / 1e6:,.0f} of its {total / 1e6:,.0f} MB are free. "
+            "Use a smaller batch, fewer tokens or a smaller model."
+        )
 
     def write(self, array: Array, host: np.ndarray) -> None:
         with self.current():
-            array.set(np.ascontiguousarray(host))
+            # The driver has taken its own copy of pageable memory by the time that this returns.
+            array.set(np.ascontiguousarray(host), stream=cupy.cuda.get_current_stream())
 
     def download(self, array: Array) -> np.ndarray:
         self.synchronize()
         with self.current():
             return array.get()
+
+    def start_download(self, array: Array) -> Download:
+        with self.current():
+            pinned = cupy.cuda.alloc_pinned_memory(array.nbytes)  # a copy to other memory would wait
+            array.data.copy_to_host_async(pinned.ptr, array.nbytes, cupy.cuda.get_current_stream())
+            values = np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)
+            return Download(values, _Event(self, filling=pinned))
+
+    def mark(self) -> Mark:
+        with self.current():
+            return _Event(self)
 
     def copy(self, target: Array, source: Array) -> None:
         with self.current():
@@ -193,14 +206,8 @@ class Cuda(Device):
         return replay
 
     def synchronize(self) -> None:
-        try:
-            with self.current():
-                cupy.cuda.get_current_stream().synchronize()
-        except cupy.cuda.runtime.CUDARuntimeError as error:
-            raise KernelError(
-                f"A kernel faulted on the GPU ({error}). Restart Python to use the GPU again, "
-                'and check the kernel with device="emulator" to find the line.'
-            ) from None
+        with self.current():
+            _wait_for(cupy.cuda.get_current_stream())
 
     def microseconds(self, run: Action) -> float:
         """The GPU's time from before `run` to after it, by CUDA events."""
@@ -232,6 +239,42 @@ class Cuda(Device):
         if status != 0 or size < array.nbytes:
             raise KernelError(f"The kernel has no __constant__ named {name!r} of at least {array.nbytes} bytes.")
         return address
+
+
+class _Event(Mark):
+    """It holds the pinned memory that a copy before it is `filling`, which nobody else may be given until then."""
+
+    def __init__(self, device: Cuda, filling: object = None) -> None:
+        self._device, self._filling = device, filling
+        self._event = cupy.cuda.Event()
+        self._event.record()
+
+    def __del__(self) -> None:
+        if self._filling is not None:
+            with suppress(Exception):  # a fault has been reported by now, and Python may be shutting down
+                self.wait()
+
+    def wait(self) -> None:
+        with self._device.current():
+            _wait_for(self._event)
+        self._filling = None
+
+    def hold_back_later_work(self) -> None:
+        with self._device.current():
+            cupy.cuda.get_current_stream().wait_event(self._event)
+
+    def seconds_since(self, earlier: Any) -> float:
+        return cupy.cuda.get_elapsed_time(earlier._event, self._event) / 1e3
+
+
+def _wait_for(stream_or_event: Any) -> None:
+    try:
+        stream_or_event.synchronize()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise KernelError(
+            f"A kernel faulted on the GPU ({error}). Restart Python to use the GPU again, "
+            'and check the kernel with device="emulator" to find the line.'
+        ) from None
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """What every device offers, and the `cpu` device, which runs no kernels."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -29,6 +30,30 @@ class Launch:
     constants: Mapping[str, Array]  # copied to the __constant__ variables of these names first
     cooperative: bool = False  # every block is resident at once, or the launch is refused
     overlaps: bool = False  # it may start before the kernel before it has ended
+
+
+class Mark:
+    """A point in a device's work. The host does its work at once, so here it is only a time."""
+
+    def __init__(self) -> None:
+        self._time = time.perf_counter()
+
+    def wait(self) -> None:
+        """Return once the work before it is done."""
+
+    def hold_back_later_work(self) -> None:
+        """Let the work that this thread starts from now on wait for it, on whichever CUDA stream that goes."""
+
+    def seconds_since(self, earlier: Any) -> float:
+        """The device's own time between two marks that it has passed."""
+        return self._time - earlier._time
+
+
+class Download(NamedTuple):
+    """A copy on its way to the host. `values` holds it once the mark has been passed."""
+
+    values: np.ndarray
+    end: Mark
 
 
 class Device:
@@ -74,11 +99,20 @@ class Device:
         return array
 
     def write(self, array: Array, host: np.ndarray) -> None:
+        """After the work that has been started. A small write does not wait for that work."""
         array[...] = host
 
     def download(self, array: Array) -> np.ndarray:
         """A copy of `array` on the host, once all the work before it is done."""
         return array.copy()
+
+    def start_download(self, array: Array) -> Download:
+        """`download` without the wait, so that more work can be started behind it."""
+        return Download(self.download(array), self.mark())
+
+    def mark(self) -> Mark:
+        """The end of the work that has been started."""
+        return Mark()
 
     def copy(self, target: Array, source: Array) -> None:
         target[...] = source

@@ -39,7 +39,7 @@ class Machine(threading.local):
         return max(self.stack[-1] - 100, 0)
 
     def noting(self, name, result=None):
-        return lambda *given: self.shared.calls.append((name, self.gpu, given)) or result
+        return lambda *given, **_: self.shared.calls.append((name, self.gpu, given)) or result
 
     def driver(self, version):
         calls = {
