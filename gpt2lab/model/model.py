@@ -23,6 +23,7 @@ from gpt2lab.model.planner import Decoder
 from gpt2lab.model.prefill import DeviceLogits, Prefill
 from gpt2lab.model.settings import Settings
 from gpt2lab.model.weights import Weights
+from gpt2lab.model.workspace import Workspace
 from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.variant import FLOAT16, FLOAT32
 from gpt2lab.runtime.detection import open_device, why_no_gpu
@@ -41,6 +42,7 @@ class Model:
         self.checkpoint = checkpoint = weights.checkpoint
         self.weights, self.settings = weights, settings
         self.planner = settings.planner(checkpoint.config, weights.device)
+        self.workspace = Workspace(weights, self.planner)
         self._plan: Plan | None = None
         self._prefill: Prefill | None = None
         self._headers: list[Watched] = []  # of its kernels, as they were when it was laid out

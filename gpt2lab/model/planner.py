@@ -12,13 +12,9 @@ from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import KernelError, LabError, LaunchRefusedError
 from gpt2lab.ops.call import MATVEC_ROWS, first_suited, fused_shape, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import OPS
-from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.stored.winners import tuned
 from gpt2lab.ops.variant import PRECISIONS, Precision, Shape, Variant
-from gpt2lab.runtime.compiler import headers_of
 from gpt2lab.runtime.device import Device
-from gpt2lab.runtime.headers import Watched
-from gpt2lab.runtime.kept import Kept
 
 # The ops that the forward pass can use.
 MODEL_OPS = (
@@ -86,8 +82,6 @@ class Planner:
     notes: dict[str, str] = field(default_factory=dict)  # by what was given up: "overlap", an op's fusion or a decoder
 
     def __post_init__(self) -> None:
-        self._kept: Kept | None = None
-        self._headers: list[Watched] = []  # of its kernels, as they were before anything was kept
         if self.wants_overlap and (reason := self.device.why_no_overlap):
             self._note("overlap", f"{reason} Kernels run one after another, as with overlap=False.")
         self.overlap = self.wants_overlap and "overlap" not in self.notes
@@ -97,24 +91,6 @@ class Planner:
     def variants(self) -> list[Variant]:
         """All that may serve an op."""
         return [variant for candidates in self._candidates.values() for variant in candidates]
-
-    @property
-    def kept(self) -> Kept:
-        """The passes that have been laid out by this plan."""
-        if (kept := self._kept) is None:
-            found = [variant_headers(each) for each in self.variants]
-            found += [headers_of(each.source, each.file, ()) for each in self.decoders if each.source]
-            self._headers = list({path: file for each in found for path, file in each.files.items()}.values())
-            kept = self._kept = Kept(self.device)
-        return kept
-
-    def is_outdated(self, kept: Kept) -> bool:
-        """Whether a header has been edited, or the plan has changed, since `kept` was this plan's. Work that was
-        started with it must then be done again. Ask while the GPU is busy, and it delays nothing.
-        """
-        if kept is self._kept and any(map(Watched.changed, self._headers)):
-            self._kept = None
-        return kept is not self._kept
 
     def decoder(self, rows: int) -> Decoder:
         """The first that suits so many rows. The last serves whether it suits or not."""
@@ -166,7 +142,7 @@ class Planner:
 
     def _note(self, given_up: str, text: str) -> None:
         if given_up not in self.notes:
-            self.notes[given_up], self._kept = text, None
+            self.notes[given_up] = text
             warnings.warn(text, stacklevel=1)
 
     def _candidates_for(self, name: str) -> list[Variant]:
