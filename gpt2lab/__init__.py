@@ -10,7 +10,8 @@ from gpt2lab.measure.comparison import Comparison, compare
 from gpt2lab.measure.instruments import benchmark, traffic
 from gpt2lab.measure.kernel.check import Check, check
 from gpt2lab.measure.results import Benchmark, Traffic
-from gpt2lab.model.generation import Generation, Stream
+from gpt2lab.model.continuation import Generation
+from gpt2lab.model.generation import Stream
 from gpt2lab.model.model import Model, load, random_model
 from gpt2lab.model.plan import Plan
 from gpt2lab.model.prefill import DeviceLogits

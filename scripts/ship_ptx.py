@@ -62,7 +62,7 @@ def rehearse(job: str) -> None:
         for length in PROMPT_LENGTHS:
             model.prefill_program(1, length)
             for sampling in {}, {"temperature": 0.8}:
-                model.prompt_program(1, length, **sampling)
+                model.prompt_program(1, length)
                 model.step_program(1, length, **sampling)
         return
     for variant in OPS[job].variants:

@@ -61,7 +61,7 @@ def _value(text: str) -> Any:
 
 
 DEFAULT_PROMPT = "The fastest way to learn something new is"
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "repetition_penalty", "logprobs")
 _JSON_FIELDS = ("text", "tokens", "finish_reason", "seconds_to_first_token", "tokens_per_second")
 
 
@@ -75,6 +75,9 @@ def _register_generate(commands: Commands) -> None:
     parser.add_argument("--top-k", metavar="K", type=int, help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", metavar="P", type=float, help="sample from the likeliest tokens that add up to P")
     parser.add_argument("--seed", type=int, help="the same seed gives the same text on the same device")
+    penalty = "divide the logits of tokens that are in the text already by R (default: 1, no penalty)"
+    parser.add_argument("--repetition-penalty", metavar="R", type=float, help=penalty)
+    parser.add_argument("--logprobs", action="store_true", help="list each new token's log-probability after the text")
     add_model(parser)
     add_json(parser)
 
@@ -85,7 +88,8 @@ def _run_generate(arguments: argparse.Namespace) -> int:
     model = load_model(arguments)
     if arguments.json:
         result = model.generate(prompt, **sampling)
-        show_json({field: getattr(result, field) for field in _JSON_FIELDS})
+        fields = [*_JSON_FIELDS, "logprobs"] if arguments.logprobs else _JSON_FIELDS
+        show_json({field: getattr(result, field) for field in fields})
         return 0
 
     stream = model.stream(prompt, **sampling)
@@ -94,6 +98,8 @@ def _run_generate(arguments: argparse.Namespace) -> int:
         show(piece, end="")
     show("")
     result = stream.result
+    for token, logprob in zip(result.tokens, result.logprobs or (), strict=False):
+        show(f"{logprob:9.4f} {token:6}" + (f"  {model.tokenizer.decode([token])!r}" if model.tokenizer else ""))
     speed = f", {result.tokens_per_second:,.1f} a second" if len(result.tokens) > 1 else ""
     note(f"Tokens: {len(result.tokens)}{speed}, on {model.device}. Finish reason: {result.finish_reason}.")
     return 0
@@ -123,7 +129,7 @@ def _run_perplexity(arguments: argparse.Namespace) -> int:
     model = load_model(arguments, window=arguments.window, sinks=arguments.sinks)
     if model.tokenizer is None:
         raise LabError(f"{model.name} has no tokenizer to read text with. Put its tokenizer.json beside its weights.")
-    ids = model.tokenizer._encode_array(text)
+    ids = model.tokenizer.encode_array(text)
     note(f"Scoring {len(ids):,} tokens on {model.device}.")
     perplexity = model.perplexity(ids, stride=arguments.stride)
     if arguments.json:

@@ -26,6 +26,11 @@ def bucket(count: int, device: Device, least: int = 1) -> int:
     return 3 * power // 4 if power > 16 and max(count, least) <= 3 * power // 4 else power
 
 
+def buckets(most: int, device: Device) -> list[int]:
+    """Those of the counts up to `most`, in rising order."""
+    return sorted({bucket(count, device) for count in range(1, most + 1)})
+
+
 def row_bytes(config: Config, precision: Precision, *, tokens: int, logits: int, cached: int = 0) -> int:
     """The least memory for one row: the activations of `tokens` tokens, rows of logits, and tokens in a KV cache."""
     C, real = config.width, precision.activations.itemsize

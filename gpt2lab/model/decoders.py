@@ -1,177 +1,148 @@
-"""Decoding: a batch of rows on the device, and the decoders that extend it with the forward pass."""
+"""The decoders that extend the rows in their slots with the forward pass, a run of steps at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2lab.model.forward import KVCache, Pass
-from gpt2lab.model.guards import guard_logits, is_own, overflow_error
+from gpt2lab.errors import KernelError
+from gpt2lab.model.forward import Pass
+from gpt2lab.model.guards import overflow_error
+from gpt2lab.model.inputs import Sampling
 from gpt2lab.model.planner import Decoder, Planner
+from gpt2lab.model.sampling import has_own_sampler, sampling_program
+from gpt2lab.model.slots import MOST_STEPS, REPORT, Slots
 from gpt2lab.model.weights import Weights
-from gpt2lab.ops.call import blocks_for
-from gpt2lab.runtime.device import Action, Array
+from gpt2lab.runtime.device import Action, Download, Mark
+from gpt2lab.runtime.kept import Kept
 from gpt2lab.runtime.program import Program
 
-_ALIGNED_WORDS = 64  # 256 bytes, the alignment of an array of its own
+_KEPT_SAMPLINGS = 4  # a graph holds its sampler's options, so each way of sampling has a graph of its own
 
 
-class Batch:
-    """The rows of one generation, on the device, and the passes that add a token to each.
+class Run(NamedTuple):
+    """Steps that have been started, with their tokens on the way to the host."""
 
-    It owns all of that generation's state, so generations can interleave, and one that is dropped leaves nothing
-    behind. Short prompts are padded on the right, where the causal mask hides the padding from them.
-    """
+    steps: int
+    start: Mark
+    download: Download
 
-    def __init__(
-        self, weights: Weights, planner: Planner, prompts: Sequence[np.ndarray], capacity: int, sampling: dict[str, Any]
-    ) -> None:
-        self.weights, self.planner, self.sampling, self.device = weights, planner, sampling, weights.device
-        self.shape = len(prompts), capacity
-        self.lengths = np.array([len(prompt) for prompt in prompts], np.int32)  # once all the started steps are done
-        state = np.zeros(2 * self._row_words + len(prompts) * capacity, np.int32)
-        tokens, positions, limits = self._parts(state)
-        for row, prompt in zip(tokens, prompts, strict=True):
-            row[: len(prompt)] = prompt
-        positions[:], limits[:] = self.lengths - 1, capacity
-        self._state = self.device.upload(state)
-        # A position is that of the row's last token, and `sample` moves it on. Tokens after a row's limit are void.
-        self.tokens, self.positions, self._limits = self._parts(self._state)
-        logits_shape = len(prompts), weights.checkpoint.config.padded_vocabulary
-        self.logits = Program(self.device, planner.alignment).allocate(logits_shape, np.float32)  # of the last step
+    def reports(self) -> np.ndarray:
+        """Wait for them: a REPORT for each slot. A row that is full gets fewer tokens, as does one that overflows."""
+        self.download.end.wait()
+        reports = self.download.values.view(REPORT)[:, 0]
+        if reports["timed_out"][0]:
+            raise KernelError(
+                "The megakernel gave up waiting for one of its blocks, so its tokens were thrown away. "
+                'The model is still usable: try again, or choose decoder="graph".'
+            )
+        return reports
 
-    @cached_property
-    def cache(self) -> KVCache:
-        return KVCache(self.weights, self.planner.precision, *self.shape)
-
-    def whole_pass(self, fills_cache: bool) -> Program:
-        """A pass over all the text so far, which samples each row's next token."""
-        lengths = np.minimum(self.lengths, self.shape[1]).tolist()
-        T, starts = max(lengths), self.device.upload(np.zeros(len(lengths), np.int32))
-        work = Pass(self.weights, self.planner)
-        x = work.layers(self.tokens, starts, T, self.cache if fills_cache else None)
-        return self._sample(work, work.pick_rows(x, [b * T + length - 1 for b, length in enumerate(lengths)]))
-
-    def cached_step(self) -> Program:
-        """A pass over each row's last token. It reads the positions from the device, so it serves every step."""
-        work = Pass(self.weights, self.planner, decoding=True)
-        return self._sample(work, work.layers(self.tokens, self.positions, 1, self.cache))
-
-    def download(self) -> tuple[np.ndarray, list[int]]:
-        """The tokens, and the position of each row's last one that counts."""
-        tokens, positions, limits = self._parts(self.device.download(self._state))
-        return tokens, np.minimum(positions, limits).tolist()
-
-    def download_logits(self) -> np.ndarray:
-        """Those of the last step, (B, V)."""
-        return self.device.download(self.logits)[:, : self.weights.checkpoint.config.vocabulary]
-
-    @property
-    def _row_words(self) -> int:
-        """Room for a word a row."""
-        return _ALIGNED_WORDS * blocks_for(self.shape[0], _ALIGNED_WORDS)
-
-    def _parts(self, state: Array) -> tuple[Array, Array, Array]:
-        """The tokens, positions and limits. They are one array, so that one copy brings them all to the host."""
-        (B, S), words = self.shape, self._row_words
-        return state[2 * words :].reshape(B, S), state[:B], state[words : words + B]
-
-    def _sample(self, work: Pass, x: Array) -> Program:
-        work.head(work.norm("final_norm", x), self.logits)
-        arrays = {"tokens": self.tokens, "positions": self.positions, "logits": self.logits}
-        (B, S), P = self.shape, self.logits.shape[1]
-        sampler = self.planner.kernel("sample")
-        if sampler is None or is_own(sampler):  # the shipped kernels leave a row that has overflowed where it is
-            guard_logits(work.program, self.logits, self._limits, self.positions, self.sampling["V"])
-        work.op("sample", "sample", arrays, B=B, S=S, P=P, **self.sampling)
-        return work.program
+    def device_seconds(self) -> float:
+        return self.download.end.seconds_since(self.start)
 
 
 class Decoding(ABC):
-    """A decoder at work on a batch. The first token always comes from a whole pass; a subclass makes the others."""
+    """A decoder at work on the first `rows` slots. It lays its step out once, and serves any rows that come to them."""
 
     run_length = 1  # how many steps are worth starting before the host looks at the tokens
 
-    def __init__(self, decoder: Decoder, batch: Batch) -> None:
-        self.decoder, self.batch = decoder, batch
-        self._has_read_prompts = False
-        self._overflowed: set[int] = set()  # rows
+    def __init__(self, decoder: Decoder, slots: Slots, rows: int) -> None:
+        self.decoder, self.slots, self.rows, self.device = decoder, slots, rows, slots.device
+        self.sampling = Sampling(slots.weights.checkpoint.config.vocabulary)  # each generation sets its own
 
-    def advance(self, steps: int, finished: Container[int] = ()) -> list[list[int]]:
-        """Each row's next tokens. A row that reaches the capacity gets fewer, and so does one that overflows.
+    @property
+    def nbytes(self) -> int:
+        return 0
 
-        The tokens before an overflow may end the row. So it raises only once a row that is not `finished` gets none.
-        """
-        batch, starts, later_steps = self.batch, self.batch.lengths.tolist(), steps
-        if not self._has_read_prompts:
-            self.prompt_program().run()
-            batch.lengths += 1
-            self._has_read_prompts, later_steps = True, steps - 1
-            self._prepare()
-        if later_steps:
-            self._run(later_steps)
+    def start(self, steps: int) -> Run:
+        collect, reports = self._collecting
+        self.slots.send_table()
+        start = self.device.mark()
+        self._run(steps)
+        collect.run()
+        return Run(steps, start, self.device.start_download(reports))
 
-        tokens, lasts = batch.download()
-        new_tokens = []
-        for row, (start, last) in enumerate(zip(starts, lasts, strict=True)):
-            new_tokens.append([] if row in self._overflowed else tokens[row, start : last + 1].tolist())
-            if last + 1 < min(start + steps, batch.shape[1]):
-                self._overflowed.add(row)
-        if any(row not in finished and not new_tokens[row] for row in self._overflowed):
-            raise overflow_error(batch.planner.precision)
-        return new_tokens
+    def advance(self, steps: int) -> list[list[int]]:
+        """Start a run and wait for each row's tokens, as an instrument does."""
+        room = self.slots.capacity - 1 - self.slots.host.positions[: self.rows]
+        reports = self.start(steps).reports()
+        if (reports["count"] < np.minimum(room, steps)).any():
+            raise overflow_error(self.slots.planner.precision)
+        return [report["tokens"][: report["count"]].tolist() for report in reports]
 
-    def prompt_program(self) -> Program:
-        """The launches that read the prompts and make the first token."""
-        return self.batch.whole_pass(fills_cache=self.decoder.keeps_cache)
-
-    @abstractmethod
     def step_program(self) -> Program:
-        """The launches of the next step after that."""
+        """The launches of the next step."""
+        program = sampling_program(self.slots, self.rows, self.sampling)
+        program.steps[:0] = self._logits_program().steps
+        return program
 
     @abstractmethod
-    def _prepare(self) -> None:
-        """Get ready for `_run`. The GPU is reading the prompts meanwhile, and this counts towards the first token."""
+    def _logits_program(self) -> Program:
+        """The part of a step that writes the logits of each row's last token."""
 
     @abstractmethod
     def _run(self, steps: int) -> None:
-        """Start that many steps, and add them to the batch's lengths."""
+        """Start that many steps, and have the slots count them."""
+
+    @cached_property
+    def _collecting(self) -> tuple[Program, Any]:
+        return self.slots.collecting(self.rows)
 
 
 class WholePasses(Decoding):
-    def step_program(self) -> Program:
-        return self.batch.whole_pass(fills_cache=False)
+    """Each step is longer than the last, so none is laid out ahead. The causal mask hides what follows a short row."""
 
-    def _prepare(self) -> None:
-        """Each step is longer than the last, so none can be laid out ahead."""
+    def _logits_program(self) -> Program:
+        slots, lengths = self.slots, (self.slots.host.positions[: self.rows] + 1).tolist()
+        work, T = Pass(slots.weights, slots.planner), max(lengths)
+        x = work.layers(slots.tokens[: self.rows], self.device.upload(np.zeros(self.rows, np.int32)), T)
+        last = work.pick_rows(x, [b * T + length - 1 for b, length in enumerate(lengths)])
+        work.head(work.norm("final_norm", last), slots.logits[: self.rows])
+        return work.program
 
     def _run(self, steps: int) -> None:
         for _ in range(steps):
             self.step_program().run()
-            self.batch.lengths += 1
+            self.slots.count_steps(self.rows, 1)
 
 
 class CachedSteps(Decoding):
-    _replay: Action
+    """A step reads the positions from the device, so the same launches serve every step."""
 
-    def step_program(self) -> Program:
-        return self._step
+    def __init__(self, decoder: Decoder, slots: Slots, rows: int) -> None:
+        super().__init__(decoder, slots, rows)
+        self.run_length = MOST_STEPS // 2 if decoder.replays_graph and self.device.has_graphs else 1
+        self._laid_out: Program | None = None
+        self._replays: dict[tuple[Sampling, int], Action] = {}
 
-    @cached_property
-    def _step(self) -> Program:
-        return self.batch.cached_step()
+    @property
+    def nbytes(self) -> int:
+        return self._laid_out.buffer_bytes if self._laid_out else 0
 
-    def _prepare(self) -> None:
-        device, as_graph = self.batch.device, self.decoder.replays_graph
-        self._replay = device.capture(self._step.run) if as_graph else self._step.run
-        self.run_length = 32 if as_graph and device.has_graphs else 1
+    def _logits_program(self) -> Program:
+        self._laid_out = self._laid_out or self._lay_out()
+        return self._laid_out
+
+    def _lay_out(self) -> Program:
+        slots, rows = self.slots, self.rows
+        work = Pass(slots.weights, slots.planner, decoding=True)
+        x = work.layers(slots.tokens[:rows], slots.table.positions[:rows], 1, slots.cache.first_rows(rows))
+        work.head(work.norm("final_norm", x), slots.logits[:rows])
+        return work.program
 
     def _run(self, steps: int) -> None:
+        key = self.sampling, int(self.slots.host.seeds[0]) if has_own_sampler(self.slots.planner) else 0
+        if key not in self._replays:
+            if len(self._replays) == _KEPT_SAMPLINGS:
+                del self._replays[next(iter(self._replays))]
+            run = self.step_program().run
+            self._replays[key] = self.device.capture(run) if self.decoder.replays_graph else run
         for _ in range(steps):
-            self._replay()
-        self.batch.lengths += steps
+            self._replays[key]()
+        self.slots.count_steps(self.rows, steps)
 
 
 RECOMPUTE = Decoder(
@@ -195,16 +166,27 @@ GRAPH = Decoder(
 )
 
 
+def decoding_for(slots: Slots, rows: int) -> Decoding:
+    """With the decoder that the planner picks for so many rows."""
+    decoder = slots.planner.decoder(rows)
+    decoding: Decoding = decoder.start(decoder, slots, rows)
+    return decoding
+
+
 def start_decoder(
-    weights: Weights, planner: Planner, prompts: Sequence[np.ndarray], capacity: int, sampling: dict[str, Any]
+    weights: Weights, planner: Planner, prompts: Sequence[np.ndarray], capacity: int, seed: int = 0, **sampling: Any
 ) -> Decoding:
-    """Put the prompts on the device, for the decoder that the planner picks. A row may grow to `capacity` tokens."""
-    decoder = planner.decoder(len(prompts))
-    decoding: Decoding = decoder.start(decoder, Batch(weights, planner, prompts, capacity, sampling))
+    """A decoder of an instrument's own, with the prompts read. A row may grow to `capacity` tokens."""
+    rows = range(len(prompts))
+    decoding = at_position(weights, planner, len(rows), capacity - 1, **sampling)
+    ids = [np.asarray(prompt, np.int32) for prompt in prompts]
+    decoding.slots.admit(Kept(weights.device), rows, ids, [seed + row for row in rows])
     return decoding
 
 
 def at_position(weights: Weights, planner: Planner, rows: int, position: int, **sampling: Any) -> Decoding:
     """A decoder whose rows hold `position` zeros and have room for one token more. It is for listing launches."""
-    prompts, V = list(np.zeros((rows, position), np.int32)), weights.checkpoint.config.vocabulary
-    return start_decoder(weights, planner, prompts, position + 1, {"V": V, **sampling})
+    decoding = decoding_for(Slots(weights, planner, rows, position + 1), rows)
+    decoding.slots.host.positions[:] = position - 1
+    decoding.sampling = Sampling(**{"V": decoding.sampling.V, **sampling})
+    return decoding

@@ -4,6 +4,7 @@ Wherever a product could do a neighbouring op's work too, the pass offers it tha
 declines, the op runs as a kernel of its own.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,12 @@ class KVCache:
         shape = config.layers, B, config.heads, S, config.head_size
         self.keys, self.values = (weights.device.empty(shape, precision.activations) for _ in range(2))
         self.layers = [{"keys": self.keys[layer], "values": self.values[layer]} for layer in range(config.layers)]
+
+    def first_rows(self, rows: int) -> "KVCache":
+        """A view whose `layers` have only so many rows."""
+        view = copy.copy(self)
+        view.layers = [{name: array[:rows] for name, array in layer.items()} for layer in self.layers]
+        return view
 
 
 class StoredLogits(NamedTuple):

@@ -1,117 +1,32 @@
-"""The generation loop, which drives a decoder until every row has ended, and the text of each row."""
+"""`generate` and `stream`: find slots for a request, and serve it to the end whatever the device refuses."""
 
-import codecs
-import time
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
-from itertools import takewhile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
-import numpy as np
-
-from gpt2lab.checkpoints.tokenizer import Tokenizer
-from gpt2lab.errors import LaunchRefusedError
-from gpt2lab.model.batches import frees_memory, in_parts, row_bytes, rows_that_fit
-from gpt2lab.model.decoders import start_decoder
+from gpt2lab.errors import LabError, LaunchRefusedError, OutOfMemoryError
+from gpt2lab.model.ahead import compile_ahead
+from gpt2lab.model.batches import bucket, buckets, frees_memory, row_bytes, rows_that_fit
+from gpt2lab.model.continuation import Continuation, Generation
+from gpt2lab.model.decoders import at_position
 from gpt2lab.model.inputs import Request
 from gpt2lab.model.planner import Planner
+from gpt2lab.model.prompts import prepare_prompts
+from gpt2lab.model.scheduler import Batch, Clock, Scheduler
+from gpt2lab.model.slots import Slots
 from gpt2lab.model.weights import Weights
+from gpt2lab.model.workspace import Workspace
+from gpt2lab.runtime.kept import Kept
+
+_MOST_SLOTS = 1024  # more would be no faster
+_LONE_CAPACITY, _LEAST_CAPACITY = 1024, 256  # a single row is small, so one size serves it whatever its length
 
 
-@dataclass(frozen=True, kw_only=True)
-class Generation:
-    """What the model wrote after a prompt. The prompt itself is left out."""
-
-    text: str  # ends before a stop string; empty if the model has no tokenizer
-    tokens: list[int]  # without a closing end-of-text token, but with those that spell a stop string
-    finish_reason: str | None  # "length", "eos", "stop" or "context"; None while a stream is still running
-    seconds_to_first_token: float
-    # The time of each token, the first with its prompt. Tokens that the GPU made in one run share its time equally.
-    token_seconds: list[float] = field(repr=False)
-    tokens_per_second: float  # of this row, after its first token; 0 if there was no second
-
-
-class Continuation:
-    def __init__(self, request: Request, room: int, tokenizer: Tokenizer | None) -> None:
-        """`room` is how many more tokens the context holds."""
-        self._request, self._tokenizer = request, tokenizer
-        self._limit = min(request.max_new_tokens, room)
-        self._reason_at_limit = "length" if request.max_new_tokens <= room else "context"
-        self.finish_reason = None if self._limit else self._reason_at_limit
-        self._tokens: list[int] = []
-        self._seconds: list[float] = []
-        self._first_seconds: float | None = None
-        self._text = ""
-        self._decoded_tokens = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character can span tokens
-
-    @property
-    def remaining(self) -> int:
-        return 0 if self.finish_reason else self._limit - len(self._tokens)
-
-    def extend(self, tokens: list[int], seconds_each: float) -> None:
-        if self._first_seconds is None:
-            self._first_seconds = seconds_each
-        if not self._request.stop:  # the GPU waits meanwhile, so a run is taken whole where it can be
-            self._take(tokens, seconds_each)
-            return
-        for token in tokens:
-            self._take([token], seconds_each)
-            self._decode()
-
-    def certain_text(self) -> str:
-        """The text so far, less any ending that may yet turn out to begin a stop string."""
-        self._decode()
-        if self.finish_reason:
-            return self._text
-        beginnings = (stop[:length] for stop in self._request.stop for length in range(1, len(stop)))
-        held = max((len(beginning) for beginning in beginnings if self._text.endswith(beginning)), default=0)
-        return self._text[: len(self._text) - held]
-
-    def result(self) -> Generation:
-        later = self._seconds[1:]
-        return Generation(
-            text=self.certain_text(),
-            tokens=self._tokens.copy(),
-            finish_reason=self.finish_reason,
-            seconds_to_first_token=self._first_seconds or 0.0,
-            token_seconds=self._seconds.copy(),
-            tokens_per_second=len(later) / sum(later) if later else 0.0,
-        )
-
-    def _take(self, tokens: list[int], seconds_each: float) -> None:
-        tokens, ends = tokens[: self.remaining], self._request.end_tokens
-        if not ends.isdisjoint(tokens):
-            tokens, self.finish_reason = list(takewhile(lambda token: token not in ends, tokens)), "eos"
-        self._tokens += tokens
-        self._seconds += [seconds_each] * len(tokens)
-        if not self.finish_reason and len(self._tokens) == self._limit:
-            self.finish_reason = self._reason_at_limit
-
-    def _decode(self) -> None:
-        """Bring the text up to date, and cut it at the first stop string."""
-        if self._tokenizer is None or self.finish_reason == "stop":
-            return
-        new_bytes = self._tokenizer.decode_bytes(self._tokens[self._decoded_tokens :])
-        self._decoded_tokens = len(self._tokens)
-        self._text += self._decoder.decode(new_bytes, final=self.finish_reason is not None)
-        if found := [index for stop in self._request.stop if (index := self._text.find(stop)) >= 0]:
-            self._text, self.finish_reason = self._text[: min(found)], "stop"
-
-
-def generate(weights: Weights, planner: Planner, request: Request) -> list[Generation]:
-    """A batch that is too large for the device goes in parts, one after another."""
-    results: list[Generation] = []
-
-    def generate_part(part: slice) -> None:
-        part_request = request.part(part)
-        rows = _continuations(weights, part_request)
-        for _ in _runs(weights, planner, part_request, rows, one_at_a_time=False):
-            pass
-        results.extend(row.result() for row in rows)
-
-    if request.prompts:
-        in_parts(len(request.prompts), _rows_at_once(weights, planner, request), generate_part)
-    return results
+def generate(workspace: Workspace, request: Request) -> list[Generation]:
+    rows = [Continuation(workspace.weights.checkpoint, request, index) for index in range(len(request.prompts))]
+    for _ in _serve(workspace, request, rows, streaming=False):
+        pass
+    return [row.result() for row in rows]
 
 
 class Stream(Iterator[str]):
@@ -120,14 +35,14 @@ class Stream(Iterator[str]):
     A piece is empty while a character is unfinished, or while the text may be running into a stop string.
     """
 
-    def __init__(self, weights: Weights, planner: Planner, request: Request) -> None:
-        (self._row,) = _continuations(weights, request)
-        self._runs = _runs(weights, planner, request, [self._row], one_at_a_time=True)
+    def __init__(self, workspace: Workspace, request: Request) -> None:
+        self._row = Continuation(workspace.weights.checkpoint, request, 0)
+        self._tokens = _serve(workspace, request, [self._row], streaming=True)
         self._characters_given = 0
 
     @frees_memory
     def __next__(self) -> str:
-        next(self._runs)
+        next(self._tokens)
         piece = self._row.certain_text()[self._characters_given :]
         self._characters_given += len(piece)
         if self._row.finish_reason:
@@ -142,51 +57,77 @@ class Stream(Iterator[str]):
         return self._row.result()
 
     def close(self) -> None:
-        """End the stream, and free its KV cache. Dropping the stream does the same."""
-        self._runs.close()
+        """End the stream, and give its KV cache back. Dropping the stream does the same."""
+        self._tokens.close()
 
 
-def _rows_at_once(weights: Weights, planner: Planner, request: Request) -> int:
-    config = weights.checkpoint.config
-    capacity = request.capacity(config.context)
-    keeps_cache = planner.decoder(len(request.prompts)).keeps_cache
-    tokens, cached = (request.longest, capacity) if keeps_cache else (capacity, 0)
-    bytes_each = row_bytes(config, planner.precision, tokens=tokens, logits=1, cached=cached)
-    return rows_that_fit(weights.device, tokens, bytes_each)
-
-
-def _continuations(weights: Weights, request: Request) -> list[Continuation]:
-    checkpoint = weights.checkpoint
-    rooms = [checkpoint.config.context - len(prompt) for prompt in request.prompts]
-    return [Continuation(request, room, checkpoint.tokenizer) for room in rooms]
-
-
-def _runs(
-    weights: Weights, planner: Planner, request: Request, rows: list[Continuation], one_at_a_time: bool
+def _serve(
+    workspace: Workspace, request: Request, rows: Sequence[Continuation], streaming: bool
 ) -> Generator[None, None, None]:
-    """Extend the rows by one run of steps at a time. A stream's clock stands still while its reader has the turn."""
-    if not any(row.remaining for row in rows):
-        return
-    clock = time.perf_counter()
-    capacity = request.capacity(weights.checkpoint.config.context)
-    decoder = start_decoder(weights, planner, request.prompts, capacity, request.sampling)
-    made: list[list[int]] = [[] for _ in rows]
+    """Each new attempt goes on from the text so far. Random numbers depend on the position, so a seed still holds."""
+    clock, most = Clock(), _MOST_SLOTS
     refused: set[str] = set()
-    steps = 1
-    while steps:
+    while unfinished := [row for row in rows if row.remaining]:
+        count, capacity = _size(workspace, request, min(len(unfinished), most))
         try:
-            new_tokens = decoder.advance(steps, {index for index, row in enumerate(rows) if not row.remaining})
+            yield from _attempt(workspace, request, unfinished, (count, capacity), clock, streaming)
         except LaunchRefusedError as refusal:
-            # The next plan goes on from the text so far. Random numbers depend on the position, so a seed still holds.
-            planner.give_up(refusal, refused)
-            texts = [np.array([*prompt, *new], np.int32) for prompt, new in zip(request.prompts, made, strict=True)]
-            decoder, steps = start_decoder(weights, planner, texts, capacity, request.sampling), 1
-            continue
-        started, clock = clock, time.perf_counter()
-        for row, so_far, tokens in zip(rows, made, new_tokens, strict=True):
-            so_far.extend(tokens)
-            row.extend(tokens, (clock - started) / steps)
-        yield
-        if one_at_a_time:
-            clock = time.perf_counter()
-        steps = min(1 if one_at_a_time else decoder.run_length, max(row.remaining for row in rows))
+            workspace.planner.give_up(refusal, refused)
+        except OutOfMemoryError:
+            if count == 1:
+                raise
+            most = count // 2
+
+
+def _attempt(
+    workspace: Workspace,
+    request: Request,
+    rows: Sequence[Continuation],
+    size: tuple[int, int],
+    clock: Clock,
+    streaming: bool,
+) -> Iterator[None]:
+    kept = workspace.kept
+    with kept.borrowed(("slots", size), partial(_new_batch, workspace, kept, request, *size)) as batch:
+        yield from Scheduler(workspace, kept, batch, request, rows).serve(clock, streaming)
+
+
+def _size(workspace: Workspace, request: Request, rows: int) -> tuple[int, int]:
+    """How many slots to use, and how many tokens each holds."""
+    config, device, planner = workspace.config, workspace.device, workspace.planner
+    least = _LONE_CAPACITY if len(request.prompts) == 1 else _LEAST_CAPACITY
+    capacity = min(bucket(request.longest + request.max_new_tokens, device, least), config.context)
+    tokens, cached = (1, capacity) if planner.decoder(rows).keeps_cache else (capacity, 0)
+    most = rows_that_fit(device, tokens, row_bytes(config, planner.precision, tokens=tokens, logits=2, cached=cached))
+    count = bucket(rows, device)
+    return (count if count <= most else max(each for each in buckets(most, device) if each <= most)), capacity
+
+
+def _new_batch(workspace: Workspace, kept: Kept, request: Request, count: int, capacity: int) -> Batch:
+    weights, planner = workspace.weights, workspace.planner
+    slots = Slots(weights, planner, count, capacity)
+    if workspace.device.has_graphs and slots.keeps_cache and workspace.is_first_use(("slots", count)):
+        _prepare(workspace, kept, request, count, capacity)
+    return Batch(slots)
+
+
+def _prepare(workspace: Workspace, kept: Kept, request: Request, count: int, capacity: int) -> None:
+    """Compile side by side what a prompt of any length can need, and a batch as it shrinks, so that neither stalls."""
+
+    def step(rows: int, weights: Weights, planner: Planner) -> None:
+        at_position(weights, planner, rows, capacity - 1, **vars(request.sampling)).step_program()
+
+    def prompts(weights: Weights, planner: Planner) -> None:
+        prepare_prompts(weights, planner, Kept(weights.device))
+
+    weights, planner, device = workspace.weights, workspace.planner, workspace.device
+    sizes = buckets(count, device) if request.stop or request.end_tokens else [count]
+    shallow: list[Callable[[Weights, Planner], None]] = [prompts] if count == 1 else []
+    deep: list[Callable[[Weights, Planner], None]] = []  # a persistent kernel is compiled for its number of layers
+    for rows in sizes:
+        (deep if planner.decoder(rows).persistent else shallow).append(partial(step, rows))
+    with suppress(LabError):  # an error in what this call does not need must not stop it
+        for kernel in compile_ahead(weights, planner, shallow, deep):
+            device.load(kernel)
+        if count == 1:
+            prepare_prompts(weights, planner, kept)

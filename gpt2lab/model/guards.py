@@ -4,19 +4,17 @@ An infinite half spreads through the next product and LayerNorm to every logit o
 the lab looks. Two places need a guard kernel besides. docs/limits.md has the whole method.
 """
 
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
 from gpt2lab.checkpoints.checkpoint import Checkpoint
 from gpt2lab.errors import LabError
-from gpt2lab.files import KERNELS
+from gpt2lab.model.routines import add_routine
 from gpt2lab.ops.call import add_op, blocks_for
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.variant import Precision, Variant
 from gpt2lab.runtime.device import Array, Device
-from gpt2lab.runtime.launch import Extent, checked_launch
 from gpt2lab.runtime.program import Program
 
 _THREADS = 256
@@ -48,33 +46,24 @@ def keys_could_overflow(checkpoint: Checkpoint, layer: int) -> bool:
 def guard_keys(program: Program, qkv: Array) -> None:
     """Make infinite keys NaN. Their scores could be minus infinity, which attention would take for a mask."""
     M, C = len(qkv), qkv.shape[1] // 3
-    if program.device.runs_kernels:
-        _add_guard(program, "keys", blocks_for(M * C, _THREADS), qkv, M, C)
-    else:
-        keys = qkv[:, C : 2 * C]
-        program.add("keys: guard/numpy", lambda: np.copyto(keys, np.nan, where=np.isinf(keys)))
+    add_routine(program, "guards/guard_keys", _guard_keys_on_host, blocks_for(M * C, _THREADS), _THREADS, qkv, M, C)
+
+
+def _guard_keys_on_host(qkv: np.ndarray, M: int, C: int) -> None:
+    keys = qkv[:, C : 2 * C]
+    keys[np.isinf(keys)] = np.nan
 
 
 def guard_logits(program: Program, logits: Array, limits: Array, positions: Array, V: int) -> None:
     """Lower a row's limit to its position if its logits are not finite, and make them finite for the sampler."""
-    if program.device.runs_kernels:
-        grid = len(logits), blocks_for(V, _THREADS)
-        _add_guard(program, "logits", grid, logits, limits, positions, V, logits.shape[1])
-    else:
-        program.add("logits: guard/numpy", partial(_guard_logits_on_host, logits[:, :V], limits, positions))
+    grid, arguments = (len(logits), blocks_for(V, _THREADS)), (logits, limits, positions, V, logits.shape[1])
+    add_routine(program, "guards/guard_logits", _guard_logits_on_host, grid, _THREADS, *arguments)
 
 
-def _guard_logits_on_host(logits: np.ndarray, limits: np.ndarray, positions: np.ndarray) -> None:
-    overflowed = ~np.isfinite(logits).all(axis=1)
+def _guard_logits_on_host(logits: np.ndarray, limits: np.ndarray, positions: np.ndarray, V: int, P: int) -> None:
+    overflowed = ~np.isfinite(logits[:, :V]).all(axis=1)
     logits[overflowed] = 0
     np.minimum(limits, positions, out=limits, where=overflowed)
-
-
-def _add_guard(program: Program, name: str, grid: Extent, *arguments: Any) -> None:
-    device, file = program.device, f"guards/{name}.cu"
-    source = (KERNELS / file).read_text(encoding="utf-8")
-    kernel = program.kernel(source, f"guard_{name}", file, {})
-    program.add_launch(f"{name}: guard/{name}", checked_launch(device, kernel, grid, _THREADS, arguments, 0))
 
 
 def is_own(variant: Variant) -> bool:

@@ -4,7 +4,8 @@ import math
 import os
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -21,25 +22,34 @@ Prompt = str | Ids
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """What the rows of a generation share. Each has a seed of its own."""
+
+    V: int  # the tokens that may be drawn
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    logprobs: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the sampler is all that reads the logits."""
+        return self.repetition_penalty == 1 and not self.logprobs
+
+
+@dataclass(frozen=True)
 class Request:
     prompts: list[np.ndarray]
     max_new_tokens: int
     stop: tuple[str, ...]
     end_tokens: frozenset[int]  # any of them ends a row
-    sampling: dict[str, Any]  # the sample op's V and options
+    sampling: Sampling
+    seed: int  # of the first row
 
-    @property
+    @cached_property
     def longest(self) -> int:
         return max(len(prompt) for prompt in self.prompts)
-
-    def capacity(self, context: int) -> int:
-        """How many tokens a row may come to hold."""
-        return min(self.longest + self.max_new_tokens, context)
-
-    def part(self, rows: slice) -> "Request":
-        """Some of the rows, each with the seed that it has in the whole."""
-        sampling = self.sampling | {"seed": self.sampling["seed"] + rows.start}
-        return replace(self, prompts=self.prompts[rows], sampling=sampling)
 
 
 def token_array(ids: Any, vocabulary: int) -> np.ndarray:
@@ -75,7 +85,7 @@ def sequence(text: Prompt, checkpoint: Checkpoint) -> np.ndarray:
         raise LabError(f"A text is a str or a list of token ids, not {type(text).__name__}. Read or decode it first.")
     if isinstance(text, list | tuple) and text and isinstance(text[0], str):
         raise LabError("Expected one text, not several. Join them, or make a call for each.")
-    given = tokenizer_of(checkpoint, "Text")._encode_array(text) if isinstance(text, str) else text
+    given = tokenizer_of(checkpoint, "Text").encode_array(text) if isinstance(text, str) else text
     ids = token_array(given, checkpoint.config.vocabulary)
     if ids.ndim != 1:
         raise LabError(f"Expected one str or one list of token ids, not an array of shape {ids.shape}.")
@@ -111,6 +121,8 @@ def request(
     seed: int | None,
     stop: str | Sequence[str] | None,
     ignore_eos: bool,
+    logprobs: bool,
+    repetition_penalty: float,
 ) -> Request:
     if not is_whole(max_new_tokens, 0):
         raise LabError(f"max_new_tokens must be a whole number of 0 or more, not {max_new_tokens!r}.")
@@ -122,6 +134,10 @@ def request(
         raise LabError(f"top_p must be a number from 0 to 1, not {top_p!r}.")
     if seed is not None and not is_whole(seed, 0):
         raise LabError(f"seed must be a whole number of 0 or more, or None for a random one, not {seed!r}.")
+    if not isinstance(logprobs, bool | np.bool_):
+        raise LabError(f"logprobs must be True or False, not {logprobs!r}.")
+    if not 0 < _as_float(repetition_penalty) < math.inf:
+        raise LabError(f"repetition_penalty must be a finite number above 0 (1 is none), not {repetition_penalty!r}.")
     stops = (stop,) if isinstance(stop, str) else () if stop is None else stop
     if not isinstance(stops, list | tuple | set) or not all(isinstance(each, str) and each for each in stops):
         raise LabError(f"stop must be a str or a list of them, none empty, not {stop!r}.")
@@ -135,17 +151,19 @@ def request(
             rows.append(_prompt_ids(prompt, checkpoint))
         except LabError as error:
             raise LabError(f"Prompt {index} of the batch: {error}" if len(prompts) > 1 else str(error)) from None
-    sampling = {
-        "V": min(config.vocabulary, len(tokenizer)) if tokenizer else config.vocabulary,
-        "temperature": 0.0 if top_k == 1 else float(temperature),
-        "top_k": top_k and int(top_k),
-        "top_p": float(top_p),
-        "seed": secrets.randbits(32) if seed is None else int(seed),
-    }
+    sampling = Sampling(
+        V=min(config.vocabulary, len(tokenizer)) if tokenizer else config.vocabulary,
+        temperature=0.0 if top_k == 1 else float(temperature),
+        top_k=top_k and int(top_k),
+        top_p=float(top_p),
+        repetition_penalty=float(repetition_penalty),
+        logprobs=bool(logprobs),
+    )
+    seed = secrets.randbits(32) if seed is None else int(seed)
     ends = checkpoint.end_tokens
     if ends is None:
         ends = frozenset([tokenizer.end_of_text] if tokenizer else [])
-    return Request(rows, int(max_new_tokens), tuple(stops), frozenset() if ignore_eos else ends, sampling)
+    return Request(rows, int(max_new_tokens), tuple(stops), frozenset() if ignore_eos else ends, sampling, seed)
 
 
 def _as_float(value: object) -> float:

@@ -21,6 +21,7 @@ from gpt2lab.model.inputs import Ids, Prompt
 from gpt2lab.model.plan import Plan, read_plan
 from gpt2lab.model.planner import Decoder
 from gpt2lab.model.prefill import DeviceLogits, Prefill
+from gpt2lab.model.prompts import prompt_program
 from gpt2lab.model.settings import Settings
 from gpt2lab.model.weights import Weights
 from gpt2lab.model.workspace import Workspace
@@ -108,15 +109,18 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = (),
         ignore_eos: bool = False,
+        logprobs: bool = False,
+        repetition_penalty: float = 1.0,
     ) -> Any:
         """Continue a str or a list of ids, and return a Generation. A list of prompts gives a list of them.
 
-        A temperature of 0 is greedy. `top_k` cuts first, then `top_p`. Row i of a batch samples with `seed + i`.
+        A temperature of 0 is greedy. `repetition_penalty` comes first, then `top_k`, then `top_p`. Row i of a batch
+        samples with `seed + i`. With `logprobs`, the result has each token's log-probability under the model itself.
         """
         batch = inputs.is_batch(prompt)
-        options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
+        options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, logprobs, repetition_penalty
         request = inputs.request(self.checkpoint, prompt if batch else [prompt], *options)
-        results = generation.generate(self.weights, self.planner, request)
+        results = generation.generate(self.workspace, request)
         return results if batch else results[0]
 
     def stream(
@@ -129,12 +133,14 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = (),
         ignore_eos: bool = False,
+        logprobs: bool = False,
+        repetition_penalty: float = 1.0,
     ) -> Stream:
         """`generate` for one prompt, as pieces of text that come while the model writes."""
         if inputs.is_batch(prompt):
             raise LabError("stream takes one prompt. For a batch, use generate, or make a stream for each prompt.")
-        options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos
-        return Stream(self.weights, self.planner, inputs.request(self.checkpoint, [prompt], *options))
+        options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, logprobs, repetition_penalty
+        return Stream(self.workspace, inputs.request(self.checkpoint, [prompt], *options))
 
     # The instruments and views use what follows, with `weights`, `checkpoint`, `settings` and `planner`.
 
@@ -151,12 +157,12 @@ class Model:
         """The launches of `forward`. Like the next two methods, it runs nothing."""
         return Prefill(self.weights, self.planner, (batch, tokens)).program(np.zeros((batch, tokens), np.int32))
 
-    def prompt_program(self, batch: int, tokens: int, **sampling: Any) -> Program:
-        """The launches with which `generate` reads its prompts and makes the first token, by default greedily."""
-        return at_position(self.weights, self.planner, batch, tokens, **sampling).prompt_program()
+    def prompt_program(self, batch: int, tokens: int) -> Program:
+        """The launches with which `generate` reads its prompts into a KV cache."""
+        return prompt_program(self.weights, self.planner, batch, tokens)
 
     def step_program(self, batch: int, position: int, **sampling: Any) -> Program:
-        """The launches of a decode step after `position` tokens."""
+        """The launches of a decode step after `position` tokens, by default greedy."""
         return at_position(self.weights, self.planner, batch, position, **sampling).step_program()
 
     def _forward(self, tokens: np.ndarray) -> DeviceLogits:

@@ -10,6 +10,7 @@ import numpy as np
 from gpt2lab.model.decoders import at_position
 from gpt2lab.model.planner import Planner
 from gpt2lab.model.prefill import Prefill
+from gpt2lab.model.prompts import prompt_program
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.call import MATVEC_ROWS, why_not_at
 from gpt2lab.ops.catalogue import OPS
@@ -33,8 +34,9 @@ class Plan:
     alignment: int | None
     prefill: Mapping[str, str]  # of long texts, in `forward`, `perplexity` and `generate`
     decode: Mapping[str, str]  # at batch 1
-    batch_decode: Mapping[str, str]
+    batch_decode: Mapping[str, str]  # at batch 32
     batch_decoder: str
+    batch_from: int  # the fewest rows that get the batch's decoder
     overlap: bool
     notes: tuple[str, ...] = ()  # what the driver could not do, and what runs in its place
     lacks_graphs: bool = False  # the decoder would replay a CUDA graph, and the device has none
@@ -46,7 +48,7 @@ class Plan:
         if self.lacks_graphs:
             decoder += " (CUDA graphs need a GPU, so its steps run one by one)"
         if self.batch_decoder != self.decoder:
-            decoder += f" ({self.batch_decoder} for batches)"
+            decoder += f" ({self.batch_decoder} from {self.batch_from} rows on)"
         settings = [self.device, self.precision, f"decoder {decoder}", "fused" if self.fuse else "unfused"]
         if self.window is not None:
             settings.append(f"window {self.window} with {self.sinks} sinks")
@@ -72,12 +74,13 @@ def read_plan(planner: Planner) -> Plan:
 
     ids = np.zeros((max(4, MATVEC_ROWS // config.context + 1), config.context), np.int32)  # too many for a matvec
     prefill = Prefill(weights, planner, ids.shape)
-    prompts = [at_position(weights, planner, 1, position, **each).prompt_program() for each in samplings]
+    prompts = [prompt_program(weights, planner, 1, position)] if planner.decoder(1).keeps_cache else []
     return Plan(
         device=planner.device.name,
         precision=planner.precision.name,
         decoder=planner.decoder(1).name,
         batch_decoder=planner.decoder(_BATCH).name,
+        batch_from=next(rows for rows in range(1, _BATCH + 1) if planner.decoder(rows) is planner.decoder(_BATCH)),
         fuse=planner.fuse,
         overlap=planner.overlap,
         window=planner.window,

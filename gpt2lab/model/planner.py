@@ -31,7 +31,7 @@ class Decoder:
 
     name: str
     idea: str
-    start: Callable[..., Any]  # from the decoder and a Batch, the Decoding that runs its steps
+    start: Callable[..., Any]  # from the decoder, the Slots and a number of rows, the Decoding that runs its steps
     keeps_cache: bool = True
     replays_graph: bool = False
     replaces: tuple[str, ...] = ()  # its step does these ops' work itself, so `fastest` avoids it if one is chosen
@@ -41,7 +41,7 @@ class Decoder:
     suits: Callable[[Planner, int], bool] = lambda planner, rows: True  # whether `fastest` takes it for so many rows
     # A decoder that is one persistent kernel has that kernel's name, source and compile-time constants.
     kernel: str | None = None
-    file: str = ""  # in kernels/
+    files: tuple[str, ...] = ()  # in kernels/: that of its source, and of any other kernel that it launches
     source: str | None = None
     settings: Mapping[str, int] = field(default_factory=dict)
 

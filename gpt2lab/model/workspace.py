@@ -17,16 +17,24 @@ class Workspace:
         self._kept: Kept | None = None
         self._headers: list[Watched] = []  # of its kernels, as they were before anything was kept
         self._notes = 0  # how much the planner had given up by then
+        self._used: set[object] = set()
 
     @property
     def kept(self) -> Kept:
         if (kept := self._kept) is None or self._notes != len(self.planner.notes):
             found = [variant_headers(each) for each in self.planner.variants]
-            found += [headers_of(each.source, each.file, ()) for each in self.planner.decoders if each.source]
+            for decoder in (each for each in self.planner.decoders if each.source):
+                others = "".join(f'\n#include "{file}"' for file in decoder.files[1:])
+                found.append(headers_of(f"{decoder.source}{others}", decoder.files[0], ()))
             self._headers = list({path: file for each in found for path, file in each.files.items()}.values())
             kept = Kept(self.device)
             self._kept, self._notes = kept, len(self.planner.notes)
         return kept
+
+    def is_first_use(self, key: object) -> bool:
+        is_first = key not in self._used
+        self._used.add(key)
+        return is_first
 
     def is_outdated(self, kept: Kept) -> bool:
         """Whether a header has been edited since `kept` was made. Work that was started with it must then be redone.

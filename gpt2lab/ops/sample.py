@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.ops.call import Call, blocks_for
-from gpt2lab.ops.op import PEAK, SCORE_DATA, ArraySpec, Op, Option, count, is_whole, peak_index, random
+from gpt2lab.ops.op import PEAK, SCORE_DATA, ArraySpec, Op, Option, choice, count, is_whole, peak_index, random
 from gpt2lab.ops.variant import Constraint, Shape, Variant
 
 _THREADS = 1024
@@ -48,6 +48,7 @@ def reference(
     top_k: int | None,
     top_p: float,
     seed: int,
+    seeds: np.ndarray | None = None,
     **_: object,
 ) -> None:
     """Write each row's token after its position, and move the position on. A row that is full stays as it is."""
@@ -55,7 +56,8 @@ def reference(
         position = int(positions[b]) + 1
         if position < S:
             if temperature > 0:
-                row = kept_weights(row, temperature, top_k, top_p) / waiting_times(seed + b, position, V)
+                own_seed = seed + b if seeds is None else int(seeds[b])
+                row = kept_weights(row, temperature, top_k, top_p) / waiting_times(own_seed, position, V)
             tokens[b, position], positions[b] = row.argmax(), position
 
 
@@ -67,11 +69,16 @@ def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict
     if shape["data"] == "peaks":
         logits[1::3, peak_index(V)] = logits[2::3, V - 1] = PEAK
         positions = (S - 2 - positions) % S  # the tokens go far along their rows too
-    return {"tokens": np.full((B, S), -1, np.int32), "positions": positions, "logits": logits}
+    seeds = generator.integers(2**64, size=B, dtype=np.uint64)
+    return {"tokens": np.full((B, S), -1, np.int32), "positions": positions, "logits": logits, "seeds": seeds}
 
 
 def _operands(call: Call) -> tuple[Any, ...]:
     return call.tokens, call.positions, call.logits, call.S, call.V, call.P
+
+
+def _seed(call: Call) -> Any:
+    return call.seeds if call.row_seeds else call.seed % 2**64
 
 
 def greedy(call: Call) -> None:
@@ -84,7 +91,7 @@ def draw(call: Call) -> None:
         "sample",
         call.B,
         _THREADS,
-        *(*_operands(call), inverse_temperature(call.temperature), top_k, call.top_p, call.seed % 2**64),
+        *(*_operands(call), inverse_temperature(call.temperature), top_k, call.top_p, _seed(call)),
         defines={"PER_THREAD": blocks_for(call.V, _THREADS)},
     )
 
@@ -98,7 +105,7 @@ def many_blocks_per_row(call: Call) -> None:
         (call.B, blocks),
         call.THREADS,
         *(call.tokens, call.positions, block_bests, arrivals, call.logits, call.S, call.V, call.P),
-        *(call.temperature == 0, inverse_temperature(call.temperature), call.seed % 2**64),
+        *(call.temperature == 0, inverse_temperature(call.temperature), _seed(call)),
     )
 
 
@@ -124,6 +131,7 @@ SAMPLE = Op(
         "top_k": Option(None, "a whole number of 1 or more", lambda value: value is None or is_whole(value, 1)),
         "top_p": Option(1.0, "from 0 to 1", lambda value: 0 <= _number(value) <= 1),
         "seed": count(0),
+        "row_seeds": choice(False, True),  # a model asks this of the shipped kernels alone
         "data": SCORE_DATA,
     },
     valid=lambda shape: "V must be at most P" if shape["V"] > shape["P"] else None,
@@ -131,9 +139,11 @@ SAMPLE = Op(
         ArraySpec("tokens", "inout", "B, S", "int32"),
         ArraySpec("positions", "inout", "B", "int32", "of each row's last token"),
         ArraySpec("logits", "in", "B, P", "float32", "the first V of a row are real"),
+        ArraySpec("seeds", "in", "B", "uint64", "in place of seed + b", only_if="row_seeds"),
     ],
     reference=reference,
     inputs=inputs,
+    defines=lambda shape: {"ROW_SEEDS": 1} if shape["row_seeds"] else {},
     flops=lambda shape: shape["B"] * shape["V"],
     least_bytes=lambda shape, real: 4 * shape["B"] * shape["V"],
     teaching_shape={"B": 2, "S": 8, "V": 2000, "P": 2048},

@@ -133,6 +133,10 @@ class Device:
     def compile(self, source: str, name: str, file: str, defines: Defines) -> Kernel:
         return compile_kernel(source, name, self.architecture, file, defines)
 
+    def load(self, kernel: Kernel) -> object:
+        """Hand a kernel to the driver, where there is one, so that `prepare` need not."""
+        return None
+
     def prepare(self, launch: Launch) -> Action:
         """A function that starts the launch each time that it is called."""
         raise LabError('The device "cpu" runs no kernels. Use device="emulator" to run them without a GPU.')

@@ -1,6 +1,19 @@
 // Random numbers with no state: each is a hash of the seed, the position and the token, so any thread can draw any.
 #pragma once
 
+// Row b draws with seed + b. Where rows come and go, as in continuous batching, each brings a seed of its own.
+#ifdef ROW_SEEDS
+using Seed = const unsigned long long*;
+__device__ inline unsigned long long seed_of_row(Seed seeds, size_t b) {
+  return seeds[b];
+}
+#else
+using Seed = unsigned long long;
+__device__ inline unsigned long long seed_of_row(Seed seed, size_t b) {
+  return seed + b;
+}
+#endif
+
 // The finalizer of the SplitMix64 generator.
 __device__ inline unsigned long long mix(unsigned long long bits) {
   bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ull;

@@ -61,12 +61,13 @@ struct RingReader {
 
 #if BULK
 // Hopper's TMA moves kilobytes for one instruction, and counts the bytes at the barrier. Unless `keep_in_l2` is set,
-// they are the first that L2 evicts.
-__device__ inline void start_copies(half* target, const half* source, int count, MBarrier& full, bool keep_in_l2) {
+// they are the first that L2 evicts. The lane `issuer` gives the instruction.
+__device__ inline void start_copies(half* target, const half* source, int count, MBarrier& full, bool keep_in_l2,
+                                    int issuer = 0) {
   unsigned long long drop_first = evict_first();
   unsigned long long keep;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(keep));
-  if (lane() == 0 && count > 0) {
+  if (lane() == issuer && count > 0) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
         "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
@@ -108,10 +109,9 @@ struct RingWriter {
   Turn<SLOTS> oldest;
   int in_flight = 0;
 
-  // Of the `count` halves at `source`, up to `front` go to the start of the next slot, and up to `back` to its middle.
-  __device__ void fill(const half* source, int count, int front, int back, bool keep_in_l2) {
-    front = max(min(front, count), 0);
-    back = max(min(back, count - front), 0);
+  // Waits until the next slot is free and its time has come. `start` then starts copies of `count` halves into it.
+  template <class Start>
+  __device__ void fill(int count, Start start) {
     if (in_flight == SLOTS_IN_FLIGHT) {
       spin.wait_until([&] { return slots.full[oldest.slot].has_ended(oldest.parity); });
       oldest.advance();
@@ -120,14 +120,22 @@ struct RingWriter {
     spin.wait_until([&] { return slots.empty[next.slot].has_ended(next.parity ^ 1); });
     timer.wait(paced ? due : 0);
     timer.restart();
-    due = 2 * (front + back) * cycles_a_kilobyte / 1024;
+    due = 2 * count * cycles_a_kilobyte / 1024;
     if (!spin.has_timed_out()) {
-      MBarrier& full = slots.full[next.slot];
-      start_copies(slots.data[next.slot], source, front, full, keep_in_l2);
-      start_copies(slots.data[next.slot] + SLOT_HALF, source + front, back, full, keep_in_l2);
-      arrive_with(full, front + back);
+      start(slots.data[next.slot], slots.full[next.slot]);
+      arrive_with(slots.full[next.slot], count);
     }
     next.advance();
     ++in_flight;
+  }
+
+  // Of the `count` halves at `source`, up to `front` go to the start of the next slot, and up to `back` to its middle.
+  __device__ void fill(const half* source, int count, int front, int back, bool keep_in_l2) {
+    front = max(min(front, count), 0);
+    back = max(min(back, count - front), 0);
+    fill(front + back, [&](half* slot, MBarrier& full) {
+      start_copies(slot, source, front, full, keep_in_l2);
+      start_copies(slot + SLOT_HALF, source + front, back, full, keep_in_l2);
+    });
   }
 };

@@ -54,12 +54,12 @@ struct alignas(16) Layer {
 };
 static_assert(sizeof(Layer) == LAYER_BYTES, "the host's layers are laid out otherwise");
 
-// The rows that this block owns, of a matrix that has N.
-template <int N>
+// The rows that this block owns, of a matrix that has N. They are dealt out UNIT at a time.
+template <int N, int UNIT = 1>
 struct OwnRows {
-  static constexpr int MAX_COUNT = ceil_div(N, BLOCKS);
-  int first = blockIdx.x * N / BLOCKS;
-  int count = (blockIdx.x + 1) * N / BLOCKS - first;
+  static constexpr int MAX_COUNT = UNIT * ceil_div(N / UNIT, BLOCKS);
+  int first = UNIT * (blockIdx.x * (N / UNIT) / BLOCKS);
+  int count = UNIT * ((blockIdx.x + 1) * (N / UNIT) / BLOCKS) - first;
 };
 static_assert(BLOCKS <= C, "a block with no rows could fall behind unnoticed");
 

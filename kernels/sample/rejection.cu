@@ -63,7 +63,7 @@ __device__ inline void for_each_above(const Row& row, float cut, Visit visit) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     sample(int* tokens, int* positions, const float* logits, int S, int V, int P, float inverse_temperature, int top_k,
-           float top_p, unsigned long long seed) {
+           float top_p, Seed seed) {
   wait_for_previous_kernel();
   Row row;
   load_row(row, logits, V, P);
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     // Registers cannot be indexed at run time, so a token that is still in has its logit read again.
     for_each_above(row, cut, [&](int slot) {
       float weight = weight_of(logits[size_t(blockIdx.x) * P + token_of(slot)]);
-      best.consider(__fdividef(weight, waiting_time(seed + blockIdx.x, position, token_of(slot))), slot);
+      best.consider(__fdividef(weight, waiting_time(seed_of_row(seed, blockIdx.x), position, token_of(slot))), slot);
       best_weight = best.token == token_of(slot) ? weight : best_weight;
     });
     if (top_p >= 1.0f) {

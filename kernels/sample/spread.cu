@@ -42,7 +42,7 @@ __device__ inline Candidate best_of_list(const volatile Candidate* list, int cou
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(int* tokens, int* positions, Candidate* block_bests, unsigned* arrivals, const float* logits, int S, int V,
-           int P, bool greedy, float inverse_temperature, unsigned long long seed) {
+           int P, bool greedy, float inverse_temperature, Seed seed) {
   static_assert(THREADS % 32 == 0, "whole warps shuffle");
   __shared__ Candidate of_warp[THREADS / 32];
   size_t b = blockIdx.x;
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (!greedy) {
 #pragma unroll
     for (Candidate& candidate : candidates) {
-      candidate.log_noise = logf(waiting_time(seed + b, position, candidate.token));
+      candidate.log_noise = logf(waiting_time(seed_of_row(seed, b), position, candidate.token));
     }
   }
   Candidate best = candidates[0];

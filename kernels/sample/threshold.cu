@@ -37,7 +37,7 @@ __device__ inline float find_threshold(const Row& row, float goal) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(int* tokens, int* positions, const float* logits, int S, int V, int P, float inverse_temperature, int top_k,
-           float top_p, unsigned long long seed) {
+           float top_p, Seed seed) {
   wait_for_previous_kernel();
   Row row;
   load_row(row, logits, V, P);
@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int slot = 0; slot < PER_THREAD; ++slot) {
     if (row[slot] >= lowest_weight && row[slot] > 0.0f) {
-      best.consider(__fdividef(row[slot], waiting_time(seed + blockIdx.x, position, token_of(slot))), slot);
+      best.consider(__fdividef(row[slot], waiting_time(seed_of_row(seed, blockIdx.x), position, token_of(slot))), slot);
     }
   }
   if (position < S) {

@@ -20,7 +20,8 @@ from gpt2lab.measure.whole_model.decode_study import DecodeStudy, Form
 from gpt2lab.measure.whole_model.peers import PEER, PeerTime
 from gpt2lab.measure.whole_model.timeline import Timeline, from_timestamps, spans_from
 from gpt2lab.measure.whole_model.workloads import WORKLOADS, Workload, WorkloadTime
-from gpt2lab.model.megakernel import MEGAKERNEL, Sizing
+from gpt2lab.model.megakernel import MEGAKERNEL
+from gpt2lab.model.megakernel_sizing import Sizing
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.stored.fingerprint import Fingerprint
 from gpt2lab.runtime.shapes import ShapeDevice

@@ -10,7 +10,8 @@ from gpt2lab.measure.recorded.entries import entry_for
 from gpt2lab.measure.whole_model import decode_study as decode_study_module
 from gpt2lab.measure.whole_model.decode_study import changes_to_try, least_bytes
 from gpt2lab.measure.whole_model.timeline import from_timestamps
-from gpt2lab.model.megakernel import MEGAKERNEL, Sizing
+from gpt2lab.model.megakernel import MEGAKERNEL
+from gpt2lab.model.megakernel_sizing import Sizing
 from gpt2lab.runtime.shapes import ShapeDevice
 from tests.measure.fake_gpu import CEILINGS, NAME, made_up_notes, outline
 

@@ -80,10 +80,10 @@ def test_every_decoder_gives_each_row_of_a_ragged_batch_its_uncached_logits(tiny
         pytest.skip("only a GPU decodes with it by default; test_megakernel.py emulates it")
     model = model.using(decoder=decoder)
     rows = [IDS[0, :1].tolist(), IDS[0, :11].tolist(), IDS[1, :4].tolist()]
-    running = start_decoder(model.weights, model.using(decoder=decoder).planner, rows, 16, {"V": 203})
+    running = start_decoder(model.weights, model.using(decoder=decoder).planner, rows, 16)
     for _ in range(3):
         new_tokens = running.advance(1)
-        logits = model.weights.device.download(running.batch.logits)[:, :203]
+        logits = model.weights.device.download(running.slots.logits)[:, :203]
         assert_close(logits, [tiny.logits(row)[-1] for row in rows], model)
         rows = [row + new for row, new in zip(rows, new_tokens, strict=True)]
 

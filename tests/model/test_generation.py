@@ -9,7 +9,8 @@ import gpt2lab
 from gpt2lab.checkpoints import hub
 from gpt2lab.checkpoints.checkpoint import random_checkpoint
 from gpt2lab.checkpoints.tokenizer import read_tokenizer
-from gpt2lab.model import generation
+from gpt2lab.model import scheduler
+from gpt2lab.model.decoders import Decoding
 from gpt2lab.model.model import Model
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.sample import kept_weights, waiting_times
@@ -31,16 +32,15 @@ def saying(writer, monkeypatch):
     """The same model, made to say the given tokens, three to a run."""
 
     def saying(tokens):
-        class Scripted:
-            run_length = 3
+        class Scripted(Decoding):
+            run_length, _logits_program = 3, None
 
-            def __init__(self, *_):
-                self.left = iter([*tokens, *[END] * 9])
+            def _run(self, steps):
+                self.slots.tokens[0, 1:] = [*tokens, *[END] * 32][: self.slots.capacity - 1]
+                self.slots.count_steps(1, steps)
+                self.slots.table.positions[0] = self.slots.host.positions[0]
 
-            def advance(self, steps, finished):
-                return [[next(self.left) for _ in range(steps)]]
-
-        monkeypatch.setattr(generation, "start_decoder", Scripted)
+        monkeypatch.setattr(scheduler, "decoding_for", lambda slots, rows: Scripted(None, slots, rows))
         return writer
 
     return saying
@@ -198,6 +198,10 @@ def test_a_dropped_stream_gives_its_memory_back(tiny_on):
         ({"top_p": 1.5}, "top_p"),
         ({"seed": "a"}, "seed"),
         ({"stop": [""]}, "stop"),
+        ({"logprobs": 5}, "logprobs must be True or False"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"repetition_penalty": math.inf}, "repetition_penalty"),
+        ({"repetition_penalty": "1.2"}, "repetition_penalty"),
     ],
 )
 @pytest.mark.parametrize("method", ["generate", "stream"])

@@ -91,7 +91,7 @@ def test_perplexity_scores_fewer_windows_at_once_on_a_full_card(tiny, model, car
 def test_a_split_batch_gets_no_time(model, card, monkeypatch):
     monkeypatch.setattr(workloads, "_need_gpu", lambda model: None)
     assert workloads.time_decode(model, 16, 40, 2) > 0
-    card.free = 700_000
+    card.free = 350_000
     with pytest.raises(gpt2lab.LabError, match="split"):
         workloads.time_decode(model, 16, 40, 2)
 

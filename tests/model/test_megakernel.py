@@ -29,11 +29,11 @@ def with_megakernel(device, parameters, **settings):
 
 def decoder_of(model, prompts, new, **sampling):
     rows = [np.array(prompt, np.int32) for prompt in prompts]
-    return start_decoder(model.weights, model.planner, rows, len(prompts[0]) + new, {"V": 400, **sampling})
+    return start_decoder(model.weights, model.planner, rows, len(prompts[0]) + new, V=400, **sampling)
 
 
 def last_logits(model, decoder):
-    return model.weights.device.download(decoder.batch.logits)[:, :403]
+    return model.weights.device.download(decoder.slots.logits)[:, :403]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -127,7 +127,7 @@ def test_every_size_fits_every_card_from_sm_80_on(size):
     assert "sm_80" in MEGAKERNEL.why_not(config, ShapeDevice("sm_75"))
 
 
-def test_its_barriers_leave_no_race_in_shared_memory():
+def test_its_barriers_leave_no_race_in_shared_or_global_memory():
     model = with_megakernel("emulator", {"MOST_BLOCKS": 3})
     decoder = decoder_of(model, [PROMPT], 3, temperature=1.0, top_k=300)
     decoder.advance(1)
@@ -138,6 +138,6 @@ def test_its_barriers_leave_no_race_in_shared_memory():
 @pytest.mark.gpu
 def test_fastest_takes_it_for_one_row_unless_a_choice_would_be_passed_over():
     model = gpt2lab.random_model(ODD, device="cuda")
-    assert (model.plan.decoder, model.plan.batch_decoder) == ("megakernel", "graph")
+    assert (model.plan.decoder, model.plan.batch_decoder, model.plan.batch_from) == ("megakernel", "graph", 2)
     for choice in ({"matvec": "warp"}, {"layernorm": "block"}, {"fuse": False}, {"precision": "float32"}):
         assert model.using(**choice).plan.decoder == "graph"

@@ -36,7 +36,7 @@ class RefusingEmulator(Emulator):
 
 
 class RefusingHopper(ShapeDevice):
-    """Lists its launches, and computes nothing but the next position."""
+    """Lists its launches, and computes nothing but that each row has a token."""
 
     def __init__(self):
         super().__init__("sm_90a", compiles=True)
@@ -53,9 +53,8 @@ class RefusingHopper(ShapeDevice):
 
     def _run(self, launch):
         self.launched.append(launch)
-        for parameter, value in zip(launch.kernel.parameters, launch.arguments, strict=True):
-            if parameter.name == "positions":
-                value += 1
+        if launch.kernel.name == "collect":
+            launch.arguments[0][:, 0] = 1
 
 
 @pytest.mark.parametrize("streamed", [False, True])

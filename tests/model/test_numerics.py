@@ -60,7 +60,7 @@ def a_key_overflows(tensors):
 
 def decoder_of(model, prompts, **sampling):
     rows = [np.array(prompt, np.int32) for prompt in prompts]
-    return start_decoder(model.weights, model.planner, rows, 12, {"V": 203, **sampling})
+    return start_decoder(model.weights, model.planner, rows, 12, **sampling)
 
 
 @pytest.mark.parametrize("edit", [last_mlp_overflows, a_key_overflows])
@@ -131,10 +131,8 @@ CUTS = {"temperature": 1.0, "top_k": 9, "top_p": 0.7}
 )
 def test_an_overflow_within_a_run_ends_its_row_alone(kernel_device, settings, sampling):
     decoder = decoder_of(edited(kernel_device, last_mlp_overflows, **settings), [[1] * 4, [2] * 7], **sampling)
-    assert [len(row) for row in decoder.advance(4)] == [2, 4]
-    assert [len(row) for row in decoder.advance(1, finished={0})] == [0, 1]
-    with pytest.raises(gpt2lab.LabError, match=OVERFLOW):
-        decoder.advance(1, finished={1})
+    assert decoder.start(4).reports()["count"].tolist() == [2, 4]
+    assert decoder.slots.device.download(decoder.slots.tokens).max() < 203
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -175,7 +173,7 @@ def test_the_kernels_normalize_a_stream_whose_mean_is_large(tiny, kernel_device,
     running = decoder_of(model, [[5, 6]])
     ((token, _),) = running.advance(2)
     np.testing.assert_allclose(
-        device.download(running.batch.logits)[0, :203], tiny.logits([5, 6, token])[-1], atol=3e-2
+        device.download(running.slots.logits)[0, :203], tiny.logits([5, 6, token])[-1], atol=3e-2
     )
 
 
@@ -208,7 +206,7 @@ def test_a_model_with_the_exact_gelu_computes_it(kernel_device, settings):
     ids = list(range(70))
     running = decoder_of(model, [[5, 6]])
     ((token, _),) = running.advance(2)
-    step = model.weights.device.download(running.batch.logits)[:, :203]
+    step = model.weights.device.download(running.slots.logits)[:, :203]
     for got, row in (model.logits(ids), ids), (step, [5, 6, token]):
         errors = [np.linalg.norm(got - each.logits(row)[-len(got) :]) for each in (exact, tanh)]
         assert 5 * errors[0] < errors[1]

@@ -32,8 +32,9 @@ def test_the_plan_lists_the_ops_that_real_calls_run(monkeypatch, settings):
     text = list(range(17))
     model.logits([text] * 4)
     model.perplexity(text)
+    assert ran <= set(model.plan.prefill)
     model.generate(text[:-1], 1)
-    assert ran == set(model.plan.prefill)
+    assert ran == {*model.plan.prefill, *model.plan.decode}
 
     stream = model.stream(text[:-2], 2, ignore_eos=True)
     next(stream)

@@ -110,8 +110,8 @@ def test_every_decoder_agrees_with_the_uncached_logits(on_gpu, text, preset, dec
     prompts = [text[row, : 450 - 100 * row] for row in range(batch)]
     sampling = {"V": 50257, "temperature": 1.0}
     running = start_decoder(model.weights, model.planner, prompts, 450 + steps, sampling)
-    logits = [running.advance(1) and running.batch.logits.get()[:, :50257] for _ in range(steps)]
-    uncached = on_gpu.using(precision="float32").logits(running.batch.tokens.get())
+    logits = [running.advance(1) and running.slots.logits.get()[:, :50257] for _ in range(steps)]
+    uncached = on_gpu.using(precision="float32").logits(running.slots.tokens.get())
     expected = [uncached[row, len(prompt) - 1 :][:steps] for row, prompt in enumerate(prompts)]
     assert_within_tolerance(np.stack(logits, axis=1), np.stack(expected), model.precision)
 

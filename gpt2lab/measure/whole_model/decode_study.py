@@ -23,7 +23,8 @@ from gpt2lab.measure.whole_model.workloads import (
     time_decode,
 )
 from gpt2lab.model.decoders import start_decoder
-from gpt2lab.model.megakernel import MEGAKERNEL, Sizing, has_tma
+from gpt2lab.model.megakernel import MEGAKERNEL
+from gpt2lab.model.megakernel_sizing import Sizing, has_tma
 from gpt2lab.model.model import Model
 from gpt2lab.ops.variant import FLOAT16
 from gpt2lab.runtime.detection import gpu
@@ -194,10 +195,9 @@ def _in_turns(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
 
 def _logits(model: Model) -> np.ndarray:
     """Of the first step after the prompt's pass, which all these models make alike."""
-    V = model.config.vocabulary
-    decoder = start_decoder(model.weights, model.planner, list(random_ids(model, 1, PROMPT)), PROMPT + 2, {"V": V})
+    decoder = start_decoder(model.weights, model.planner, list(random_ids(model, 1, PROMPT)), PROMPT + 2)
     decoder.advance(2)
-    return decoder.batch.download_logits()[0]
+    return decoder.slots.download_logits()[0]
 
 
 def _why_wrong(model: Model, expected: np.ndarray) -> str | None:

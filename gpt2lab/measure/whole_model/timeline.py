@@ -41,8 +41,8 @@ def timeline(model: Model, phase: str = "prefill", *, batch: int | None = None, 
     decoding = phase == "decode"
     batch = _DEFAULTS[phase][0] if batch is None else batch
     tokens = min(_DEFAULTS[phase][1], model.config.context - decoding) if tokens is None else tokens
-    if decoding and model.decoder(batch).persistent:
-        spans, microseconds = _stages(model, batch, tokens)
+    if decoding and batch == 1 and model.decoder().persistent:
+        spans, microseconds = _stages(model, tokens)
     else:
         spans, microseconds = _launches((decode_program if decoding else prefill_program)(model, batch, tokens))
     return Timeline(
@@ -119,7 +119,7 @@ def _before_last_run(model: Model, tokens: int) -> tuple[PersistentRuns, int]:
     (ids,) = random_ids(model, 1, tokens)
     check_fits(tokens + 1, model.config.context)
     prompt = ids[: max(1, tokens - _RUN)]
-    decoder = start_decoder(model.weights, model.planner, [prompt], tokens + 1, {"V": model.config.vocabulary})
+    decoder = start_decoder(model.weights, model.planner, [prompt], tokens + 1)
     assert isinstance(decoder, PersistentRuns)
     decoder.advance(1)
     return decoder, max(1, tokens - len(prompt))
@@ -131,9 +131,7 @@ def _launches(program: Program) -> tuple[tuple[Span, ...], float]:
     return spans_from([step.label for step in program.steps], _time_steps(program)), time_graph(program.run)[0]
 
 
-def _stages(model: Model, batch: int, tokens: int) -> tuple[tuple[Span, ...], float]:
-    if batch != 1:
-        raise LabError(f'The megakernel takes a row at a time. Use batch=1, not {batch!r}, or choose decoder="graph".')
+def _stages(model: Model, tokens: int) -> tuple[tuple[Span, ...], float]:
     stopwatch = read_stopwatch(model, tokens)
     labels = [stage + STAGE_SUFFIX for stage in stopwatch.stages]
     return spans_from(labels, [stopwatch.stage_microseconds()]), time_token(model, tokens)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import plotly.graph_objects as go
 
 from gpt2lab.errors import LabError
-from gpt2lab.model.generation import Generation
+from gpt2lab.model.continuation import Generation
 from gpt2lab.model.inputs import Prompt, is_batch, token_array
 from gpt2lab.model.model import Model
 from gpt2lab.model.settings import DECODERS

@@ -129,9 +129,9 @@ def decode_logits(model: Model, prompt: inputs.Prompt, *, steps: int = 8) -> np.
     if len(ids) == 0:
         raise LabError("The prompt is empty. Give it one token or more.")
     inputs.check_fits(len(ids) + steps, model.config.context)
-    decoder = start_decoder(model.weights, model.planner, [ids], len(ids) + steps, {"V": V})
+    decoder = start_decoder(model.weights, model.planner, [ids], len(ids) + steps)
     rows = np.empty((steps, V), np.float32)
     for row in rows:
         decoder.advance(1)
-        row[:] = decoder.batch.download_logits()[0]
+        row[:] = decoder.slots.download_logits()[0]
     return rows
