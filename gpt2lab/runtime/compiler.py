@@ -3,6 +3,8 @@
 import hashlib
 import re
 import struct
+import threading
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +27,9 @@ Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
 
 _INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"]cutlass/', re.MULTILINE)
 _OPCODE_BITS, _NOP = 0xFFF, 0x918  # of a 16-byte machine instruction
+
+_lock = threading.Lock()  # so that all threads find the same headers, and the same lock for a kernel
+_compiling: "weakref.WeakValueDictionary[Hashable, threading.Lock]" = weakref.WeakValueDictionary()
 
 
 class CompileError(KernelError):
@@ -71,7 +76,11 @@ class Kernel:
 def compile_kernel(source: str, name: str, architecture: str, file: str, defines: Defines) -> Kernel:
     """Compile the kernel `name` for, say, "sm_90a" or "compute_80". Messages call the source `file`."""
     macros = tuple(sorted(defines.items()))
-    return _compile(source, name, architecture, file, macros, headers_of(source, file, macros, architecture))
+    key = source, name, architecture, file, macros, headers_of(source, file, macros, architecture)
+    with _lock:
+        compiling = _compiling.setdefault(key, threading.Lock())
+    with compiling:  # a second thread that wants this kernel waits, and then finds it in the cache
+        return _compile(*key)
 
 
 def project_headers(source: str, file: str = "") -> dict[str, str]:
@@ -80,24 +89,28 @@ def project_headers(source: str, file: str = "") -> dict[str, str]:
 
 
 def headers_of(source: str, file: str, defines: Macros, architecture: str = "compute_80") -> Headers:
-    """The same object for as long as no header changes."""
-    latest = _latest_headers(source, file, defines, architecture, KERNELS)
-    if not latest or latest[0].changed():
+    """The same object for as long as no header changes, and for any defines unless a macro names a header."""
 
-        def compiler_log(text: str, headers: Mapping[str, str]) -> str:
-            if why_no_compiler():
-                return ""
-            with _program(text, file, headers) as program:
-                return _build(program, _options(text, headers, architecture, defines))[1].decode(errors="replace")
+    def compiler_log(text: str, headers: Mapping[str, str]) -> str:
+        if why_no_compiler():
+            return ""
+        with _program(text, file, headers) as program:
+            return _build(program, _options(text, headers, architecture, defines))[1].decode(errors="replace")
 
-        latest[:] = [Headers(source, KERNELS, Path(file).parent, compiler_log)]
-    return latest[0]
+    with _lock:
+        latest = _latest_headers(source, file, KERNELS)
+        headers = latest.get(None) or latest.get((defines, architecture))
+        if headers is None or headers.changed():
+            latest.pop(None, None)
+            headers = Headers(source, KERNELS, Path(file).parent, compiler_log)
+            latest[(defines, architecture) if headers.depends_on_defines else None] = headers
+        return headers
 
 
-@lru_cache(maxsize=2048)
-def _latest_headers(*key: object) -> list[Headers]:
-    """A place for the headers that were last found for that key."""
-    return []
+@lru_cache(maxsize=512)
+def _latest_headers(*key: object) -> dict[Hashable, Headers]:
+    """A place for the headers that were last found for a source. Those under None serve any defines."""
+    return {}
 
 
 @lru_cache(maxsize=1024)

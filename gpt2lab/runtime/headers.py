@@ -8,7 +8,10 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from gpt2lab.errors import KernelError, LabError
@@ -32,10 +35,14 @@ class Watched:
 
     def changed(self) -> bool:
         """One `stat`, unless the file was written so lately that only its text can tell."""
+        if (unchanged := _unchanged.get()) is not None and self in unchanged:
+            return False
         status, settled = _status(self.path)
         if status != self._status or (not self._settled and self._read() != self.text):
             return True
         self._settled = settled
+        if unchanged is not None:
+            unchanged.add(self)
         return False
 
     def _read(self) -> str | None:
@@ -45,6 +52,28 @@ class Watched:
             return read_text(Path(self.path).absolute())
         except LabError as error:
             return f"#error {error}\n"  # it stops only a compilation that really includes the file
+
+
+_files: "weakref.WeakValueDictionary[str, Watched]" = weakref.WeakValueDictionary()
+_unchanged: ContextVar[set[Watched] | None] = ContextVar("unchanged", default=None)
+
+
+@contextmanager
+def looking_once(unchanged: set[Watched]) -> Iterator[None]:
+    """Within it, a file that is found unchanged joins that set, and one that is in it is not looked at again."""
+    token = _unchanged.set(unchanged)
+    try:
+        yield
+    finally:
+        _unchanged.reset(token)
+
+
+def _watched(path: str) -> Watched:
+    """The file as it is now. Many sources include the same headers, so they share one reading of each."""
+    file = _files.get(path)
+    if file is None or file.changed():
+        file = _files[path] = Watched(path)
+    return file
 
 
 def _status(path: str) -> tuple[tuple[int, ...] | None, bool]:
@@ -87,6 +116,7 @@ class Headers:
         headers = [name for name in self._texts if name != _SOURCE]
         order = sorted(filter(_is_labs, headers)) + [name for name in headers if not _is_labs(name)]
         self.texts = {name: self._texts[name] for name in order}
+        self.depends_on_defines = any(includes_of(text).through_macro for text in self._texts.values())
 
     def changed(self) -> bool:
         """Whether a header has been edited, has gone, or has appeared where it would be found first."""
@@ -115,7 +145,7 @@ class Headers:
         else:
             folders = [beside, self._lab, Path(), nvrtcs]
         for candidate in (folder / path for folder in folders):
-            file = self.files[str(candidate)] = self.files.get(str(candidate)) or Watched(str(candidate))
+            file = self.files[str(candidate)] = self.files.get(str(candidate)) or _watched(str(candidate))
             if file.text is not None:
                 if (name := self._name_of(candidate)) not in self._texts:
                     self._add(name, file.text, candidate.parent)

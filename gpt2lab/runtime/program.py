@@ -4,16 +4,17 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpt2lab.runtime.compiler import Defines, Kernel
 from gpt2lab.runtime.device import Action, Array, Device, Launch
+from gpt2lab.runtime.headers import Watched, looking_once
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class OpUse:
     """One use of an op in a program. It may take several steps."""
 
@@ -29,8 +30,7 @@ class OpUse:
         return f"{self.role}: {self.op}/{self.variant.name if self.variant else 'numpy'}"
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     label: str  # such as "qkv: matmul/pipelined"
     run: Action
     launch: Launch | None = None  # None for a copy, a NumPy reference or a library's call
@@ -47,15 +47,18 @@ class Program:
     def __init__(self, device: Device, alignment: int | None = None, overlap: bool = False) -> None:
         self.device, self.overlap = device, overlap
         self.steps: list[Step] = []
+        self.checked: set[tuple[object, ...]] = set()  # variants and shapes that have been checked: layers repeat them
         self._offset = alignment or 0
         self._buffers: dict[tuple[str, tuple[int, ...], np.dtype], Array] = {}
         self._kernels: dict[tuple[object, ...], Kernel] = {}
+        self._unchanged_headers: set[Watched] = set()
 
     def kernel(self, source: str, name: str, file: str, defines: Defines) -> Kernel:
-        """Compiled for the device. Every layer asks for the same kernels, so their headers are looked at only once."""
+        """Compiled for the device. Every layer asks for the same kernels, and each header is looked at only once."""
         key = source, name, file, *defines.items()
         if key not in self._kernels:
-            self._kernels[key] = self.device.compile(source, name, file, defines)
+            with looking_once(self._unchanged_headers):
+                self._kernels[key] = self.device.compile(source, name, file, defines)
         return self._kernels[key]
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
@@ -92,7 +95,7 @@ class Program:
         self.steps.append(Step(label, self.device.labelled(label, run), None, use))
 
     def add_launch(self, label: str, launch: Launch, use: OpUse | None = None) -> None:
-        if self.overlap and launch.kernel.waits_for_previous:
+        if self.overlap and launch.kernel.waits_for_previous and not launch.overlaps:
             launch = dataclasses.replace(launch, overlaps=True)
         self.steps.append(Step(label, self.device.labelled(label, self.device.prepare(launch)), launch, use))
 

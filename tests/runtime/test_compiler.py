@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -33,6 +34,12 @@ def build(tmp_path, monkeypatch):
 def test_a_second_compilation_comes_from_the_disk(build):
     assert build().ptx == build().ptx
     assert len(build.runs) == 1
+
+
+def test_threads_that_want_the_same_kernel_compile_it_once(build):
+    with ThreadPoolExecutor(4) as pool:
+        kernels = set(pool.map(lambda _: compile_kernel(SOURCE, "fill", "sm_80", "fill.cu", {"EXTRA": 1}), range(4)))
+    assert len(kernels) == len(build.runs) == 1
 
 
 def test_the_key_covers_source_headers_options_and_compiler(build, tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ import pytest
 import gpt2lab
 from gpt2lab.ops.stored.fingerprint import source_hash
 from gpt2lab.runtime import compiler, headers
+from gpt2lab.runtime.program import Program
+from gpt2lab.runtime.shapes import ShapeDevice
 
 KERNEL = "\n__global__ void put(int* out) { *out = VALUE; }\n"
 QUOTE = "#define QUOTE(name) #name\n#define NAME(name) QUOTE(name)\n"
@@ -195,3 +197,26 @@ def test_a_model_that_has_run_follows_an_edit(kernel_device):
     assert not np.array_equal(model.logits([1, 2]), plain.logits([1, 2]))
     save("value.h", 1)
     np.testing.assert_array_equal(model.logits([1, 2]), plain.logits([1, 2]))
+
+
+def test_a_program_looks_at_each_header_once_and_the_next_program_sees_an_edit(monkeypatch):
+    def compiled():
+        program, source = Program(ShapeDevice("sm_80", compiles=True)), '#include "value.h"' + KERNEL
+        return [program.kernel(source + end, "put", "put.cu", {"N": N}) for end in ("", "\n") for N in (1, 2)]
+
+    save("value.h", 1234)
+    compiled()
+    looked_at, status = [], headers._status
+    monkeypatch.setattr(headers, "_status", lambda path: looked_at.append(path) or status(path))
+    compiled()
+    assert looked_at.count("value.h") == 1
+    save("value.h", 4321)
+    assert all("4321" in kernel.ptx for kernel in compiled())
+
+
+def test_defines_may_choose_the_header():
+    source = QUOTE + "#include NAME(STEM.h)" + KERNEL
+    for stem, number in ("one", 1234), ("other", 4321):
+        save(f"{stem}.h", number)
+        kernel = compiler.compile_kernel(source, "put", "compute_80", "put.cu", {"STEM": stem})
+        assert str(number) in kernel.ptx and f"{stem}.h" in kernel.sources

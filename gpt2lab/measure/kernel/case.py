@@ -1,13 +1,11 @@
 """A case is one variant at one shape. Every instrument takes one, with its random inputs and the right answer."""
 
 import dataclasses
-import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +21,7 @@ from gpt2lab.runtime.detection import gpu, why_no_gpu
 from gpt2lab.runtime.device import Array, Device, Launch
 from gpt2lab.runtime.program import Program
 from gpt2lab.runtime.shapes import ShapeDevice
+from gpt2lab.runtime.threads import in_threads
 
 ShapeLike = Shape | Sequence[int] | str
 
@@ -231,9 +230,6 @@ def _unpickle(fields: dict[str, Any], *rest: Any) -> Case:
     return Case(Variant(**fields), *rest)
 
 
-_Result = TypeVar("_Result")
-
-
 def target_for(architecture: str | None) -> ShapeDevice:
     """A card to compile for: by default this GPU, or an H100 where there is none."""
     if architecture is None and not why_no_gpu():
@@ -252,21 +248,5 @@ def dry_run(case: Case, device: Device) -> list[Launch]:
 def compile_ahead(cases: Sequence[Case], *, progress: bool = False) -> list[list[Launch] | LabError]:
     """The launches that each case would give this GPU, or why it would give none, as a library's kernel does."""
     target = target_for(None)
-    return in_threads([partial(dry_run, case, target) for case in cases], progress)
-
-
-def in_threads(jobs: Sequence[Callable[[], _Result]], progress: bool) -> list[_Result | LabError]:
-    """Each job's result or error. NVRTC releases the GIL, so threads compile side by side."""
-
-    def attempt(job: Callable[[], _Result]) -> _Result | LabError:
-        try:
-            return job()
-        except LabError as error:
-            return error
-
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        futures = [pool.submit(attempt, job) for job in jobs]
-        return [future.result() for future in with_progress(futures, "compiling", progress)]
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole queue
+    jobs = [partial(dry_run, case, target) for case in cases]
+    return in_threads(jobs, lambda started: with_progress(started, "compiling", progress))

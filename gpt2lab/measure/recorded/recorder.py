@@ -5,9 +5,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,9 @@ from gpt2lab.measure.recorded.jobs import DEFAULT_PARTS, PARTS, Job, gpu_jobs, p
 from gpt2lab.measure.recorded.store import own_folder
 from gpt2lab.model.model import load
 from gpt2lab.ops.catalogue import op_named
-from gpt2lab.ops.stored.fingerprint import Fingerprint, KernelSource, fingerprints, in_threads
+from gpt2lab.ops.stored.fingerprint import Fingerprint, KernelSource, fingerprints
 from gpt2lab.runtime.detection import gpu, why_no_gpu
+from gpt2lab.runtime.threads import in_threads
 from gpt2lab.runtime.toolkit import nvrtc_version
 
 PathLike = str | os.PathLike[str]
@@ -304,12 +306,7 @@ class _Run:
 
 def _compile_ahead(kernels: list[KernelSource]) -> None:
     """Into the cache, side by side. An error comes again in the entry that has the kernel, which reports it."""
-
-    def compile_one(kernel: KernelSource) -> None:
-        with suppress(LabError):
-            gpu().compile(kernel.text, kernel.name, kernel.file, kernel.defines)
-
-    in_threads(compile_one, kernels)
+    in_threads(partial(gpu().compile, each.text, each.name, each.file, each.defines) for each in kernels)
 
 
 def _by_problem(jobs: list[Job]) -> list[list[Job]]:

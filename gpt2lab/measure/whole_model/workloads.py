@@ -11,7 +11,7 @@ import numpy as np
 
 from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.benchmark import median_and_spread
-from gpt2lab.measure.kernel.case import in_threads
+from gpt2lab.measure.progress import with_progress
 from gpt2lab.model.decoders import start_decoder
 from gpt2lab.model.inputs import check_fits
 from gpt2lab.model.model import Model
@@ -19,6 +19,7 @@ from gpt2lab.model.prefill import Prefill
 from gpt2lab.ops.op import is_whole
 from gpt2lab.runtime.detection import gpu
 from gpt2lab.runtime.program import Program
+from gpt2lab.runtime.threads import in_threads
 
 PROMPT, NEW_TOKENS = 128, 256
 _BUDGET_SECONDS = 0.3  # slow work is repeated less
@@ -102,8 +103,7 @@ def decode_program(model: Model, batch: int = 1, position: int = 256) -> Program
     """The launches of the step at `position`, with its prompt read. The row is then full, so each run repeats it."""
     prompts = list(random_ids(model, batch, position))
     check_fits(position + 1, model.config.context)
-    greedy = {"V": model.config.vocabulary}
-    decoder = start_decoder(model.weights, model.planner, prompts, position + 1, greedy)
+    decoder = start_decoder(model.weights, model.planner, prompts, position + 1)
     decoder.advance(1)
     return decoder.step_program()
 
@@ -116,7 +116,8 @@ def compile_models(models: Sequence[Model], tokens: int, *, progress: bool = Fal
     twins = [model.without_weights(compiles=True) for model in models]
     twins.sort(key=lambda twin: not twin.decoder().persistent)  # those kernels take longest
     methods = Model.step_program, Model.prompt_program, Model.prefill_program
-    in_threads([partial(method, twin, 1, tokens) for method in methods for twin in twins], progress)
+    jobs = [partial(method, twin, 1, tokens) for method in methods for twin in twins]
+    in_threads(jobs, lambda started: with_progress(started, "compiling", progress))
 
 
 def random_ids(model: Model, batch: int, tokens: int) -> np.ndarray:

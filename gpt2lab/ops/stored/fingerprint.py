@@ -8,12 +8,10 @@ while either hash is the same.
 
 import hashlib
 import json
-import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -32,6 +30,7 @@ from gpt2lab.runtime.launch import TensorMap
 from gpt2lab.runtime.program import Program
 from gpt2lab.runtime.shapes import ShapeDevice
 from gpt2lab.runtime.source_text import LITERAL, LITERAL_OR_COMMENT
+from gpt2lab.runtime.threads import in_threads
 from gpt2lab.runtime.toolkit import nvrtc_version, why_no_compiler
 
 INDEX = DATA / "ptx_hashes.json"  # of the lab's kernels by their source, so that reading a recording compiles nothing
@@ -138,16 +137,8 @@ def still_hold(pairs: Sequence[tuple[Fingerprint, Listing]]) -> list[bool]:
 def ptx_hashes(kernels: Iterable[KernelSource]) -> dict[str, str | None]:
     """By each kernel's source hash, from this machine's NVRTC."""
     distinct = list(dict.fromkeys(kernels))
-    return dict(zip([kernel.hash for kernel in distinct], in_threads(_compiled_hash, distinct), strict=True))
-
-
-def in_threads(work: Callable[[KernelSource], Any], kernels: Iterable[KernelSource]) -> list[Any]:
-    """NVRTC releases the GIL, so threads compile side by side."""
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        return list(pool.map(work, kernels))
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole queue
+    in_threads(partial(_compiled_hash, kernel) for kernel in distinct)
+    return {kernel.hash: _compiled_hash(kernel) for kernel in distinct}
 
 
 def local_nvrtc() -> str:
