@@ -1,6 +1,5 @@
 """One use of an op: which variant suits it, and what that variant's `launch` function is given."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,17 +23,14 @@ class Call:
         self, program: Program, op: Op, use: OpUse, arrays: Mapping[str, Array], helpers: Mapping[str, Variant]
     ) -> None:
         settings = use.variant.settings
-        self._values = {**arrays, **use.shape, **settings}
+        vars(self).update({**arrays, **use.shape, **settings})
         self._program, self._use, self._helpers = program, use, helpers
         self._defines = {"Real": PRECISIONS[use.precision].c_type, **op.defines(use.shape), **settings}
         self.precision, self.device = use.precision, program.device
         self.multiprocessors = program.device.multiprocessors
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return self.__dict__["_values"][name]
-        except KeyError:
-            raise AttributeError(f"The call has no array, size or parameter named {name!r}.") from None
+        raise AttributeError(f"The call has no array, size or parameter named {name!r}.")
 
     def launch(
         self,
@@ -54,9 +50,8 @@ class Call:
         device, variant = self.device, self._use.variant
         file = f"{variant.op}/{variant.name}.cu"
         compiled = self._program.kernel(variant.source or "", kernel, file, {**self._defines, **(defines or {})})
-        launch = checked_launch(device, compiled, grid, block, arguments, shared_bytes, constants, variant.alignment)
-        if cooperative:
-            launch = dataclasses.replace(launch, cooperative=True)
+        options = shared_bytes, constants, variant.alignment, cooperative, self._program.overlap
+        launch = checked_launch(device, compiled, grid, block, arguments, *options)
         self._program.add_launch(self._use.label, launch, self._use)
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
@@ -89,8 +84,10 @@ def add_op(
     if variant is None:
         program.add(use.label, lambda: _run_reference(op, arrays, shape), use)
         return
-    if reason := why_not_on(variant, program.device) or why_not_at(variant, shape, program.device):
-        raise LabError(reason)
+    if (key := (variant, *shape.items())) not in program.checked:
+        if reason := why_not_on(variant, program.device) or why_not_at(variant, shape, program.device):
+            raise LabError(reason)
+        program.checked.add(key)
     variant.launch(Call(program, op, use, arrays, helpers or {}))
 
 

@@ -1,6 +1,7 @@
 """matvec: a linear layer over the few rows of a decode step, where the time goes into reading the weights."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from gpt2lab.ops.call import Call, blocks_for
 from gpt2lab.ops.linear import LAYERNORM_FIRST, linear, real_shapes
@@ -58,12 +59,12 @@ class Tiling:
     def weight_bytes(self) -> int:
         return 16 * self.column_tiles * (64 * blocks_for(self.K // self.split, 64) + 32)
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         sums = 512 * self.warps * self.row_tiles * self.column_tiles
         return max(self.weight_bytes, sums) if self.in_registers else self.weight_bytes + sums
 
-    @property
+    @cached_property
     def defines(self) -> dict[str, int]:
         tiles = {
             "ROW_TILES": self.row_tiles,
@@ -78,9 +79,14 @@ def tiling(M: int, N: int, K: int, warps: int, device: Device) -> Tiling:
     """One block a multiprocessor, with as few rows as its weights leave room for. Failing that, waves of small ones."""
     split = 2 if K > _LONG_SUM and K % 16 == 0 and device.capability >= 90 else 1
     room = min(_BLOCK_BYTES, device.shared_bytes - _STATIC_BYTES)
+    return _tiling(M, N, K, warps, split, room, device.multiprocessors)
+
+
+@lru_cache(maxsize=1024)  # every layer asks the same
+def _tiling(M: int, N: int, K: int, warps: int, split: int, room: int, multiprocessors: int) -> Tiling:
     most_rows = min(blocks_for(M, 16), 2)
     for row_tiles in range(1, most_rows + 1):
-        across = max(device.multiprocessors // (blocks_for(M, 16 * row_tiles) * split), 1)
+        across = max(multiprocessors // (blocks_for(M, 16 * row_tiles) * split), 1)
         least = blocks_for(N, 8 * across)
         whole = [each for each in (least, least + 1) if N % (8 * each) == 0]  # these leave no block half empty
         for column_tiles in [*whole, least]:

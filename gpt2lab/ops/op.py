@@ -90,7 +90,7 @@ def positive(default: int | None) -> Option:
 
 
 def is_whole(value: object, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool) and int(value) >= least
 
 
 # The kinds of random input. GPT-2 has a few activations in the thousands, and rows of logits that are all near -90.

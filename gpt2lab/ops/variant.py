@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -112,8 +113,8 @@ class Variant:
         """The value in use of each parameter."""
         return {name: values[0] for name, values in self.parameters.items()}
 
-    @property
-    def all_fusions(self) -> dict[str, Fusion]:
+    @cached_property
+    def all_fusions(self) -> Mapping[str, Fusion]:
         """By the name of the form."""
         return {each.form: each for each in (*(ELEMENTWISE_FUSIONS if self.fuses else ()), *self.fusions)}
 

@@ -1,9 +1,11 @@
 """The `cuda` device. CuPy owns the memory, streams and graphs; the driver loads and launches the kernels."""
 
+import ctypes
 import math
 import os
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import lru_cache
 from typing import Any
 
 import cupy
@@ -12,6 +14,7 @@ from cuda.bindings import driver
 from numpy.typing import DTypeLike
 
 from gpt2lab.errors import KernelError, LaunchRefusedError, OutOfMemoryError
+from gpt2lab.limits import Triple
 from gpt2lab.runtime.cards import Card
 from gpt2lab.runtime.compiler import Kernel
 from gpt2lab.runtime.device import Action, Array, Device, Download, Launch, Mark
@@ -135,17 +138,18 @@ class Cuda(Device):
     def prepare(self, launch: Launch) -> Action:
         module, function = self.load(launch.kernel)
         with self.current():
-            values = [self._bytes_of(value) for value in launch.arguments]
+            values: list[Any] = [self._bytes_of(value) for value in launch.arguments]
             constants = [(self._symbol(module, name, array), array) for name, array in launch.constants.items()]
-        table = np.array([value.ctypes.data for value in values], np.uint64)  # the driver takes pointers to the bytes
-        config, table_address = _configuration(launch), table.ctypes.data
+        table = (ctypes.c_char_p * len(values))()
+        table[:] = values  # the driver takes pointers to the bytes
+        table_address = ctypes.addressof(table)
+        shape = launch.grid, launch.block, launch.shared_bytes, launch.cooperative, launch.overlaps
 
         def run(_kept_alive: object = (launch, values, table)) -> None:
             stream = cupy.cuda.get_current_stream().ptr
             for symbol, array in constants:
                 _result(driver.cuMemcpyDtoDAsync(symbol, array.data.ptr, array.nbytes, stream))
-            config.hStream = stream
-            (status,) = driver.cuLaunchKernelEx(config, function, table_address, 0)
+            (status,) = driver.cuLaunchKernelEx(_configuration(*shape, stream), function, table_address, 0)
             if status != 0:
                 raise _launch_error(launch, status)
 
@@ -229,10 +233,12 @@ class Cuda(Device):
             )
         return _result(returned)
 
-    def _bytes_of(self, argument: Any) -> np.ndarray:
+    def _bytes_of(self, argument: Any) -> bytes:
         if isinstance(argument, TensorMap):
-            return argument.encode(self.address(argument.array))
-        return np.array(self.address(argument), np.uint64) if self.holds(argument) else np.array(argument)
+            return argument.encode(argument.array.data.ptr)
+        if isinstance(argument, np.generic):
+            return argument.data.tobytes()
+        return argument.data.ptr.to_bytes(8, "little")
 
     def _symbol(self, module: Any, name: str, array: Array) -> Any:
         status, address, size = driver.cuModuleGetGlobal(module, name.encode())
@@ -300,17 +306,21 @@ def _graph_error(error: Any) -> KernelError:
     return KernelError(f"A CUDA graph could not start ({error}). `gpt2lab doctor` checks the set-up.")
 
 
-def _configuration(launch: Launch) -> Any:
+@lru_cache(maxsize=1024)
+def _configuration(
+    grid: Triple, block: Triple, shared_bytes: int, cooperative: bool, overlaps: bool, stream: int
+) -> Any:
+    """Launches that are alike share one, as those of every layer are. The driver only reads it."""
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
-    config.sharedMemBytes = launch.shared_bytes
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
     attributes = []
-    if launch.cooperative:
+    if cooperative:
         attributes.append(driver.CUlaunchAttribute())
         attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         attributes[-1].value.cooperative = 1
-    if launch.overlaps:
+    if overlaps:
         attributes.append(driver.CUlaunchAttribute())
         attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attributes[-1].value.programmaticStreamSerializationAllowed = 1

@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,9 +21,15 @@ _BYTES = 128  # of an encoded map
 _GRANULE = 16  # the copy engine moves pieces of this many bytes
 _LONGEST_SIDE = 256
 _SWIZZLES = (32, 64, 128)
+_MAPPED_TYPES = (np.dtype(np.float16), np.dtype(np.float32))
+# Python's own types come first, because a test for an abstract class is many times slower.
+_WHOLE_NUMBERS = (int, Integral, np.bool_)
+_NUMBERS: tuple[type, ...] = (int, float, Real, np.bool_)
+
+Sizes = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class TensorMap:
     """An argument for a kernel's parameter `const __grid_constant__ TensorMap`.
 
@@ -35,49 +43,54 @@ class TensorMap:
     def check(self, device: Device) -> None:
         """Raises a ValueError that ends a sentence about the parameter."""
         array = self.array
-        if not device.holds(array) or array.dtype not in (np.float16, np.float32):
+        if not device.holds(array) or array.dtype not in _MAPPED_TYPES:
             raise ValueError(f"must map an array of float16 or float32 on {device.name}")
-        if not 2 <= array.ndim == len(self.box) <= 5:
-            raise ValueError(f"must map 2 to 5 axes, each with a side of the box: not {array.shape} and {self.box}")
-        if not all(1 <= side <= _LONGEST_SIDE for side in self.box) or self._row_bytes not in _SWIZZLES:
-            raise ValueError(f"needs a box with sides up to 256 and rows of 32, 64 or 128 bytes, not {self.box}")
-        if array.strides[-1] != array.itemsize and array.shape[-1] > 1:
-            raise ValueError("must map an array whose last axis is contiguous")
-        if any(number % _GRANULE for number in (device.address(array), *self._strides)):
-            raise ValueError(f"must map an array whose rows all start at a multiple of {_GRANULE} bytes")
+        _check_map(array.shape, array.strides, array.itemsize, tuple(self.box), device.address(array) % _GRANULE)
 
-    def encode(self, address: int) -> np.ndarray:
-        """The bytes that the kernel is given. The driver counts axes from the innermost."""
-        from cuda.bindings import driver
+    def encode(self, address: int) -> bytes:
+        """The bytes that the kernel is given."""
+        return _encode_map(self.array.shape, self.array.strides, self.array.itemsize, tuple(self.box), address)
 
-        status, encoded = driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * self.array.itemsize}"),
-            len(self.box),
-            address,
-            [driver.cuuint64_t(size) for size in reversed(self.array.shape)],
-            [driver.cuuint64_t(stride) for stride in reversed(self._strides)],
-            [driver.cuuint32_t(side) for side in reversed(self.box)],
-            [driver.cuuint32_t(1) for _ in self.box],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{self._row_bytes}B"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
-        )
-        if status != 0:
-            raise KernelError(
-                f"The driver refused tiles of {self.box} in an array of {self.array.shape}: {status.name}."
-            )
-        return np.frombuffer(ctypes.string_at(encoded.getPtr(), _BYTES), np.uint8)
 
-    @property
-    def _row_bytes(self) -> int:
-        return self.box[-1] * self.array.itemsize
+@lru_cache(maxsize=1024)  # layers and passes repeat their maps
+def _check_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, address: int) -> None:
+    if not 2 <= len(shape) == len(box) <= 5:
+        raise ValueError(f"must map 2 to 5 axes, each with a side of the box: not {shape} and {box}")
+    if not all(1 <= side <= _LONGEST_SIDE for side in box) or box[-1] * itemsize not in _SWIZZLES:
+        raise ValueError(f"needs a box with sides up to 256 and rows of 32, 64 or 128 bytes, not {box}")
+    if strides[-1] != itemsize and shape[-1] > 1:
+        raise ValueError("must map an array whose last axis is contiguous")
+    if any(number % _GRANULE for number in (address, *_outer_strides(shape, strides))):
+        raise ValueError(f"must map an array whose rows all start at a multiple of {_GRANULE} bytes")
 
-    @property
-    def _strides(self) -> list[int]:
-        """Of all axes but the last. An axis of one element may have any stride, so it gets one that is allowed."""
-        pairs = zip(self.array.shape[:-1], self.array.strides[:-1], strict=True)
-        return [stride if size > 1 else _GRANULE * max(1, stride // _GRANULE) for size, stride in pairs]
+
+@lru_cache(maxsize=4096)
+def _encode_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, address: int) -> bytes:
+    """The driver counts axes from the innermost."""
+    from cuda.bindings import driver
+
+    status, encoded = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * itemsize}"),
+        len(box),
+        address,
+        [driver.cuuint64_t(size) for size in reversed(shape)],
+        [driver.cuuint64_t(stride) for stride in reversed(_outer_strides(shape, strides))],
+        [driver.cuuint32_t(side) for side in reversed(box)],
+        [driver.cuuint32_t(1) for _ in box],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * itemsize}B"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
+    )
+    if status != 0:
+        raise KernelError(f"The driver refused tiles of {box} in an array of {shape}: {status.name}.")
+    return ctypes.string_at(encoded.getPtr(), _BYTES)
+
+
+def _outer_strides(shape: Sizes, strides: Sizes) -> list[int]:
+    """Of all axes but the last. An axis of one element may have any stride, so it gets one that is allowed."""
+    pairs = zip(shape[:-1], strides[:-1], strict=True)
+    return [stride if size > 1 else _GRANULE * max(1, stride // _GRANULE) for size, stride in pairs]
 
 
 Extent = int | Sequence[int]
@@ -92,21 +105,31 @@ def checked_launch(
     shared_bytes: int = 0,
     constants: Mapping[str, Array] | None = None,
     alignment: int = 1,
+    cooperative: bool = False,
+    overlap: bool = False,
 ) -> Launch:
-    """`alignment` is what the kernel needs of every array, where that is more than its pointer types say."""
+    """`alignment` is what the kernel needs of every array, where that is more than its pointer types say.
+
+    With `overlap`, it starts early if the kernel waits by itself for the one before it.
+    """
     blocks = _triple(kernel, "grid", grid, LARGEST_GRID)
     threads = _triple(kernel, "block", block, LARGEST_BLOCK)
     if math.prod(threads) > MOST_THREADS:
         raise KernelError(f"{kernel.name}: a block of {math.prod(threads)} threads is more than {MOST_THREADS}.")
-    if not isinstance(shared_bytes, Integral) or shared_bytes < 0:
+    if not isinstance(shared_bytes, _WHOLE_NUMBERS) or shared_bytes < 0:
         raise KernelError(f"{kernel.name}: shared_bytes must be a whole number of 0 or more, not {shared_bytes!r}.")
     if (needed := shared_bytes + kernel.static_shared_bytes) > device.shared_bytes:
         raise KernelError(
             f"{kernel.name} needs {needed:,} bytes of shared memory a block, and {device.description} has "
             f"{device.shared_bytes:,}. Choose smaller tiles or fewer stages."
         )
-    if not kernel.ptx:  # it is only listed, so its parameters are not known
-        return Launch(kernel, blocks, threads, tuple(arguments), int(shared_bytes), dict(constants or {}))
+    # A kernel that is only listed has no known parameters.
+    checked = _arguments(device, kernel, arguments, alignment) if kernel.ptx else tuple(arguments)
+    overlaps = overlap and kernel.waits_for_previous
+    return Launch(kernel, blocks, threads, checked, int(shared_bytes), dict(constants or {}), cooperative, overlaps)
+
+
+def _arguments(device: Device, kernel: Kernel, arguments: Sequence[Any], alignment: int) -> tuple[Any, ...]:
     if len(arguments) != len(kernel.parameters):
         names = ", ".join(parameter.name for parameter in kernel.parameters)
         raise KernelError(f"{kernel.name}({names}) takes {len(kernel.parameters)} arguments, not {len(arguments)}.")
@@ -123,15 +146,20 @@ def checked_launch(
                 checked.append(_scalar(parameter, value))
         except ValueError as error:
             raise KernelError(f"{kernel.name}: {parameter.name} {error}.") from None
-    return Launch(kernel, blocks, threads, tuple(checked), int(shared_bytes), dict(constants or {}))
+    return tuple(checked)
 
 
 def _triple(kernel: Kernel, what: str, extent: Extent, largest: Triple) -> Triple:
-    sizes = list(extent) if isinstance(extent, Sequence) else [extent]
-    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int | np.integer) for size in sizes):
+    if type(extent) is int and 1 <= extent <= largest[0]:
+        return extent, 1, 1
+    try:
+        sizes = list(map(operator.index, extent if isinstance(extent, (tuple, Sequence)) else [extent]))
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
         raise KernelError(f"{kernel.name}: the {what} must be one to three whole numbers, not {extent!r}.")
-    x, y, z = (int(size) for size in [*sizes, 1, 1][:3])
-    if not all(1 <= size <= most for size, most in zip((x, y, z), largest, strict=True)):
+    x, y, z = [*sizes, 1, 1][:3]
+    if not (1 <= x <= largest[0] and 1 <= y <= largest[1] and 1 <= z <= largest[2]):
         raise KernelError(f"{kernel.name}: the {what} {(x, y, z)} is not between (1, 1, 1) and {largest}.")
     return x, y, z
 
@@ -155,12 +183,16 @@ def _scalar(parameter: Parameter, value: Any) -> np.generic:
         if not isinstance(value, np.generic):
             raise ValueError("is a struct or an enum: pass a NumPy scalar with its bytes")
         return value
-    if not isinstance(value, Real | np.bool_):
+    if not isinstance(value, _NUMBERS):
         raise ValueError(f"must be a number ({dtype}), not {type(value).__name__}")
-    if dtype.kind in "iu":
-        if not isinstance(value, Integral | np.bool_):
-            raise ValueError(f"must be a whole number ({dtype}), not {value!r}")
-        limits = np.iinfo(dtype)
-        if not limits.min <= int(value) <= limits.max:
-            raise ValueError(f"is {value}, which is outside the range of {dtype}")
+    return _integer(dtype, value) if dtype.kind in "iu" else dtype.type(value)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _integer(dtype: np.dtype, value: Any) -> np.generic:
+    if not isinstance(value, _WHOLE_NUMBERS):
+        raise ValueError(f"must be a whole number ({dtype}), not {value!r}")
+    limits = np.iinfo(dtype)
+    if not limits.min <= int(value) <= limits.max:
+        raise ValueError(f"is {value}, which is outside the range of {dtype}")
     return dtype.type(value)

@@ -34,6 +34,14 @@ def test_few_rows_get_small_tiles_so_that_many_multiprocessors_work():
     assert tiles_for(1, 2304).rows == 64
 
 
+def test_small_tiles_get_a_longer_ring_and_room_for_its_barriers():
+    assert [tiles_for(M, 768, 4).stages for M in (256, 512, 1024, 4096)] == [16, 13, 8, 4]
+    for stages in range(1, 17):
+        tiles = tiles_for(256, 768, 4, STAGES=stages)
+        arrays = stages * tiles.stage_bytes + tiles.epilogue_tiles * tiles.epilogue_bytes
+        assert arrays + 8 * (2 * stages + tiles.consumers) <= tiles.shared_bytes <= H100.shared_bytes
+
+
 def test_every_tiling_has_whole_clusters_whole_parcels_and_room_for_its_ring():
     for M, N, out_bytes in itertools.product((1, 17, 129, 1000, 2200, 40000), (8, 768, 1600, 50257), (2, 4)):
         tiles = tiles_for(M, N, out_bytes)
@@ -48,6 +56,7 @@ def test_every_tiling_has_whole_clusters_whole_parcels_and_room_for_its_ring():
         ({"BLOCK_M": 256, "BLOCK_N": 256}, "smaller BLOCK_M"),
         ({"CONSUMERS": 3}, "1 or 2"),
         ({"CLUSTER": 3}, "1 or 2"),
+        ({"STAGES": 17}, "up to 16 STAGES"),
         ({"BLOCK_M": 100}, "BLOCK_M.*64, 128, 256"),
         ({"BLOCK_N": 96}, "BLOCK_N.*64, 128, 192, 256"),
     ],

@@ -1,6 +1,8 @@
 """The `cuda` device on a fake driver with two GPUs, and in other threads on a real one."""
 
+import ctypes
 import importlib.util
+import struct
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -142,6 +144,25 @@ def test_a_card_that_nvrtc_does_not_list_runs_from_ptx(machine, open_gpu, capabi
     ((_, _, (image,)),) = machine.shared.calls
     assert (device.architecture, image.startswith(b"\x7fELF")) == (architecture, not from_ptx)
     assert not from_ptx or (f".target {architecture}\n".encode() in image and image.endswith(b"\0"))
+
+
+def test_the_driver_gets_each_arguments_bytes_and_the_current_stream(open_gpu):
+    device, seen = open_gpu(), []
+    module = type(device).prepare.__globals__
+
+    def launch(config, function, table, extra):
+        pointers = (ctypes.c_void_p * 3).from_address(table)
+        values = b"".join(map(ctypes.string_at, pointers, (8, 4, 4)))
+        seen.append((config.gridDimX, config.numAttrs, int(config.hStream), values))
+        return (OK,)
+
+    module["driver"].cuLaunchKernelEx = launch
+    arguments = SimpleNamespace(data=SimpleNamespace(ptr=1 << 40)), np.int32(256), np.float32(0.5)
+    run = device.prepare(Launch(program_on(device).launches[0].kernel, (7, 1, 1), (1, 1, 1), arguments, 0, {}, True))
+    for stream in 0, 64, 0:
+        module["cupy"].cuda.get_current_stream().ptr = stream
+        run()
+    assert seen == [(7, 1, stream, struct.pack("<Qif", 1 << 40, 256, 0.5)) for stream in (0, 64, 0)]
 
 
 def test_a_driver_too_old_for_the_ptx_is_named(machine, open_gpu):

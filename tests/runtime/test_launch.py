@@ -64,6 +64,12 @@ def test_what_the_kernel_would_misread_is_refused(changes, message):
         gpt2lab.emulate(SOURCE, "scale", 1, 32, arguments(**changes))
 
 
+def test_a_number_that_has_passed_does_not_let_an_equal_float_pass():
+    gpt2lab.emulate(SOURCE, "scale", 1, 32, arguments(count=3))
+    with pytest.raises(gpt2lab.KernelError, match="count must be a whole number"):
+        gpt2lab.emulate(SOURCE, "scale", 1, 32, arguments(count=3.0))
+
+
 @pytest.mark.parametrize(
     ("grid", "block", "shared_bytes", "message"),
     [

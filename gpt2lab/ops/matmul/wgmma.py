@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,11 +23,12 @@ PARAMETERS = {
     "PINGPONG": (1, 0),
     "CLUSTER": (2, 1),
 }
+_parameter_values = itemgetter(*PARAMETERS)
 
 # These follow kernels/matmul/wgmma_tiles.cuh.
 _BLOCK_K, _WARPGROUP, _EPILOGUE_ROWS, _ROW_BYTES = 64, 128, 16, 128
-_SHARED_BYTES, _BARRIER_BYTES = 227 * 1024, 256
-_MOST_STAGES, _MOST_EPILOGUE_TILES = 8, 4
+_SHARED_BYTES = 226 * 1024  # for the ring and the epilogue tiles. The barriers are in a block's last kilobyte
+_MOST_STAGES, _MOST_EPILOGUE_TILES = 16, 4
 _MOST_SUMS = 192  # of a thread's 232 registers
 _TILES = ((128, 192), (128, 128), (128, 96), (128, 64), (64, 64), (64, 32))
 
@@ -57,20 +60,29 @@ class Tiling:
         """Of one epilogue tile for each consumer warp."""
         return 4 * self.consumers * _EPILOGUE_ROWS * _ROW_BYTES
 
-    @property
+    @cached_property
     def epilogue_tiles(self) -> int:
-        room = _SHARED_BYTES - _BARRIER_BYTES - self.stages * self.stage_bytes
+        room = _SHARED_BYTES - self.stages * self.stage_bytes
         return max(1, min(room // self.epilogue_bytes, _MOST_EPILOGUE_TILES))
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.epilogue_tiles * self.epilogue_bytes + _BARRIER_BYTES
+        barrier_bytes = 256 * blocks_for(8 * (2 * self.stages + self.consumers), 256)
+        return self.stages * self.stage_bytes + self.epilogue_tiles * self.epilogue_bytes + barrier_bytes
 
 
 def tiling(
     settings: Mapping[str, int], M: int, N: int, out_bytes: int, multiprocessors: int, epilogue_tiles: int = 2
 ) -> Tiling:
     """`out_bytes` is the size of an element of y. The ring leaves room for at least that many epilogue tiles a warp."""
+    return _tiling(_parameter_values(settings), M, N, out_bytes, multiprocessors, epilogue_tiles)
+
+
+@lru_cache(maxsize=1024)  # every layer asks the same
+def _tiling(
+    values: tuple[int, ...], M: int, N: int, out_bytes: int, multiprocessors: int, epilogue_tiles: int
+) -> Tiling:
+    settings = dict(zip(PARAMETERS, values, strict=True))
     _check(settings)
     fitting = [(rows, columns) for rows, columns in _TILES if columns * out_bytes % _ROW_BYTES == 0]
     tiles = [(settings["BLOCK_M"] or rows, settings["BLOCK_N"] or columns) for rows, columns in fitting]
@@ -94,7 +106,7 @@ def tiling(
             f"A consumer of matmul/wgmma has registers for {_MOST_SUMS * _WARPGROUP:,} sums, so {consumers} cannot "
             f"hold a tile of {rows} x {columns}. Choose a smaller BLOCK_M or BLOCK_N."
         )
-    room = _SHARED_BYTES - _BARRIER_BYTES - epilogue_tiles * 4 * consumers * _EPILOGUE_ROWS * _ROW_BYTES
+    room = _SHARED_BYTES - epilogue_tiles * 4 * consumers * _EPILOGUE_ROWS * _ROW_BYTES
     stages = settings["STAGES"] or min(room // ((rows + columns) * _ROW_BYTES), _MOST_STAGES)
     return Tiling(rows, columns, stages, consumers, pingpong, cluster, blocks)
 
