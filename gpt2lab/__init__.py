@@ -15,6 +15,7 @@ from gpt2lab.model.generation import Stream
 from gpt2lab.model.model import Model, load, random_model
 from gpt2lab.model.plan import Plan
 from gpt2lab.model.prefill import DeviceLogits
+from gpt2lab.model.scoring import Score
 from gpt2lab.ops.catalogue import variant, variants
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.emulated import emulate
@@ -32,6 +33,7 @@ __all__ = [
     "LabError",
     "Model",
     "Plan",
+    "Score",
     "Stream",
     "Tokenizer",
     "Traffic",

@@ -6,16 +6,20 @@ declines, the op runs as a kernel of its own.
 
 import copy
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpt2lab.model.guards import guard_keys, require_exact_gelu
 from gpt2lab.model.planner import Planner
+from gpt2lab.model.routines import add_routine
+from gpt2lab.model.texts import Texts
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.call import add_op, blocks_for
 from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.linear import find_gaps
 from gpt2lab.ops.variant import Precision, Shape, Variant
-from gpt2lab.runtime.device import Array
+from gpt2lab.runtime.device import Action, Array
 from gpt2lab.runtime.program import Program
 
 
@@ -27,6 +31,7 @@ class KVCache:
         shape = config.layers, B, config.heads, S, config.head_size
         self.keys, self.values = (weights.device.empty(shape, precision.activations) for _ in range(2))
         self.layers = [{"keys": self.keys[layer], "values": self.values[layer]} for layer in range(config.layers)]
+        self.movers: WeakKeyDictionary[KVCache, tuple[Array, Action]] = WeakKeyDictionary()  # of `move_rows`, by source
 
     def first_rows(self, rows: int) -> "KVCache":
         """A view whose `layers` have only so many rows."""
@@ -61,27 +66,38 @@ class Pass:
         self._planner, self._decoding = planner, decoding
         self._guarded_layers = weights.layers_with_large_keys if planner.precision.activations == np.float16 else set()
         self._products: dict[tuple[object, ...], tuple[str, Variant | None, Shape | None]] = {}
+        self._ops: dict[tuple[object, ...], tuple[Variant | None, Shape]] = {}
 
     def layers(self, tokens: Array, starts: Array, T: int, cache: KVCache | None = None) -> Array:
         """The residual stream, (B T, C), of the T tokens from each row's start. Both stay on the device."""
-        config, (B, S) = self._config, tokens.shape
+        return self._layers(tokens, starts, T, cache, None)
+
+    def whole_texts(self, texts: Texts, cache: KVCache | None = None) -> Array:
+        """`layers`, for texts that may be padded or packed. With a cache, the pass ends as soon as that is filled."""
+        return self._layers(texts.tokens, texts.starts, texts.layout.tokens, cache, texts)
+
+    def _layers(self, tokens: Array, starts: Array, T: int, cache: KVCache | None, texts: Texts | None) -> Array:
+        config, (B, S), wte, wpe = self._config, tokens.shape, self._weights["wte"], self._weights["wpe"]
         x = self.program.buffer("x", (B * T, config.width), np.float32)
-        arrays = {"x": x, "tokens": tokens, "starts": starts, "wte": self._weights["wte"], "wpe": self._weights["wpe"]}
-        self.op("embed", "embed", arrays, B=B, T=T, S=S, C=config.width, V=config.vocabulary)
+        if texts and texts.layout.kind == "packed":
+            texts.add_packed_embed(self.program, x, wte, wpe)
+        else:
+            arrays = {"x": x, "tokens": tokens, "starts": starts, "wte": wte, "wpe": wpe}
+            self.op("embed", "embed", arrays, B=B, T=T, S=S, C=config.width, V=config.vocabulary)
 
         inputs = self._normalize("0.norm1", x, "0.qkv")
         for layer in range(config.layers):
-            cached = cache.layers[layer] if cache else {}
-            qkv = self._qkv(f"{layer}.qkv", inputs, cached, B, T, S)
-            if layer in self._guarded_layers:
-                guard_keys(self.program, qkv)
-            mixed = self._attend(qkv, starts, cached, B, T, S)
+            cached, is_last = cache.layers[layer] if cache else {}, layer + 1 == config.layers
+            qkv = self._qkv(layer, inputs, cached, B, T, S)
+            if is_last and texts and cache:
+                break
+            mixed = self._attend(qkv, starts, cached, texts, B, T, S)
             inputs = self._add_and_normalize(f"{layer}.proj", mixed, x, f"{layer}.norm2", f"{layer}.up")
             hidden = self._activate(f"{layer}.up", inputs)
-            if layer + 1 < config.layers:
-                inputs = self._add_and_normalize(f"{layer}.down", hidden, x, f"{layer + 1}.norm1", f"{layer + 1}.qkv")
-            else:
+            if is_last:
                 self._add(f"{layer}.down", hidden, x)
+            else:
+                inputs = self._add_and_normalize(f"{layer}.down", hidden, x, f"{layer + 1}.norm1", f"{layer + 1}.qkv")
         return x
 
     def norm(self, name: str, x: Array) -> Array:
@@ -106,15 +122,25 @@ class Pass:
         self._multiply(product, inputs, y=y, offsets=offsets)
         return StoredLogits(y, offsets, width)
 
-    def losses(self, normed: Array, targets: Array) -> Array:
-        """The cross-entropy of each row's target."""
+    def scores(self, normed: Array, targets: Array, with_gaps: bool) -> tuple[Array, Array]:
+        """The cross-entropy of each row's target and, if asked for, how far its logit lies below the best."""
         M, V, P = len(normed), self._config.vocabulary, self._config.padded_vocabulary
-        arrays = {"losses": self.program.buffer("losses", (M,), np.float32), "targets": targets}
+        losses, gaps = (self.program.buffer(name, (M,), np.float32) for name in ("losses", "gaps"))
         if product := self._product("head", {"x": normed}, epilogue="loss", V=V):
-            self._multiply(product, {"x": normed}, **arrays)
-        else:
-            self.op("loss", "classifier", {**arrays, "logits": self.head(normed)}, M=M, V=V, P=P, wide=True)
-        return arrays["losses"]
+            self._multiply(product, {"x": normed}, losses=losses, gaps=gaps, targets=targets)
+            return losses, gaps
+        logits = self.head(normed)
+        arrays = {"losses": losses, "targets": targets, "logits": logits}
+        self.op("loss", "classifier", arrays, M=M, V=V, P=P, wide=True)
+        if with_gaps:
+            add_routine(self.program, "texts/find_gaps", find_gaps, M, 256, gaps, logits, targets, V, P)
+        return losses, gaps
+
+    def gather_rows(self, x: Array, rows: Array) -> Array:
+        """The rows of x that an array on the device names."""
+        picked = self.program.buffer("picked", (len(rows), x.shape[1]), x.dtype)
+        add_routine(self.program, "texts/gather_rows", _gather_rows, len(rows), 256, picked, x, rows, x.shape[1])
+        return picked
 
     def pick_rows(self, x: Array, rows: list[int]) -> Array:
         device = self.program.device
@@ -129,8 +155,12 @@ class Pass:
 
     def op(self, name: str, op: str, arrays: dict[str, Array], **sizes: Any) -> None:
         """Add an op, as the kernel that the planner picks for these sizes."""
-        shape = OPS[op].shape(sizes)
-        self._add_op(name, op, self._planner.kernel(op, shape), arrays, shape)
+        key = op, *sizes.items()
+        if key not in self._ops:  # every layer asks the same
+            filled: Shape = OPS[op].shape(sizes)
+            self._ops[key] = self._planner.kernel(op, filled), filled
+        variant, shape = self._ops[key]
+        self._add_op(name, op, variant, arrays, shape)
 
     # The parts of a layer. A product's `inputs` are its x, and a LayerNorm's gain and shift if its prologue does that.
 
@@ -139,26 +169,35 @@ class Pass:
         inputs = {"x": x, **self._gain_and_shift(norm)}
         return inputs if self._decoding and self._product(reader, inputs) else {"x": self.norm(norm, x)}
 
-    def _qkv(self, name: str, inputs: dict[str, Array], cached: dict[str, Array], B: int, T: int, S: int) -> Array:
-        """A prompt's keys and values also go to the cache. A decode step's attention stores its own."""
-        H, D = self._config.heads, self._config.head_size
+    def _qkv(self, layer: int, inputs: dict[str, Array], cached: dict[str, Array], B: int, T: int, S: int) -> Array:
+        """A prompt's keys and values also go to the cache, after any guard. In a decode step, attention stores them."""
+        name, H, D = f"{layer}.qkv", self._config.heads, self._config.head_size
         qkv = self._buffer("qkv", B * T, 3 * H * D)
-        if self._decoding or not cached:
-            self._linear(name, inputs, qkv)
-        elif product := self._product(name, inputs, epilogue="kv_cache", T=T, S=S, D=D):
+        stores, is_guarded = bool(cached) and not self._decoding, layer in self._guarded_layers
+        if stores and not is_guarded and (product := self._product(name, inputs, epilogue="kv_cache", T=T, S=S, D=D)):
             self._multiply(product, inputs, y=qkv, **cached)
-        else:
-            self.op("cache", "store_kv", {**cached, "qkv": self._linear(name, inputs, qkv)}, B=B, T=T, S=S, H=H, D=D)
+            return qkv
+        self._linear(name, inputs, qkv)
+        if is_guarded:
+            guard_keys(self.program, qkv)
+        if stores:
+            self.op("cache", "store_kv", {**cached, "qkv": qkv}, B=B, T=T, S=S, H=H, D=D)
         return qkv
 
-    def _attend(self, qkv: Array, starts: Array, cached: dict[str, Array], B: int, T: int, S: int) -> Array:
+    def _attend(
+        self, qkv: Array, starts: Array, cached: dict[str, Array], texts: Texts | None, B: int, T: int, S: int
+    ) -> Array:
         y = self._buffer("mixed", B * T, self._config.width)
         sizes = {"B": B, "T": T, "H": self._config.heads, "D": self._config.head_size}
         mask = {"window": self._planner.window, "sinks": self._planner.sinks}
         if self._decoding:
             arrays = {"y": y, **cached, "qkv": qkv, "starts": starts}
             self.op("attention", "decode_attention", arrays, S=S, **sizes, **mask)
+        elif texts and texts.layout.kind == "packed":
+            texts.add_packed_attention(self.program, y, qkv)
         else:
+            if texts and texts.layout.kind == "padded":
+                texts.add_padding_guard(self.program, qkv)
             self.op("attention", "attention", {"y": y, "qkv": qkv}, **sizes, **mask)
         return y
 
@@ -231,6 +270,10 @@ class Pass:
 
     def _buffer(self, name: str, *shape: int) -> Array:
         return self.program.buffer(name, shape, self._planner.precision.activations)
+
+
+def _gather_rows(picked: np.ndarray, x: np.ndarray, rows: np.ndarray, C: int) -> None:
+    picked[...] = x[rows]
 
 
 def _role(name: str) -> str:

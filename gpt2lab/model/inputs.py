@@ -3,11 +3,11 @@
 import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,13 @@ class Request:
         return max(len(prompt) for prompt in self.prompts)
 
 
+class Passage(NamedTuple):
+    """A text to score, after its context."""
+
+    ids: np.ndarray
+    first_scored: int  # at least 1. The tokens before it are context alone
+
+
 def token_array(ids: Any, vocabulary: int) -> np.ndarray:
     """Token ids of any shape, as int32."""
     if isinstance(ids, str | bytes):
@@ -85,8 +92,12 @@ def sequence(text: Prompt, checkpoint: Checkpoint) -> np.ndarray:
         raise LabError(f"A text is a str or a list of token ids, not {type(text).__name__}. Read or decode it first.")
     if isinstance(text, list | tuple) and text and isinstance(text[0], str):
         raise LabError("Expected one text, not several. Join them, or make a call for each.")
-    given = tokenizer_of(checkpoint, "Text").encode_array(text) if isinstance(text, str) else text
-    ids = token_array(given, checkpoint.config.vocabulary)
+    vocabulary = checkpoint.config.vocabulary
+    if isinstance(text, str):
+        tokenizer = tokenizer_of(checkpoint, "Text")
+        ids = tokenizer.encode_array(text)
+        return ids if len(tokenizer) <= vocabulary else token_array(ids, vocabulary)
+    ids = token_array(text, vocabulary)
     if ids.ndim != 1:
         raise LabError(f"Expected one str or one list of token ids, not an array of shape {ids.shape}.")
     return ids
@@ -164,6 +175,35 @@ def request(
     if ends is None:
         ends = frozenset([tokenizer.end_of_text] if tokenizer else [])
     return Request(rows, int(max_new_tokens), tuple(stops), frozenset() if ignore_eos else ends, sampling, seed)
+
+
+def passages(checkpoint: Checkpoint, texts: Any, contexts: Any) -> list[Passage]:
+    """What `score` was given."""
+    for name, given in ("texts", texts), ("contexts", [] if contexts is None else contexts):
+        if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
+            raise LabError(f"{name} must be a list of strs or of id lists, not {type(given).__name__}.")
+    texts = list(texts)
+    contexts = [None] * len(texts) if contexts is None else list(contexts)
+    if len(contexts) != len(texts):
+        raise LabError(f"Each text needs one context, but there are {len(texts)} texts and {len(contexts)} contexts.")
+    found = []
+    for index, (text, context) in enumerate(zip(texts, contexts, strict=True)):
+        try:
+            found.append(_passage(text, context, checkpoint))
+        except LabError as error:
+            raise LabError(f"Text {index} of the list: {error}") from None
+    return found
+
+
+def _passage(text: Prompt, context: Prompt | None, checkpoint: Checkpoint) -> Passage:
+    if isinstance(text, Integral):
+        raise LabError(f"{text} is one id, and a text is a list of them. For a single text, pass [ids].")
+    ids, first_scored = sequence(text, checkpoint), 1
+    if context is not None:
+        before = _prompt_ids(context, checkpoint)
+        ids, first_scored = np.concatenate([before, ids]), len(before)
+    check_fits(len(ids), checkpoint.config.context)
+    return Passage(ids, first_scored)
 
 
 def _as_float(value: object) -> float:

@@ -5,35 +5,33 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gpt2lab.checkpoints.checkpoint import Checkpoint, random_checkpoint, read_checkpoint
 from gpt2lab.checkpoints.config import Config
-from gpt2lab.errors import LabError, LaunchRefusedError
+from gpt2lab.errors import LabError
 from gpt2lab.limits import check_room
-from gpt2lab.model import generation, inputs, scoring
+from gpt2lab.model import generation, inputs, prefill, scoring
 from gpt2lab.model.batches import frees_memory, in_parts, row_bytes, rows_that_fit
 from gpt2lab.model.decoders import at_position
 from gpt2lab.model.generation import Stream
 from gpt2lab.model.inputs import Ids, Prompt
+from gpt2lab.model.perplexity import perplexity
 from gpt2lab.model.plan import Plan, read_plan
 from gpt2lab.model.planner import Decoder
-from gpt2lab.model.prefill import DeviceLogits, Prefill
+from gpt2lab.model.prefill import DeviceLogits
 from gpt2lab.model.prompts import prompt_program
+from gpt2lab.model.scoring import Score
 from gpt2lab.model.settings import Settings
 from gpt2lab.model.weights import Weights
 from gpt2lab.model.workspace import Workspace
-from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.variant import FLOAT16, FLOAT32
 from gpt2lab.runtime.detection import open_device, why_no_gpu
 from gpt2lab.runtime.device import Device
-from gpt2lab.runtime.headers import Watched
 from gpt2lab.runtime.program import Program
 from gpt2lab.runtime.shapes import ShapeDevice
-
-_Result = TypeVar("_Result")
 
 
 class Model:
@@ -45,8 +43,6 @@ class Model:
         self.planner = settings.planner(checkpoint.config, weights.device)
         self.workspace = Workspace(weights, self.planner)
         self._plan: Plan | None = None
-        self._prefill: Prefill | None = None
-        self._headers: list[Watched] = []  # of its kernels, as they were when it was laid out
         self.name, self.config, self.tokenizer = checkpoint.name, checkpoint.config, checkpoint.tokenizer
         self.device, self.precision = weights.device.name, self.planner.precision.name
 
@@ -87,7 +83,18 @@ class Model:
     def forward(self, ids: Ids | Sequence[Ids]) -> DeviceLogits:
         """The work of `logits`, with the result left on the device, which must have room for all of it."""
         tokens = inputs.token_rows(ids, self.config)
-        return self._replanning(lambda: self._forward(tokens))
+        device, T = self.weights.device, tokens.shape[-1]
+        needed, fix = tokens.size // T * self._row_bytes(T), "Use a smaller batch, or logits, which splits it."
+        check_room("This forward pass", needed, fix, device.memory_bytes, device.description)
+        return prefill.forward(self.workspace, tokens)
+
+    @frees_memory
+    def score(self, texts: Sequence[Prompt], contexts: Sequence[Prompt | None] | None = None) -> list[Score]:
+        """The log-probability of each token of each text: after its context, or with none, of all but its first.
+
+        Texts and contexts are strs or lists of ids, of any lengths that together fit the model's context.
+        """
+        return scoring.score(self.workspace, inputs.passages(self.checkpoint, texts, contexts))
 
     @frees_memory
     def perplexity(self, text: Prompt, stride: int | None = None) -> float:
@@ -95,8 +102,7 @@ class Model:
 
         By default they do not overlap. A smaller stride gives each token more context, and takes longer.
         """
-        ids = inputs.sequence(text, self.checkpoint)
-        return self._replanning(lambda: scoring.perplexity(self.weights, self.planner, ids, stride))
+        return perplexity(self.workspace, inputs.sequence(text, self.checkpoint), stride)
 
     @frees_memory
     def generate(
@@ -155,7 +161,7 @@ class Model:
 
     def prefill_program(self, batch: int, tokens: int) -> Program:
         """The launches of `forward`. Like the next two methods, it runs nothing."""
-        return Prefill(self.weights, self.planner, (batch, tokens)).program(np.zeros((batch, tokens), np.int32))
+        return prefill.forward_program(self.weights, self.planner, np.zeros((batch, tokens), np.int32))
 
     def prompt_program(self, batch: int, tokens: int) -> Program:
         """The launches with which `generate` reads its prompts into a KV cache."""
@@ -164,34 +170,6 @@ class Model:
     def step_program(self, batch: int, position: int, **sampling: Any) -> Program:
         """The launches of a decode step after `position` tokens, by default greedy."""
         return at_position(self.weights, self.planner, batch, position, **sampling).step_program()
-
-    def _forward(self, tokens: np.ndarray) -> DeviceLogits:
-        rows, device = np.atleast_2d(tokens), self.weights.device
-        # The activations are kept for the next call of this shape, but only by a call that succeeds.
-        prefill, self._prefill = self._prefill, None
-        if prefill is not None and prefill.shape == rows.shape:
-            logits = prefill.logits(tokens)
-            if not any(map(Watched.changed, self._headers)):  # asked while the GPU works, so it delays nothing
-                self._prefill = prefill
-                return logits
-            del logits
-        prefill = None  # frees the old activations before the new are allocated
-        needed, fix = len(rows) * self._row_bytes(rows.shape[1]), "Use a smaller batch, or logits, which splits it."
-        check_room("This forward pass", needed, fix, device.memory_bytes, device.description)
-        headers = {path: file for each in self.planner.variants for path, file in variant_headers(each).files.items()}
-        prefill = Prefill(self.weights, self.planner, rows.shape)
-        logits = prefill.logits(tokens)
-        self._prefill, self._headers = prefill, list(headers.values())
-        return logits
-
-    def _replanning(self, work: Callable[[], _Result]) -> _Result:
-        """If the driver refuses a cooperative launch, do the work again with the next best plan."""
-        refused: set[str] = set()
-        while True:
-            try:
-                return work()
-            except LaunchRefusedError as refusal:
-                self.planner.give_up(refusal, refused)
 
     def _row_bytes(self, tokens: int) -> int:
         return row_bytes(self.config, self.planner.precision, tokens=tokens, logits=tokens)

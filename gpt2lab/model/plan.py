@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.model.decoders import at_position
+from gpt2lab.model.packing import Layout
 from gpt2lab.model.planner import Planner
-from gpt2lab.model.prefill import Prefill
+from gpt2lab.model.prefill import forward_program
 from gpt2lab.model.prompts import prompt_program
+from gpt2lab.model.scoring import score_program
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.call import MATVEC_ROWS, why_not_at
 from gpt2lab.ops.catalogue import OPS
@@ -32,7 +34,7 @@ class Plan:
     window: int | None
     sinks: int
     alignment: int | None
-    prefill: Mapping[str, str]  # of long texts, in `forward`, `perplexity` and `generate`
+    prefill: Mapping[str, str]  # of long texts, in `forward`, `score`, `perplexity` and `generate`
     decode: Mapping[str, str]  # at batch 1
     batch_decode: Mapping[str, str]  # at batch 32
     batch_decoder: str
@@ -73,7 +75,7 @@ def read_plan(planner: Planner) -> Plan:
         return _kernels(at_position(weights, planner, rows, position, **each).step_program() for each in samplings)
 
     ids = np.zeros((max(4, MATVEC_ROWS // config.context + 1), config.context), np.int32)  # too many for a matvec
-    prefill = Prefill(weights, planner, ids.shape)
+    whole = forward_program(weights, planner, ids), score_program(weights, planner, Layout(*ids.shape), ids.size)
     prompts = [prompt_program(weights, planner, 1, position)] if planner.decoder(1).keeps_cache else []
     return Plan(
         device=planner.device.name,
@@ -86,7 +88,7 @@ def read_plan(planner: Planner) -> Plan:
         window=planner.window,
         sinks=planner.sinks,
         alignment=planner.alignment,
-        prefill=_kernels([prefill.program(ids), prefill.scoring_program()[0], *prompts]),
+        prefill=_kernels([*whole, *prompts]),
         decode=step(1),
         batch_decode=step(_BATCH),
         notes=tuple(planner.notes.values()),

@@ -2,16 +2,20 @@
 
 import weakref
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from gpt2lab.model.forward import Pass, StoredLogits
 from gpt2lab.model.guards import overflow_error
+from gpt2lab.model.packing import Layout, batch_layout
 from gpt2lab.model.planner import Planner
+from gpt2lab.model.texts import Texts
 from gpt2lab.model.weights import Weights
+from gpt2lab.model.workspace import Workspace
 from gpt2lab.ops.variant import Precision
-from gpt2lab.runtime.device import Action, Array, Device
+from gpt2lab.runtime.device import Action, Device
+from gpt2lab.runtime.kept import Kept
 from gpt2lab.runtime.program import Program
 
 _KEPT_GRAPHS = 2  # in a loop, the result of the last call is still held while the next is made
@@ -22,8 +26,11 @@ _BAND_LOGITS = 1 << 20  # go to the host together, and stay in its cache while t
 class DeviceLogits:
     """Logits that are still on the device, where their work may still be running."""
 
-    def __init__(self, device: Device, stored: StoredLogits, shape: tuple[int, ...], precision: Precision) -> None:
+    def __init__(
+        self, device: Device, stored: StoredLogits, shape: tuple[int, ...], precision: Precision, row_tokens: int
+    ) -> None:
         self._device, self._stored, self._precision = device, stored, precision
+        self._row_tokens = row_tokens  # with the padding
         self.shape = shape
 
     def __repr__(self) -> str:
@@ -36,18 +43,18 @@ class DeviceLogits:
         return result
 
     def _copy_to(self, result: np.ndarray) -> None:
-        V, (padded, offsets, width) = self.shape[-1], self._stored
-        rows = result.reshape(-1, V)
+        (T, V), (padded, offsets, width) = self.shape[-2:], self._stored
         offsets = None if offsets is None else self._device.download(offsets).T
         step = max(1, _BAND_LOGITS // V)
-        for first in range(0, len(rows), step):
-            band = rows[first : first + step]
-            band[...] = self._device.download(padded[first : first + step])[:, :V]
-            if offsets is not None:
-                with np.errstate(invalid="ignore"):
-                    band += offsets[first : first + step].repeat(width, axis=1)[:, :V]
-            if not np.isfinite(band).all():
-                raise overflow_error(self._precision)
+        for index, rows in enumerate(result.reshape((-1, T, V) if self._row_tokens > T else (1, -1, V))):
+            for first in range(0, len(rows), step):
+                band, start = rows[first : first + step], index * self._row_tokens + first
+                band[...] = self._device.download(padded[start : start + len(band)])[:, :V]
+                if offsets is not None:
+                    with np.errstate(invalid="ignore"):
+                        band += offsets[start : start + len(band)].repeat(width, axis=1)[:, :V]
+                if not np.isfinite(band).all():
+                    raise overflow_error(self._precision)
 
 
 @dataclass
@@ -59,34 +66,33 @@ class _Graph:
     result: weakref.ref[DeviceLogits]
 
 
-class Prefill:
-    """The forward pass for one shape of ids, recorded once and replayed."""
+class _ForwardPass:
+    """The pass for one layout, recorded once and replayed."""
 
-    def __init__(self, weights: Weights, planner: Planner, shape: tuple[int, ...]) -> None:
-        self.shape = shape
+    def __init__(self, weights: Weights, planner: Planner, layout: Layout) -> None:
         self._weights, self._planner, self._device = weights, planner, weights.device
-        self._tokens = self._device.upload(np.zeros(shape, np.int32))
-        body = Pass(weights, planner)
-        x = body.layers(self._tokens, self._device.upload(np.zeros(shape[0], np.int32)), shape[1])
-        self._normed = body.norm("final_norm", x)
+        self.texts, body = Texts(planner, layout), Pass(weights, planner)
+        self._normed = body.norm("final_norm", body.whole_texts(self.texts))
         self._body = body.program
         self._graphs: list[_Graph] = []
 
+    @property
+    def nbytes(self) -> int:
+        return self._body.buffer_bytes + sum(graph.logits.padded.nbytes for graph in self._graphs)
+
     def logits(self, ids: np.ndarray) -> DeviceLogits:
         """Start the pass. No later call overwrites the result."""
-        device, shape = self._device, (*ids.shape, self._weights.checkpoint.config.vocabulary)
-        device.write(self._tokens, ids.reshape(self.shape))
+        self.texts.write(np.atleast_2d(ids))
         for graph in self._graphs:
             if graph.result() is None:
                 graph.replay()
-                result = DeviceLogits(device, graph.logits, shape, self._planner.precision)
+                result = self._result(graph.logits, ids)
                 graph.result = weakref.ref(result)
                 return result
 
-        head = Pass(self._weights, self._planner)
+        device, head = self._device, Pass(self._weights, self._planner)
         stored = head.stored_logits(self._normed)
-        result = DeviceLogits(device, stored, shape, self._planner.precision)
-        small = stored.padded.nbytes * _KEPT_SHARE <= device.memory_bytes
+        result, small = self._result(stored, ids), stored.padded.nbytes * _KEPT_SHARE <= device.memory_bytes
         if device.has_graphs and small and len(self._graphs) < _KEPT_GRAPHS:
             self._graphs.append(_Graph(device.capture(self._with(head).run), stored, weakref.ref(result)))
             self._graphs[-1].replay()
@@ -95,37 +101,38 @@ class Prefill:
             head.program.run()
         return result
 
-    def losses(self, ids: np.ndarray) -> np.ndarray:
-        """Column t is the loss of token t + 1. The last column has no next token, and means nothing."""
-        replay, targets, losses = self._scoring
-        self._device.write(self._tokens, ids)
-        self._device.write(targets, np.roll(ids, -1, axis=1).reshape(-1))
-        replay()
-        return self._device.download(losses).reshape(self.shape)
-
-    def program(self, ids: np.ndarray) -> Program:
-        """The launches of `logits`, yet to run."""
-        self._device.write(self._tokens, ids)
+    def program(self) -> Program:
         head = Pass(self._weights, self._planner)
         head.stored_logits(self._normed)
         return self._with(head)
-
-    def scoring_program(self) -> tuple[Program, Array, Array]:
-        """The launches of `losses`, with the targets that they read and the losses that they write."""
-        head = Pass(self._weights, self._planner)
-        targets = self._device.upload(np.zeros(self._tokens.size, np.int32))
-        losses = head.losses(self._normed, targets)
-        return self._with(head), targets, losses
 
     @cached_property
     def _replay_body(self) -> Action:
         return self._device.capture(self._body.run)
 
-    @cached_property
-    def _scoring(self) -> tuple[Action, Array, Array]:
-        program, targets, losses = self.scoring_program()
-        return self._device.capture(program.run), targets, losses
+    def _result(self, stored: StoredLogits, ids: np.ndarray) -> DeviceLogits:
+        shape = *ids.shape, self._planner.config.vocabulary
+        return DeviceLogits(self._device, stored, shape, self._planner.precision, self.texts.layout.tokens)
 
     def _with(self, head: Pass) -> Program:
         head.program.steps[:0] = self._body.steps
         return head.program
+
+
+def forward(workspace: Workspace, ids: np.ndarray) -> DeviceLogits:
+    """Start the pass over one row of ids, or several."""
+    layout = batch_layout(workspace.planner, *np.atleast_2d(ids).shape)
+
+    def work(kept: Kept) -> DeviceLogits:
+        make = partial(_ForwardPass, workspace.weights, workspace.planner, layout)
+        with kept.borrowed(("forward", layout), make) as prepared:
+            return prepared.logits(ids)
+
+    return workspace.run(work)
+
+
+def forward_program(weights: Weights, planner: Planner, ids: np.ndarray) -> Program:
+    """The launches of `forward` on rows of ids, with no padding, yet to run."""
+    prepared = _ForwardPass(weights, planner, Layout(*ids.shape))
+    prepared.texts.write(ids)
+    return prepared.program()

@@ -10,15 +10,26 @@ from gpt2lab.runtime.program import Program
 
 
 def add_routine(
-    program: Program, path: str, on_host: Callable[..., object], grid: Extent, threads: int, *arguments: Any
+    program: Program,
+    path: str,
+    on_host: Callable[..., object],
+    grid: Extent,
+    block: Extent,
+    *arguments: Any,
+    **defines: int | str,
 ) -> None:
     """Add kernels/`path`.cu, whose kernel has the file's name. On `cpu`, `on_host` gets the same arguments."""
-    folder, name = path.split("/")
-    if not program.device.runs_kernels:
+    if program.device.runs_kernels:
+        add_kernel(program, path, grid, block, *arguments, **defines)
+    else:
+        folder, name = path.split("/")
         program.add(f"{name}: {folder}/numpy", partial(on_host, *arguments))
-        return
-    kernel = program.kernel(_source(path), name, f"{path}.cu", {"THREADS": threads})
-    program.add_launch(f"{name}: {path}", checked_launch(program.device, kernel, grid, threads, arguments, 0))
+
+
+def add_kernel(program: Program, path: str, grid: Extent, block: Extent, *arguments: Any, **defines: int | str) -> None:
+    name, threads = path.split("/")[1], {"THREADS": block} if isinstance(block, int) else {}
+    kernel = program.kernel(_source(path), name, f"{path}.cu", {**threads, **defines})
+    program.add_launch(f"{name}: {path}", checked_launch(program.device, kernel, grid, block, arguments))
 
 
 @cache

@@ -1,75 +1,113 @@
-"""Perplexity, window by window."""
+"""How likely a model finds given texts. Only the scored tokens go through the head, and no logits leave the device."""
 
-import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from gpt2lab.errors import LabError
-from gpt2lab.model.batches import in_parts
+from gpt2lab.model.forward import Pass
 from gpt2lab.model.guards import overflow_error
+from gpt2lab.model.inputs import Passage
+from gpt2lab.model.packing import Layout, in_passes
 from gpt2lab.model.planner import Planner
-from gpt2lab.model.prefill import Prefill
+from gpt2lab.model.texts import Texts
 from gpt2lab.model.weights import Weights
-from gpt2lab.ops.op import is_whole
+from gpt2lab.model.workspace import Workspace
+from gpt2lab.runtime.device import Array
+from gpt2lab.runtime.kept import Kept
+from gpt2lab.runtime.program import Program
 
-_GPU_WINDOWS = 4  # scored together: enough rows to fill a GPU, and under 1 GB of logits
-
-
-class _Window(NamedTuple):
-    start: int
-    end: int
-    first_scored: int  # the tokens before this one are context alone
+_LEAST_HEAD_ROWS = 64  # reading the head's matrix takes longer than multiplying so many
 
 
-def perplexity(weights: Weights, planner: Planner, ids: np.ndarray, stride: int | None) -> float:
-    from tqdm import tqdm
+@dataclass(frozen=True)
+class Score:
+    """What a model makes of one text."""
 
-    config, device = weights.checkpoint.config, weights.device
-    stride = config.context if stride is None else stride
-    if not is_whole(stride, 1) or stride > config.context:
-        raise LabError(f"stride must be a whole number from 1 to the context, {config.context}, not {stride!r}.")
-    if min(len(ids), config.context) < 2:
-        raise LabError(f"Perplexity needs at least 2 tokens, one to predict from. The text has {len(ids)}.")
-
-    total, count = 0.0, 0
-    prefill = None
-
-    def score(windows: list[_Window], part: slice) -> None:
-        nonlocal total, count, prefill
-        batch = np.stack([ids[window.start : window.end] for window in windows[part]])
-        if prefill is None or prefill.shape != batch.shape:
-            prefill = None  # frees the old activations before the new are allocated
-            prefill = Prefill(weights, planner, batch.shape)
-        for window, losses in zip(windows[part], prefill.losses(batch), strict=True):
-            scored = losses[window.first_scored - window.start - 1 : -1]
-            if not np.isfinite(scored).all():
-                raise overflow_error(planner.precision)
-            total, count = total + scored.sum(dtype=np.float64), count + len(scored)
-
-    together = most = _GPU_WINDOWS if device.name == "cuda" else 1
-    with tqdm(total=len(ids), unit=" tokens", delay=3, leave=False, disable=None) as bar:  # only on a terminal
-        for windows in _batches(_windows(len(ids), config.context, stride), together):
-            most = in_parts(len(windows), most, partial(score, windows))
-            bar.update(windows[-1].end - bar.n)
-    return math.inf if total / count > 700 else math.exp(total / count)
+    logprobs: list[float]  # natural, of each scored token given all before it
+    total: float  # their sum
+    greedy: bool  # whether no other token was likelier, at any of them
 
 
-def _windows(length: int, context: int, stride: int) -> Iterator[_Window]:
-    """Each token is scored once, by the first window that can. No window can score its own first token."""
-    done = 0
-    for start in range(0, length - 1, stride):
-        end = min(start + context, length)
-        yield _Window(start, end, max(done, start + 1))
-        if (done := end) == length:
-            return
+class _Head:
+    """Scores up to so many rows of the residual stream x."""
+
+    def __init__(self, weights: Weights, planner: Planner, x: Array, count: int, with_gaps: bool) -> None:
+        self._device, self._with_gaps, work = weights.device, with_gaps, Pass(weights, planner)
+        self._rows, self._targets = (self._device.upload(np.zeros(count, np.int32)) for _ in range(2))
+        normed = work.norm("final_norm", work.gather_rows(x, self._rows))
+        self._losses, self._gaps = work.scores(normed, self._targets, with_gaps)
+        self.program, self._replay = work.program, self._device.capture(work.program.run)
+
+    def run(self, rows: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The losses and the gaps. Spare rows repeat the given ones, as a row of padding may hold anything."""
+        device, count = self._device, len(rows)
+        device.write(self._rows, np.resize(rows, len(self._rows)))
+        device.write(self._targets, np.resize(targets, len(self._rows)))
+        self._replay()
+        losses = device.download(self._losses)[:count]
+        return losses, device.download(self._gaps)[:count] if self._with_gaps else np.zeros(count)
 
 
-def _batches(windows: Iterator[_Window], size: int) -> Iterator[list[_Window]]:
-    """Up to `size` windows of one length."""
-    for _, group in itertools.groupby(windows, lambda window: window.end - window.start):
-        while batch := list(itertools.islice(group, size)):
-            yield batch
+class _ScoringPass:
+    """The layers for one layout, and a head for each number of scored rows that has come up."""
+
+    def __init__(self, weights: Weights, planner: Planner, layout: Layout) -> None:
+        self._weights, self._planner, self._texts = weights, planner, Texts(planner, layout)
+        work = Pass(weights, planner)
+        self._x = work.whole_texts(self._texts)
+        self.program, self._replay = work.program, weights.device.capture(work.program.run)
+        self._heads: dict[tuple[int, bool], _Head] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self.program.buffer_bytes + sum(head.program.buffer_bytes for head in self._heads.values())
+
+    def head(self, count: int, with_gaps: bool) -> _Head:
+        if self._planner.device.has_graphs:
+            count = min(1 << (max(count, _LEAST_HEAD_ROWS) - 1).bit_length(), len(self._x))
+        if (count, with_gaps) not in self._heads:
+            self._heads[count, with_gaps] = _Head(self._weights, self._planner, self._x, count, with_gaps)
+        return self._heads[count, with_gaps]
+
+    def run(self, passages: Sequence[Passage], with_gaps: bool) -> list[Score]:
+        starts = self._texts.write([each.ids[:-1] for each in passages])  # a last token predicts nothing
+        self._replay()
+        targets = [each.ids[each.first_scored :] for each in passages]
+        counts = np.array([len(each) for each in targets])
+        firsts = counts.cumsum() - counts
+        first_rows = starts + [each.first_scored - 1 for each in passages]
+        rows = np.arange(counts.sum(), dtype=np.int32) + (first_rows - firsts).astype(np.int32).repeat(counts)
+        losses, gaps = self.head(len(rows), with_gaps).run(rows, np.concatenate(targets))
+        if not np.isfinite(losses).all():
+            raise overflow_error(self._planner.precision)
+
+        logprobs = -losses.astype(np.float64)
+        values, totals = logprobs.tolist(), np.add.reduceat(logprobs, firsts).tolist()
+        greedy = (np.maximum.reduceat(gaps, firsts) <= 0).tolist()
+        places = zip(firsts.tolist(), counts.tolist(), totals, greedy, strict=True)
+        return [Score(values[first : first + count], total, best) for first, count, total, best in places]
+
+
+def score(workspace: Workspace, passages: Sequence[Passage], with_gaps: bool = True) -> list[Score]:
+    """Without gaps, `greedy` means nothing, and a card that writes the logits saves reading them again."""
+    weights, planner = workspace.weights, workspace.planner
+    scored = [index for index, each in enumerate(passages) if len(each.ids) > each.first_scored]
+    results: dict[int, Score] = {}
+
+    def run(kept: Kept, layout: Layout, taken: list[int]) -> None:
+        indices = [scored[each] for each in taken]
+        with kept.borrowed(("score", layout), partial(_ScoringPass, weights, planner, layout)) as prepared:
+            results.update(zip(indices, prepared.run([passages[each] for each in indices], with_gaps), strict=True))
+
+    lengths = [len(passages[index].ids) - 1 for index in scored]
+    workspace.run(lambda kept: in_passes(planner, lengths, partial(run, kept)))
+    return [results.get(index) or Score([], 0.0, True) for index in range(len(passages))]
+
+
+def score_program(weights: Weights, planner: Planner, layout: Layout, rows: int) -> Program:
+    """The launches that score so many rows of a pass, yet to run."""
+    prepared = _ScoringPass(weights, planner, layout)
+    prepared.program.steps += prepared.head(rows, with_gaps=True).program.steps
+    return prepared.program

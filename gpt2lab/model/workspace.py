@@ -1,11 +1,17 @@
 """What a model's calls work with: its weights, its planner, and the passes that earlier calls have laid out."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpt2lab.errors import LaunchRefusedError
 from gpt2lab.model.planner import Planner
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.runtime.compiler import headers_of
 from gpt2lab.runtime.headers import Watched
 from gpt2lab.runtime.kept import Kept
+
+_Result = TypeVar("_Result")
 
 
 class Workspace:
@@ -30,6 +36,18 @@ class Workspace:
             kept = Kept(self.device)
             self._kept, self._notes = kept, len(self.planner.notes)
         return kept
+
+    def run(self, work: Callable[[Kept], _Result]) -> _Result:
+        """Do work with the kept passes. It is done again if they were outdated, or if the driver refused a launch."""
+        refused: set[str] = set()
+        while True:
+            kept = self.kept
+            try:
+                result = work(kept)
+                if not self.is_outdated(kept):
+                    return result
+            except LaunchRefusedError as refusal:
+                self.planner.give_up(refusal, refused)
 
     def is_first_use(self, key: object) -> bool:
         is_first = key not in self._used

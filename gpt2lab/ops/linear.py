@@ -93,7 +93,11 @@ PROMPT_FORMS = (
         replaces="classifier",
         options={"V": positive(None)},
         valid=_vocabulary_fits,
-        arrays=[ArraySpec("losses", "out", "M", "float32"), ArraySpec("targets", "in", "M", "int32")],
+        arrays=[
+            ArraySpec("losses", "out", "M", "float32"),
+            ArraySpec("gaps", "out", "M", "float32", "how far the target's logit lies below the best"),
+            ArraySpec("targets", "in", "M", "int32"),
+        ],
         drops=("y",),
         shapes=[{"M": 130, "N": 1024, "K": 128, "V": 1001}],
         real_shapes=[{"M": 257, "N": 50304, "K": 768, "V": 50257}],
@@ -144,6 +148,12 @@ def reference(x: np.ndarray, w: np.ndarray, bias: np.ndarray, *, epilogue: str, 
                 y[:, columns] = product[:, columns] - largest[:, None]
         case "loss":
             classifier.reference(given["losses"], product, given["targets"], V=given["V"])
+            find_gaps(given["gaps"], product, given["targets"], given["V"])
+
+
+def find_gaps(gaps: np.ndarray, logits: np.ndarray, targets: np.ndarray, V: int, P: int = 0) -> None:
+    with np.errstate(invalid="ignore"):
+        gaps[...] = logits[:, :V].max(axis=1) - logits[np.arange(len(logits)), targets]
 
 
 def _normed(x: np.ndarray, given: dict[str, Any]) -> np.ndarray:

@@ -57,8 +57,9 @@ KERNEL centred_logits(MAP y, float* offsets, MAP x, MAP w, const float* bias, in
 }
 
 #elif FUSION == FUSE_LOSS
-// A loss needs no logits in memory: only the target's, and log(sum(exp)) of each row of each tile, (tiles, M).
-KERNEL summed_logits(float* target_logits, float* log_sums, const int* targets, MAP x, MAP w, const float* bias, int M,
+// A loss needs no logits in memory: only the target's, and two numbers for each row of each tile, (tiles, M): the
+// maximum, and the sum of exp(logit - maximum).
+KERNEL summed_logits(float* target_logits, float2* partials, const int* targets, MAP x, MAP w, const float* bias, int M,
                      int N, int K) {
   multiply(x, w, bias, M, N, K, [&](Outbox&, Strip& strip, int m, int n) {
 #pragma unroll
@@ -81,16 +82,16 @@ KERNEL summed_logits(float* target_logits, float* log_sums, const int* targets, 
         target_logits[row] = picked;
       }
       if (lane_in_warp() % 4 == 0 && row < M) {
-        log_sums[size_t(n / BLOCK_N) * M + row] = largest + __logf(total);
+        partials[size_t(n / BLOCK_N) * M + row] = make_float2(largest, total);
       }
     }
   });
 }
 
 #elif FUSION == JOIN_LOSSES
-// This runs after summed_logits. A thread merges the tiles of one row into its loss.
-extern "C" __global__ void join_losses(float* losses, const float* target_logits, const float* log_sums, int M,
-                                       int tiles) {
+// This runs after summed_logits. A thread merges the tiles of one row, as an online softmax does.
+extern "C" __global__ void join_losses(float* losses, float* gaps, const float* target_logits, const float2* partials,
+                                       int M, int tiles) {
   size_t row = thread_in_grid();
   if (row >= M) {
     return;
@@ -99,12 +100,14 @@ extern "C" __global__ void join_losses(float* losses, const float* target_logits
   float total = 0.0f;
 #pragma unroll 16
   for (int tile = 0; tile < tiles; ++tile) {
-    float log_sum = log_sums[size_t(tile) * M + row];
-    float larger = fmaxf(largest, log_sum);
-    total = total * __expf(largest - larger) + __expf(log_sum - larger);
+    float2 partial = partials[size_t(tile) * M + row];
+    float larger = fmaxf(largest, partial.x);
+    total = total * __expf(largest - larger) + partial.y * __expf(partial.x - larger);
     largest = larger;
   }
-  losses[row] = logf(total) + (largest - target_logits[row]);
+  float gap = largest - target_logits[row];
+  gaps[row] = gap;
+  losses[row] = logf(total) + gap;
 }
 
 #elif FUSION == FUSE_LAYERNORM

@@ -8,7 +8,7 @@ import pytest
 import gpt2lab
 from gpt2lab.model.forward import KVCache, Pass, StoredLogits
 from gpt2lab.model.model import Model
-from gpt2lab.model.prefill import DeviceLogits, Prefill
+from gpt2lab.model.prefill import DeviceLogits
 from gpt2lab.model.settings import Settings
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.call import why_not_on
@@ -46,7 +46,7 @@ def kernels_of(model):
     x = work.layers(ids, np.zeros(1, np.int32), 70, KVCache(model.weights, model.planner.precision, 1, 80))
     normed = work.norm("final_norm", x)
     work.stored_logits(normed)
-    work.losses(normed, ids[0])
+    work.scores(normed, ids[0], with_gaps=True)
     launches = [step.launch for step in work.program.steps]
     assert all(launch.cooperative == (launch.kernel.name == "residual_and_norm") for launch in launches)
     return [launch.kernel for launch in launches]
@@ -74,7 +74,7 @@ def test_an_op_is_absorbed_unless_a_variant_was_chosen_for_it(on_cpu, settings, 
 def test_centred_logits_get_their_offsets_back():
     padded = -np.arange(16, dtype=np.float16).reshape(2, 8)
     offsets = np.array([[100, 200], [300, 400]], np.float32)
-    logits = DeviceLogits(Device(), StoredLogits(padded, offsets, 4), (1, 2, 5), FLOAT16).numpy()
+    logits = DeviceLogits(Device(), StoredLogits(padded, offsets, 4), (1, 2, 5), FLOAT16, 2).numpy()
     assert logits.dtype == np.float32
     assert logits.tolist() == [[[100, 99, 98, 97, 296], [192, 191, 190, 189, 388]]]
 
@@ -84,7 +84,7 @@ def test_centred_logits_get_their_offsets_back():
 def test_logits_and_losses_are_right_for_any_length(on_cpu, hopper, shape):
     model, ids = moved(on_cpu, hopper), random_ids(*shape)
     np.testing.assert_allclose(model.logits(ids), on_cpu.logits(ids), atol=3e-2, rtol=0)
-    got, wanted = (Prefill(each.weights, each.planner, shape).losses(ids) for each in (model, on_cpu))
+    got, wanted = ([score.logprobs for score in each.score(ids)] for each in (model, on_cpu))
     np.testing.assert_allclose(got, wanted, atol=3e-2, rtol=0)
 
 

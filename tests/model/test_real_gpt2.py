@@ -99,6 +99,7 @@ def test_logits_meet_the_tolerances(on_gpu, text, peer_logits, settings):
         ("fastest", "graph", 4),
         ("fastest", "megakernel", 1),
         ("fastest", "megakernel", 2),
+        ("fastest", "megakernel", 13),
         ("baseline", "cached", 1),
         ("baseline", "graph", 4),
     ],
@@ -107,13 +108,32 @@ def test_every_decoder_agrees_with_the_uncached_logits(on_gpu, text, preset, dec
     if decoder == "megakernel" and (reason := MEGAKERNEL.why_not(on_gpu.config, on_gpu.weights.device)):
         pytest.skip(reason)
     model, steps = on_gpu.using(preset, decoder=decoder), 128
-    prompts = [text[row, : 450 - 100 * row] for row in range(batch)]
-    sampling = {"V": 50257, "temperature": 1.0}
-    running = start_decoder(model.weights, model.planner, prompts, 450 + steps, sampling)
+    prompts = [text[row % 4, : 450 - 33 * row] for row in range(batch)]
+    running = start_decoder(model.weights, model.planner, prompts, 450 + steps, temperature=1.0)
     logits = [running.advance(1) and running.slots.logits.get()[:, :50257] for _ in range(steps)]
     uncached = on_gpu.using(precision="float32").logits(running.slots.tokens.get())
     expected = [uncached[row, len(prompt) - 1 :][:steps] for row, prompt in enumerate(prompts)]
     assert_within_tolerance(np.stack(logits, axis=1), np.stack(expected), model.precision)
+
+
+@pytest.mark.parametrize("penalty", [1.3, 0.8])
+def test_the_repetition_penalty_is_that_of_transformers(on_cpu, peer, penalty):
+    import torch
+
+    ids, options = on_cpu.tokenizer.encode(PROMPT), {"max_new_tokens": 20, "repetition_penalty": penalty}
+    expected = peer.generate(torch.tensor([ids]), do_sample=False, pad_token_id=50256, **options)
+    assert on_cpu.generate(ids, temperature=0, **options).tokens == expected[0, len(ids) :].tolist()
+
+
+@pytest.mark.gpu
+def test_a_ragged_batch_has_the_logprobs_of_a_whole_pass(on_gpu, text):
+    """Its rows end one by one, so it moves rows, and passes through every size of step down to the megakernel's."""
+    prompts = [text[row % 4, 7 * row :][: 5 + 5 * row] for row in range(70)]
+    results = on_gpu.generate(prompts, 60, seed=0, stop=".", logprobs=True)
+    assert len({len(result.tokens) for result in results}) > 15
+    texts = [result.tokens for result in results]
+    for result, score in zip(results, on_gpu.using(precision="float32").score(texts, prompts), strict=True):
+        np.testing.assert_allclose(result.logprobs, score.logprobs, atol=0.06)
 
 
 @pytest.mark.gpu

@@ -6,34 +6,31 @@ from dataclasses import dataclass
 
 SEED = 0
 _WAITS = r"__sync(?:threads|warp)|__threadfence|wait_for_copies<.*>|close_copy_group|sync_\w+|[\w.\[\]]+\.wait"
+_PLAIN_INCREMENT = "[](unsigned* p, unsigned most) { unsigned old = *p; *p = old < most ? old + 1 : 0; return old; }"
 # For each kind of mistake: the share of its places that is tried, and patterns with their replacements.
 KINDS = {
     "barrier, fence or wait removed": (1.0, {rf"^(?:{_WAITS})\(.*\);$": ";"}),
     "wait too short": (1.0, {r"wait_for_copies<(.+)>": r"wait_for_copies<\1 + 1>"}),
-    "atomic made plain": (
-        1.0,
-        {r"atomicInc\(": "[](unsigned* at, unsigned most) { unsigned old = *at; *at = old < most ? old + 1 : 0; return old; }("},
-    ),
-    "block index dropped": (0.8, {r"blockIdx\.[xyz]": "0u"}),
-    "bound off by one": (0.4, {" < ": " <= ", " <= ": " < ", " >= ": " > ", " > ": " >= ", r"\b([A-Z]) - 1\b": r"\1"}),
-    "stride off by one": (0.4, {r"\+= ([^;)]+)\) \{": r"+= \1 + 1) {", r"\* ([A-Z]|stride)\b": r"* (\1 + 1)"}),
-}  # fmt: skip
+    "atomic made plain": (1.0, {r"atomicInc\(": _PLAIN_INCREMENT + "("}),
+    "block index dropped": (1.0, {r"blockIdx\.[xyz]": "0u"}),
+    "bound off by one": (0.45, {" < ": " <= ", " <= ": " < ", " >= ": " > ", " > ": " >= ", r"\b([A-Z]) - 1\b": r"\1"}),
+    "stride off by one": (0.45, {r"\+= ([^;)]+)\) \{": r"+= \1 + 1) {", r"\* ([A-Z]|stride)\b": r"* (\1 + 1)"}),
+}
 
 
 @dataclass(frozen=True)
 class Mutant:
     kind: str
-    file: str
     line: int
     code: str  # what the line becomes
     twin: int  # how many lines before it in the file have the same text
     original: str
 
     @property
-    def name(self):
+    def change(self):
         """It holds no line number, so it outlives edits elsewhere in the file."""
         change = f"no {self.original}" if self.code == ";" else self.code
-        return f"{self.file}: {change}" + (f" ({self.twin + 1})" if self.twin else "")
+        return change + (f" ({self.twin + 1})" if self.twin else "")
 
     def applied_to(self, text):
         lines = text.split("\n")
@@ -51,6 +48,6 @@ def mutants_of(file, text):
             for pattern, replacement in patterns.items():
                 for found in re.finditer(pattern, line):
                     code = line[: found.start()] + found.expand(replacement) + line[found.end() :]
-                    mutant = Mutant(kind, file, index + 1, code, lines[:index].count(line), line)
-                    if hashlib.sha256(f"{SEED} {mutant.name}".encode()).digest()[0] < 256 * share:
+                    mutant = Mutant(kind, index + 1, code, lines[:index].count(line), line)
+                    if hashlib.sha256(f"{SEED} {file}: {mutant.change}".encode()).digest()[0] < 256 * share:
                         yield mutant

@@ -130,6 +130,7 @@ def test_the_references_of_the_prompt_forms_agree_with_the_plain_product():
     given, product, got = outputs(epilogue="loss", V=70)
     picked = product[range(6), given["targets"].astype(int)]
     np.testing.assert_allclose(got["losses"], np.logaddexp.reduce(product[:, :70], axis=1) - picked)
+    np.testing.assert_allclose(got["gaps"], product[:, :70].max(axis=1) - picked)
     given, product, got = outputs(epilogue="residual_layernorm")
     np.testing.assert_allclose(got["y"], given["y"] + product)
     np.testing.assert_allclose(((got["normed"] - given["shift"]) / given["gain"]).std(axis=1), 1, rtol=1e-4)

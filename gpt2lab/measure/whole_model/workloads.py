@@ -15,7 +15,7 @@ from gpt2lab.measure.progress import with_progress
 from gpt2lab.model.decoders import start_decoder
 from gpt2lab.model.inputs import check_fits
 from gpt2lab.model.model import Model
-from gpt2lab.model.prefill import Prefill
+from gpt2lab.model.prefill import forward_program
 from gpt2lab.ops.op import is_whole
 from gpt2lab.runtime.detection import gpu
 from gpt2lab.runtime.program import Program
@@ -95,8 +95,7 @@ def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 
 
 def prefill_program(model: Model, batch: int = 4, tokens: int = 1024) -> Program:
     """The launches of `forward`, on random ids."""
-    ids = random_ids(model, batch, tokens)
-    return Prefill(model.weights, model.planner, ids.shape).program(ids)
+    return forward_program(model.weights, model.planner, random_ids(model, batch, tokens))
 
 
 def decode_program(model: Model, batch: int = 1, position: int = 256) -> Program:

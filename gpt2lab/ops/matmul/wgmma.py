@@ -153,12 +153,12 @@ def _logit_group(shape: Shape, device: Device) -> Shape:
 def _loss(call: Call) -> None:
     M, tiles = call.M, _tiling_of(call, call.V, 2)
     across = blocks_for(call.V, tiles.columns)
-    parts = call.scratch("target logits", (M,), np.float32), call.scratch("log sums", (across, M), np.float32)
+    parts = call.scratch("target logits", (M,), np.float32), call.scratch("partials", (across, M, 2), np.float32)
     inputs = call.targets, *_inputs(call, tiles)
     _launch(call, "summed_logits", tiles, *parts, *inputs, M, call.V, call.K, FUSION="FUSE_LOSS")
     defines: dict[str, int | str] = {**_defines(tiles), "FUSION": "JOIN_LOSSES"}
     grid = blocks_for(M, _JOIN_THREADS)
-    call.launch("join_losses", grid, _JOIN_THREADS, call.losses, *parts, M, across, defines=defines)
+    call.launch("join_losses", grid, _JOIN_THREADS, call.losses, call.gaps, *parts, M, across, defines=defines)
 
 
 def _residual_layernorm(call: Call) -> None:
