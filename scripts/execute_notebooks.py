@@ -40,7 +40,7 @@ class Refused(Exception):
 
 
 def notebooks_named(names: list[str]) -> list[Path]:
-    every = sorted((ROOT / "notebooks").glob("*.ipynb"))
+    every = sorted((ROOT / "notebooks").glob("*.ipynb")) + sorted(ROOT.glob("notebooks/advanced/*.ipynb"))
     found = []
     for name in names:
         matches = [Path(name)] if Path(name).is_file() else [path for path in every if path.name.startswith(name)]

@@ -27,12 +27,17 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
+
 import gpt2lab
 from gpt2lab.files import DATA, KERNELS, NOTEBOOKS, write_files
 from gpt2lab.measure import resources
 from gpt2lab.measure.kernel.case import dry_run, teaching_case
 from gpt2lab.measure.kernel.check import default_cases
+from gpt2lab.model.decoders import start_decoder
 from gpt2lab.model.model import shapes_only
+from gpt2lab.model.packing import Layout, can_pack
+from gpt2lab.model.scoring import score_program
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.runtime import compiler, shipped
@@ -41,6 +46,7 @@ from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.shapes import ShapeDevice
 from gpt2lab.runtime.source_text import code_lines
 from gpt2lab.runtime.toolkit import nvrtc_version, why_no_compiler
+from scripts.execute_notebooks import notebooks_named
 
 PRESETS = ("baseline", "fastest")
 CATALOGUE = [*OPS, *PRESETS]
@@ -64,6 +70,12 @@ def rehearse(job: str) -> None:
             for sampling in {}, {"temperature": 0.8}:
                 model.prompt_program(1, length)
                 model.step_program(1, length, **sampling)
+        for layout in Layout(1, 64), Layout(2, 32, "padded"), Layout(1, 64, "packed"):
+            for rows in PROMPT_LENGTHS[:-1] if layout.kind != "packed" or can_pack(model.planner) else ():
+                score_program(model.weights, model.planner, layout, rows)
+        decoding = start_decoder(model.weights, model.planner, [np.zeros(2)], 3, logprobs=True, repetition_penalty=2)
+        decoding.step_program()
+        decoding.slots.collecting(1)
         return
     for variant in OPS[job].variants:
         for precision in variant.precisions if variant.source else ():
@@ -136,8 +148,8 @@ def notebook_digests(catalogue: set[str]) -> dict[str, dict[str, str]]:
     files = [*KERNELS.rglob("*.cu"), *KERNELS.rglob("*.cuh"), *(DATA / "exercises").glob("*.cu")]
     code = sorted(list(code_lines(file.read_text(encoding="utf-8")).values()) for file in files)
     shared = digest([code, (DATA / "exercises" / "exercises.toml").read_text(encoding="utf-8"), sorted(catalogue)])
-    paths = sorted(NOTEBOOKS.glob("*.ipynb"))
-    return {path.name: {"cells": digest(code_cells(path)), "code": shared} for path in paths}
+    paths = {path.relative_to(NOTEBOOKS).as_posix(): path for path in notebooks_named([])}
+    return {name: {"cells": digest(code_cells(path)), "code": shared} for name, path in paths.items()}
 
 
 def digest(value: object) -> str:

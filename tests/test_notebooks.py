@@ -1,14 +1,13 @@
 """The notebooks as they are stored, which is how GitHub shows them."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+from scripts.execute_notebooks import notebooks_named
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", notebooks_named([]), ids=lambda path: path.stem)
 def test_a_notebook_is_small_and_holds_pictures_in_place_of_widgets(path):
     notebook = json.loads(path.read_text(encoding="utf-8"))
     outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]

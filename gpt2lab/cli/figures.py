@@ -27,7 +27,7 @@ from gpt2lab.measure.recorded.recorder import record
 from gpt2lab.measure.recorded.store import load_recording
 from gpt2lab.measure.results import Benchmark
 from gpt2lab.measure.whole_model.peers import PEER, PEER_PARTS, time_peers
-from gpt2lab.measure.whole_model.workloads import time_workloads
+from gpt2lab.measure.whole_model.workloads import REAL_MODEL, WORKLOADS
 from gpt2lab.model.model import load, random_model
 from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import op_named
@@ -37,8 +37,15 @@ _RATE_UNITS = {"gb_s": "GB/s", "tflops": "TFLOP/s", "tokens_s": "tokens/s"}
 
 
 def _register_bench(commands: Commands) -> None:
-    parser = add_command(commands, "bench", _run_bench, "time GPT-2's prefill and decode, or single kernels")
+    parser = add_command(commands, "bench", _run_bench, "time what a user of GPT-2 waits for, or single kernels")
     add_kernels(parser, default="the whole model")
+    parser.add_argument(
+        "--workload",
+        action="append",
+        choices=WORKLOADS,
+        metavar="NAME",
+        help=f"time only this one; may be repeated: {', '.join(WORKLOADS)}",
+    )
     parser.add_argument("--peers", action="store_true", help="time PyTorch on the same workloads, and give the ratios")
     parser.add_argument(
         "--pytorch",
@@ -56,14 +63,14 @@ def _run_bench(arguments: argparse.Namespace) -> int:
         return _bench_pytorch(arguments)
     if not arguments.kernels:
         return _bench_workloads(arguments)
-    if arguments.peers or arguments.use:
-        raise LabError("--peers and --use are for the whole model. Leave them out, or name no kernel.")
+    if arguments.peers or arguments.use or arguments.workload:
+        raise LabError("--peers, --use and --workload are for the whole model. Leave them out, or name no kernel.")
     return _bench_kernels(arguments)
 
 
 def _bench_pytorch(arguments: argparse.Namespace) -> int:
-    if arguments.kernels or arguments.peers or arguments.use:
-        raise LabError("--pytorch times PyTorch alone. Leave out kernels, --peers and --use.")
+    if arguments.kernels or arguments.peers or arguments.use or arguments.workload:
+        raise LabError("--pytorch times PyTorch alone. Leave out kernels, --peers, --use and --workload.")
     parts = arguments.pytorch or PEER_PARTS
     note(f"Timing PyTorch: {', '.join(parts)}.")
     times = time_peers(parts).values()
@@ -94,11 +101,21 @@ def _bench_workloads(arguments: argparse.Namespace) -> int:
     note(f"Timing {model!r}.")
 
     results: list[dict[str, Any]] = []
-    for workload, time in time_workloads(model).items():
-        results.append({"workload": workload, **asdict(time)})
-        if f"{PEER}/{workload}" in peers:
-            peer = peers[f"{PEER}/{workload}"].microseconds
+    by_default = [name for name in WORKLOADS if not peers or f"{PEER}/{name}" in peers]
+    for name in dict.fromkeys(arguments.workload or by_default):
+        workload = WORKLOADS[name]
+        if reason := workload.why_not_on(model.weights.device):
+            if arguments.workload:
+                raise LabError(reason)
+            note(f"Skipped {name}. {reason}")
+            continue
+        time = workload.time(load(REAL_MODEL, "cuda").using(preset, **settings) if workload.reads_text else model)
+        results.append({"workload": name, **asdict(time)})
+        if f"{PEER}/{name}" in peers:
+            peer = peers[f"{PEER}/{name}"].microseconds
             results[-1] |= {"peer_microseconds": peer, "speedup": peer / time.microseconds}
+        elif peers:
+            results[-1] |= {"peer_microseconds": None, "speedup": None}
     if arguments.json:
         show_json(results)
     else:
@@ -109,7 +126,8 @@ def _bench_workloads(arguments: argparse.Namespace) -> int:
 def _workload_row(result: dict[str, Any]) -> dict[str, str]:
     row = {"workload": result["workload"], "us": f"{result['microseconds']:,.1f}", "spread": f"{result['spread']:,.1f}"}
     if "speedup" in result:
-        row |= {f"{PEER} us": f"{result['peer_microseconds']:,.1f}", "speedup": f"{result['speedup']:.2f}"}
+        peer, speedup = result["peer_microseconds"], result["speedup"]
+        row |= {f"{PEER} us": f"{peer:,.1f}" if peer else "-", "speedup": f"{speedup:.2f}" if peer else "-"}
     return row | {"origin": f"{result['origin']}, {result['gpu']}"}
 
 

@@ -10,7 +10,7 @@ from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.recorded.store import load_recording, recordings
 from gpt2lab.measure.results import Ceilings, Roofline, Sweep
 from gpt2lab.measure.whole_model.timeline import timeline
-from gpt2lab.measure.whole_model.workloads import WorkloadTime, time_workloads
+from gpt2lab.measure.whole_model.workloads import WorkloadTime
 
 __all__ = [
     "Ablation",
@@ -36,7 +36,6 @@ __all__ = [
     "resources",
     "roofline",
     "sweep",
-    "time_workloads",
     "timeline",
     "trace",
 ]

@@ -14,7 +14,7 @@ from gpt2lab.errors import LabError
 from gpt2lab.files import DATA, read_text
 from gpt2lab.measure.kernel.benchmark import median_and_spread
 from gpt2lab.measure.sources import recorded_sources
-from gpt2lab.measure.whole_model.workloads import random_ids, time_decode
+from gpt2lab.measure.whole_model.phases import random_ids, time_decode
 from gpt2lab.model.model import Model
 from gpt2lab.ops.op import is_whole
 from gpt2lab.runtime.detection import gpu

@@ -20,8 +20,8 @@ from gpt2lab.measure.modelled import RecordedModels, Workload, weightless_model
 from gpt2lab.measure.recorded.recording import NotRecordedError, Recording
 from gpt2lab.measure.recorded.store import load_recording, recordings
 from gpt2lab.measure.results import Benchmark, Ceilings, Traffic
+from gpt2lab.measure.whole_model.phases import time_decode, time_prefill
 from gpt2lab.measure.whole_model.timeline import model_named, timeline
-from gpt2lab.measure.whole_model.workloads import time_decode, time_prefill
 from gpt2lab.model.model import Model, random_model
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.variant import Variant

@@ -6,6 +6,7 @@ import pytest
 import gpt2lab
 from gpt2lab.cli import figures as figures_module
 from gpt2lab.measure import WorkloadTime
+from gpt2lab.measure.whole_model.workloads import Workload
 from gpt2lab.ops.catalogue import op_named
 from gpt2lab.runtime.detection import why_no_gpu
 from gpt2lab.runtime.emulated import Emulator
@@ -44,7 +45,8 @@ def test_a_variant_that_cannot_run_is_skipped_unless_it_is_named(cli, monkeypatc
 def test_bench_puts_each_workload_beside_its_peer(cli, monkeypatch, model_folder):
     times = {name: WorkloadTime(microseconds=us, spread=1, gpu="a card") for name, us in [("a", 2000), ("b", 100)]}
     monkeypatch.setattr(figures_module, "random_model", lambda config, device: gpt2lab.load(model_folder, device="cpu"))
-    monkeypatch.setattr(figures_module, "time_workloads", lambda model: times)
+    monkeypatch.setattr(figures_module, "WORKLOADS", {name: Workload(name, None, None) for name in times})
+    monkeypatch.setattr(Workload, "time", lambda workload, model: times[workload.title])
     monkeypatch.setattr(
         figures_module,
         "time_peers",

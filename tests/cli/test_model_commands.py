@@ -28,6 +28,15 @@ def test_generate_passes_every_sampling_flag_on(run, model):
     assert (result["text"], result["tokens"]) == (expected.text, list(expected.tokens))
 
 
+def test_generate_gives_logprobs_and_takes_a_penalty(run, model):
+    flags = "generate", "Hi", "--temperature", 0, "--max-new-tokens", 6, "--repetition-penalty", 9, "--logprobs"
+    expected = model.generate("Hi", 6, temperature=0, repetition_penalty=9, logprobs=True)
+    assert expected.tokens != model.generate("Hi", 6, temperature=0).tokens
+    result = run(*flags, "--json").json
+    assert (result["tokens"], result["logprobs"]) == (expected.tokens, pytest.approx(expected.logprobs))
+    assert all(f"{logprob:.4f}" in run(*flags).out for logprob in expected.logprobs)
+
+
 def test_no_prompt_is_the_default_and_an_empty_one_is_empty(run):
     assert run("generate", "--max-new-tokens", 0).out.startswith("The fastest way")
     assert run("generate", "", "--max-new-tokens", 0).out == "\n"

@@ -15,7 +15,7 @@ from gpt2lab.measure.recorded import jobs, store
 from gpt2lab.measure.recorded import recorder as recorder_module
 from gpt2lab.measure.recorded.entries import Header
 from gpt2lab.measure.results import Ceilings, Traffic
-from gpt2lab.measure.whole_model import ablation
+from gpt2lab.measure.whole_model import ablation, workloads
 from gpt2lab.measure.whole_model.decode_study import DecodeStudy, Form
 from gpt2lab.measure.whole_model.peers import PEER, PeerTime
 from gpt2lab.measure.whole_model.timeline import Timeline, from_timestamps, spans_from
@@ -75,6 +75,8 @@ class FakeGpu:
         patch.setattr(recorder_module, "_compile_ahead", lambda kernels: None)
         patch.setattr(recorder_module, "fingerprints", fingerprints_of_source)
         patch.setattr(Workload, "time", lambda workload, model: WorkloadTime(microseconds=200, spread=1, gpu=NAME))
+        patch.setattr(workloads, "cached_weights", lambda repository: "a file")
+        patch.setattr(jobs, "load", lambda *_: None)
         patch.setattr(jobs, "time_peers", made_up_peers)
         patch.setattr(recorder_module, "_this_machine", lambda: header)
         patch.setattr(recorder_module, "_prepare", lambda group: None)

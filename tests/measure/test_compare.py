@@ -10,7 +10,7 @@ from gpt2lab.measure.instruments import ablation
 from gpt2lab.measure.recorded.recorder import record
 from gpt2lab.measure.whole_model import ablation as ablation_module
 from gpt2lab.measure.whole_model.ablation import ablate
-from gpt2lab.measure.whole_model.workloads import compile_models
+from gpt2lab.measure.whole_model.phases import compile_models
 from gpt2lab.model.model import shapes_only
 from gpt2lab.runtime import compiler
 from gpt2lab.runtime.shapes import ShapeDevice

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.measure.whole_model.workloads import decode_program, random_ids
+from gpt2lab.measure.whole_model.phases import decode_program, random_ids
 from gpt2lab.model.forward import KVCache, Pass
 from gpt2lab.model.model import Model
 from gpt2lab.model.weights import Weights

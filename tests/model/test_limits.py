@@ -13,7 +13,7 @@ from gpt2lab import limits
 from gpt2lab.checkpoints import hub
 from gpt2lab.checkpoints.tokenizer import read_tokenizer
 from gpt2lab.errors import OutOfMemoryError
-from gpt2lab.measure.whole_model import workloads
+from gpt2lab.measure.whole_model import phases
 from gpt2lab.model import batches, inputs
 from gpt2lab.model.model import Model
 from gpt2lab.model.weights import Weights
@@ -89,11 +89,11 @@ def test_perplexity_scores_fewer_windows_at_once_on_a_full_card(tiny, model, car
 
 
 def test_a_split_batch_gets_no_time(model, card, monkeypatch):
-    monkeypatch.setattr(workloads, "_need_gpu", lambda model: None)
-    assert workloads.time_decode(model, 16, 40, 2) > 0
+    monkeypatch.setattr(phases, "need_gpu", lambda model: None)
+    assert phases.time_decode(model, 16, 40, 2) > 0
     card.free = 350_000
     with pytest.raises(gpt2lab.LabError, match="split"):
-        workloads.time_decode(model, 16, 40, 2)
+        phases.time_decode(model, 16, 40, 2)
 
 
 def test_a_part_is_bounded_however_much_memory_there_is(card):

@@ -1,7 +1,7 @@
 """The entries that a recording should have: how each is measured, and what it launches."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -18,9 +18,10 @@ from gpt2lab.measure.results import Footprint
 from gpt2lab.measure.whole_model.ablation import ablate, ablation_models
 from gpt2lab.measure.whole_model.decode_study import handoff_programs, study, study_models, why_no_study
 from gpt2lab.measure.whole_model.peers import PeerTime, time_peers
+from gpt2lab.measure.whole_model.phases import PROMPT
 from gpt2lab.measure.whole_model.timeline import model_named, timeline
-from gpt2lab.measure.whole_model.workloads import PROMPT, WORKLOADS
-from gpt2lab.model.model import Model, random_model, shapes_only
+from gpt2lab.measure.whole_model.workloads import REAL_MODEL, WORKLOADS
+from gpt2lab.model.model import Model, load, random_model, shapes_only
 from gpt2lab.ops.call import why_not_at, why_not_on
 from gpt2lab.ops.catalogue import OPS, variant, variants
 from gpt2lab.ops.stored.fingerprint import Listing, listing_device, still_hold, variant_program
@@ -66,6 +67,8 @@ class Job:
     def why_not_on(self, device: Device) -> str | None:
         if self.kind == "decode_study":
             return why_no_study(device)
+        if self.kind == "workload":
+            return WORKLOADS[self.key].why_not_on(device)
         if self.key.startswith("mma.sync "):  # a timeline to set beside Hopper's. On other cards it is `fastest`
             return why_not_on(variant("matmul", "wgmma"), device)
         return why_not_on(self.cases[0].variant, device) if self.cases else None
@@ -172,14 +175,16 @@ def _time_peers(part: str) -> PeerTimes:
 
 
 def _model_jobs(progress: bool) -> list[Job]:
-    """A time does not depend on the weights' values, so they are random. The headline figures come first."""
+    """The weights are random, but for work on text. The headline figures come first."""
     gpt2 = cache(lambda: random_model(Config(), device="cuda"))
 
     def job(address: Address, measure: Callable[[Model], Any], programs: Callable[[Model], Iterable[Program]]) -> Job:
         return Job(*address, lambda: measure(gpt2()), lambda device: programs(shapes_only(_LISTED_MODEL, device)))
 
     def workload_job(name: str) -> Job:
-        return job(("workload", name), WORKLOADS[name].time, lambda model: [WORKLOADS[name].program(model)])
+        workload = WORKLOADS[name]
+        made = job(("workload", name), workload.time, workload.programs)
+        return replace(made, measure=lambda: workload.time(load(REAL_MODEL, "cuda"))) if workload.reads_text else made
 
     def timeline_job(name: str, phase: str, batch: int, tokens: int) -> Job:
         def measure(model: Model) -> Timeline:

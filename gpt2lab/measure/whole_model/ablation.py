@@ -7,7 +7,7 @@ from typing import Any
 from gpt2lab.errors import LabError
 from gpt2lab.measure.model_results import Ablation, Effect, Interaction
 from gpt2lab.measure.progress import with_progress
-from gpt2lab.measure.whole_model.workloads import compile_models, time_decode, time_prefill
+from gpt2lab.measure.whole_model.phases import compile_models, time_decode, time_prefill
 from gpt2lab.model.model import Model
 from gpt2lab.model.planner import MODEL_OPS
 from gpt2lab.ops.catalogue import OPS

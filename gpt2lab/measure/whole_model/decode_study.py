@@ -13,8 +13,7 @@ from gpt2lab.errors import KernelError, LabError
 from gpt2lab.files import KERNELS
 from gpt2lab.measure.kernel.benchmark import live_ceilings
 from gpt2lab.measure.model_results import DecodeStudy, Form
-from gpt2lab.measure.whole_model.timeline import read_stopwatch, with_parameters
-from gpt2lab.measure.whole_model.workloads import (
+from gpt2lab.measure.whole_model.phases import (
     NEW_TOKENS,
     PROMPT,
     compile_models,
@@ -22,6 +21,7 @@ from gpt2lab.measure.whole_model.workloads import (
     random_ids,
     time_decode,
 )
+from gpt2lab.measure.whole_model.timeline import read_stopwatch, with_parameters
 from gpt2lab.model.decoders import start_decoder
 from gpt2lab.model.megakernel import MEGAKERNEL
 from gpt2lab.model.megakernel_sizing import Sizing, has_tma

@@ -10,7 +10,7 @@ import numpy as np
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.measure.kernel.benchmark import time_graph
 from gpt2lab.measure.model_results import NO_NOTE, STAGE_SUFFIX, TICK_NANOSECONDS, Span, Stopwatch, Timeline
-from gpt2lab.measure.whole_model.workloads import decode_program, prefill_program, random_ids
+from gpt2lab.measure.whole_model.phases import decode_program, prefill_program, random_ids
 from gpt2lab.model.decoders import start_decoder
 from gpt2lab.model.inputs import check_fits
 from gpt2lab.model.megakernel import MEGAKERNEL, PersistentRuns

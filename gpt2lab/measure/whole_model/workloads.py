@@ -1,28 +1,32 @@
-"""The model's two kinds of work, prefill and decode: as programs to look into, and timed as users run them."""
+"""What users wait for, timed by the host's clock around the public call. `bench`, recordings and the docs read this."""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from gpt2lab.errors import LabError
+from gpt2lab.checkpoints.config import Config
+from gpt2lab.checkpoints.hub import cached_weights, hub_repository
+from gpt2lab.files import DATA, read_text
 from gpt2lab.measure.kernel.benchmark import median_and_spread
-from gpt2lab.measure.progress import with_progress
-from gpt2lab.model.decoders import start_decoder
-from gpt2lab.model.inputs import check_fits
+from gpt2lab.measure.whole_model.phases import NEW_TOKENS, PROMPT, need_gpu, random_ids, repeated
+from gpt2lab.model.batches import row_bytes, rows_that_fit
+from gpt2lab.model.inputs import sequence
 from gpt2lab.model.model import Model
-from gpt2lab.model.prefill import forward_program
-from gpt2lab.ops.op import is_whole
-from gpt2lab.runtime.detection import gpu
+from gpt2lab.model.packing import Layout
+from gpt2lab.model.scoring import score_program
+from gpt2lab.ops.variant import FLOAT16
+from gpt2lab.runtime.device import Device
 from gpt2lab.runtime.program import Program
-from gpt2lab.runtime.threads import in_threads
 
-PROMPT, NEW_TOKENS = 128, 256
-_BUDGET_SECONDS = 0.3  # slow work is repeated less
+REAL_MODEL = "gpt2"
+
+_FIRST_TOKEN_LENGTHS = np.random.default_rng(0).permutation(np.arange(5, 401)).tolist()
+_RAGGED_PROMPTS, _PASSAGES, _PASSAGE_WORDS = 512, 5000, 70  # so many words of the prose are about 85 tokens
+_PACKED = Layout(1, 4096, "packed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,108 +40,104 @@ class WorkloadTime:
 
 @dataclass(frozen=True)
 class Workload:
-    """Something that users wait for. `gpt2lab bench`, recordings and the docs all read `WORKLOADS`."""
-
     title: str
     repeat: Callable[[Model], list[float]]  # the microseconds of each of a few runs
-    program: Callable[[Model], Program]  # its launches
+    programs: Callable[[Model], list[Program]]  # the launches that take most of its time
+    reads_text: bool = False  # and so needs the real weights and their tokenizer. The others take random weights
+    rows: int = 1  # that must decode together
 
     def time(self, model: Model) -> WorkloadTime:
+        need_gpu(model)
         median, spread = median_and_spread(self.repeat(model))
-        return WorkloadTime(microseconds=median, spread=spread, gpu=gpu().description)
+        return WorkloadTime(microseconds=median, spread=spread, gpu=model.weights.device.description)
+
+    def why_not_on(self, device: Device) -> str | None:
+        repository = hub_repository(REAL_MODEL)
+        if self.reads_text and repository and not cached_weights(repository):
+            return "The workloads on text need GPT-2's real weights. Run `gpt2lab fetch` to download them."
+        each = row_bytes(Config(), FLOAT16, tokens=1, logits=2, cached=PROMPT + NEW_TOKENS)
+        if self.rows > rows_that_fit(device, 1, each):
+            return f"A batch of {self.rows} would be split to fit this GPU, so its step has no time."
+        return None
 
 
-def _prefill(title: str, batch: int, tokens: int) -> Workload:
-    return Workload(
-        title, lambda model: _prefill_times(model, batch, tokens), lambda model: model.prefill_program(batch, tokens)
-    )
+def _microseconds(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return 1e6 * (time.perf_counter() - started)
 
 
-def _decode(title: str, batch: int) -> Workload:
+def _prefill(model: Model) -> list[float]:
+    def forward() -> None:
+        model.forward(ids)
+        model.weights.device.mark().wait()
+
+    ids = random_ids(model, 4, 1024)
+    return repeated(partial(_microseconds, forward))
+
+
+def _decode(title: str, rows: int) -> Workload:
+    """The prompt is left out by taking away a call that ends at the first token."""
+
     def repeat(model: Model) -> list[float]:
-        return [time_decode(model, batch, PROMPT, NEW_TOKENS - 1) for _ in range(6)][1:]
+        generate = partial(model.generate, random_ids(model, rows, PROMPT), temperature=0, ignore_eos=True)
+        first = statistics.median(repeated(partial(_microseconds, partial(generate, 1))))
+        wholes = repeated(partial(_microseconds, partial(generate, NEW_TOKENS)))
+        return [(whole - first) / (NEW_TOKENS - 1) for whole in wholes]
 
-    return Workload(title, repeat, lambda model: model.step_program(batch, PROMPT + NEW_TOKENS // 2))
+    return Workload(title, repeat, lambda model: [model.step_program(rows, PROMPT + NEW_TOKENS // 2)], rows=rows)
 
 
+def _first_tokens(model: Model, lengths: list[int]) -> list[float]:
+    """Of a model that has made one token before, after a prompt shorter than any of these."""
+    model, ids = model.using(), random_ids(model, 1, max(lengths))[0].tolist()
+    model.generate(ids[:2], max_new_tokens=1)
+    return [_microseconds(partial(model.generate, ids[:length], max_new_tokens=1)) for length in lengths]
+
+
+def _one_row(model: Model) -> list[Program]:
+    return [model.prompt_program(1, 2 * PROMPT), model.step_program(1, 2 * PROMPT, temperature=0.8)]
+
+
+def _stream(model: Model) -> list[float]:
+    stream = partial(model.stream, random_ids(model, 1, PROMPT)[0], NEW_TOKENS, seed=0, ignore_eos=True)
+    return repeated(lambda: _microseconds(lambda: list(stream())) / NEW_TOKENS)
+
+
+def _ragged(model: Model) -> list[float]:
+    ids, generator = sequence(read_text(DATA / "prose.txt"), model.checkpoint), np.random.default_rng(0)
+    lengths = generator.integers(8, 512, _RAGGED_PROMPTS)
+    starts = generator.integers(len(ids) - lengths)
+    prompts = [ids[start : start + length].tolist() for start, length in zip(starts, lengths, strict=True)]
+    return repeated(partial(_microseconds, partial(model.generate, prompts, NEW_TOKENS, 0.8, seed=0, stop="\n")))
+
+
+def _score(model: Model) -> list[float]:
+    words = read_text(DATA / "prose.txt").split()
+    ends = np.random.default_rng(0).integers(_PASSAGE_WORDS, len(words), _PASSAGES)
+    contexts, texts = [" ".join(words[end - _PASSAGE_WORDS : end]) for end in ends], [f" {words[end]}" for end in ends]
+    return repeated(partial(_microseconds, partial(model.score, texts, contexts)))
+
+
+def _packed_pass(model: Model) -> Program:
+    return score_program(model.weights, model.planner, _PACKED, rows=64)
+
+
+# The worst first token comes before any other generation, so that nothing has been loaded for it.
 WORKLOADS = {
-    "prefill 4x1024": _prefill("Prefill of 4 x 1024 tokens", 4, 1024),
+    "prefill 4x1024": Workload("Prefill of 4 x 1024 tokens", _prefill, lambda model: [model.prefill_program(4, 1024)]),
+    "first token worst": Workload(
+        "First token, the worst of 100", lambda model: [max(_first_tokens(model, _FIRST_TOKEN_LENGTHS[:100]))], _one_row
+    ),
+    "first token": Workload("First token", lambda model: _first_tokens(model, _FIRST_TOKEN_LENGTHS[100:200]), _one_row),
+    "stream": Workload("Stream, a token", _stream, _one_row),
     "decode batch 1": _decode("Decode at batch 1, a token", 1),
-    "decode batch 32": _decode("Decode at batch 32, a step", 32),
+    **{f"decode batch {rows}": _decode(f"Decode at batch {rows}, a step", rows) for rows in (8, 32, 256)},
+    "ragged": Workload(
+        "512 ragged prompts, each to its first newline",
+        _ragged,
+        lambda model: [_packed_pass(model), model.step_program(_RAGGED_PROMPTS, 2 * PROMPT, temperature=0.8)],
+        reads_text=True,
+    ),
+    "score": Workload("Scoring 5,000 passages", _score, lambda model: [_packed_pass(model)], reads_text=True),
 }
-
-
-def time_workloads(model: Model) -> dict[str, WorkloadTime]:
-    """Time the standard workloads on the GPU: "prefill 4x1024", "decode batch 1" and "decode batch 32".
-
-    Prefill is 4 x 1024 tokens through `forward`. Decode is a step of `generate`, greedy, over 256 new tokens after a
-    prompt of 128, by the host's clock; the time to the first token is left out.
-    """
-    return {name: workload.time(model) for name, workload in WORKLOADS.items()}
-
-
-def time_prefill(model: Model, batch: int = 4, tokens: int = 1024) -> float:
-    """The median microseconds of `forward`."""
-    return statistics.median(_prefill_times(model, batch, tokens))
-
-
-def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 16, **sampling: Any) -> float:
-    """The mean microseconds of `steps` steps of `generate`, after a prompt of `position` tokens. By default greedy."""
-    _need_gpu(model)
-    prompts = random_ids(model, batch, position)
-    check_fits(position + steps + 1, model.config.context)
-    options: dict[str, Any] = {"temperature": 0, "seed": 0, **sampling}
-    results = model.generate(prompts, max_new_tokens=steps + 1, ignore_eos=True, **options)
-    if results[0].token_seconds != results[-1].token_seconds:  # rows that ran together share their times
-        raise LabError(f"A batch of {batch} was split to fit this GPU, so its step has no time. Use a smaller one.")
-    return 1e6 / results[0].tokens_per_second
-
-
-def prefill_program(model: Model, batch: int = 4, tokens: int = 1024) -> Program:
-    """The launches of `forward`, on random ids."""
-    return forward_program(model.weights, model.planner, random_ids(model, batch, tokens))
-
-
-def decode_program(model: Model, batch: int = 1, position: int = 256) -> Program:
-    """The launches of the step at `position`, with its prompt read. The row is then full, so each run repeats it."""
-    prompts = list(random_ids(model, batch, position))
-    check_fits(position + 1, model.config.context)
-    decoder = start_decoder(model.weights, model.planner, prompts, position + 1)
-    decoder.advance(1)
-    return decoder.step_program()
-
-
-def compile_models(models: Sequence[Model], tokens: int, *, progress: bool = False) -> None:
-    """Compile a prompt of that many tokens and a decode step for each model, in threads, before any is timed.
-
-    An error is left for the real run to report.
-    """
-    twins = [model.without_weights(compiles=True) for model in models]
-    twins.sort(key=lambda twin: not twin.decoder().persistent)  # those kernels take longest
-    methods = Model.step_program, Model.prompt_program, Model.prefill_program
-    jobs = [partial(method, twin, 1, tokens) for method in methods for twin in twins]
-    in_threads(jobs, lambda started: with_progress(started, "compiling", progress))
-
-
-def random_ids(model: Model, batch: int, tokens: int) -> np.ndarray:
-    if not (is_whole(batch, 1) and is_whole(tokens, 1)):
-        raise LabError(f"The batch and the length must be whole numbers of 1 or more, not {batch!r} and {tokens!r}.")
-    check_fits(tokens, model.config.context)
-    return np.random.default_rng(0).integers(model.config.vocabulary, size=(batch, tokens), dtype=np.int32)
-
-
-def _prefill_times(model: Model, batch: int, tokens: int) -> list[float]:
-    _need_gpu(model)
-    ids = random_ids(model, batch, tokens)
-    model.forward(ids)
-    gpu().synchronize()
-    times: list[float] = []
-    deadline = time.perf_counter() + _BUDGET_SECONDS
-    while len(times) < 2 or (len(times) < 15 and time.perf_counter() < deadline):
-        times.append(gpu().microseconds(lambda: model.forward(ids)))
-    return times
-
-
-def _need_gpu(model: Model) -> None:
-    if not isinstance(model, Model) or model.device != "cuda":
-        raise LabError(f'Timing needs a model on "cuda", not {model!r}.')
