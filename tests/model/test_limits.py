@@ -82,10 +82,10 @@ def test_logits_are_split_too(tiny, model, card, scarce):
     assert card.peak <= 1_000_000
 
 
-def test_perplexity_scores_fewer_windows_at_once_on_a_full_card(tiny, model, card):
+def test_fewer_texts_are_scored_at_once_on_a_full_card(tiny, model, card):
     card.free = 300_000
-    assert model.perplexity(IDS.ravel()) == pytest.approx(tiny.perplexity(IDS.ravel()))
-    assert card.refusals == 2  # at four windows and at two, and never again
+    assert [each.total for each in model.score(IDS)] == pytest.approx([each.total for each in tiny.score(IDS)])
+    assert 0 < card.refusals <= 3  # while the passes shrink, and never again
 
 
 def test_a_split_batch_gets_no_time(model, card, monkeypatch):

@@ -1,5 +1,7 @@
 """What a model does when the driver refuses a cooperative launch, or cannot overlap launches in a graph."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -81,10 +83,11 @@ def test_a_megakernel_that_was_named_is_not_replaced():
 @pytest.mark.parametrize("call", ["forward", "perplexity", "generate"])
 def test_a_refused_epilogue_gives_way_to_a_layernorm_kernel(call):
     device = RefusingHopper()
-    model = model_on(device, SMALL)
+    model = model_on(device, dataclasses.replace(SMALL, layers=2))
     with pytest.warns(UserWarning, match="refused.*LayerNorm runs as a kernel"):
         getattr(model, call)(list(range(64)), *([1] if call == "generate" else []))
-    assert [launch.kernel.name for launch in device.launched].count("layernorm") == 1 + 3  # the first try had one
+    norms = 3 + 1 if call == "generate" else 5  # a prompt's pass ends at the last layer's keys, and a step has one
+    assert [launch.kernel.name for launch in device.launched].count("layernorm") == 1 + norms  # the first try had one
     assert model.plan.prefill["matmul"] == "wgmma"
     assert len(model.plan.notes) == 1
 
