@@ -18,7 +18,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import kaleido
 import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
@@ -101,6 +100,8 @@ async def widget_parts(client: NotebookClient, model_id: str) -> list[NotebookNo
 
 async def with_stills(notebook: NotebookNode, browser: str) -> str:
     """The notebook's text, with a picture in place of each Plotly figure. One browser draws them all."""
+    import kaleido
+
     outputs = [each for cell in notebook.cells for each in cell.get("outputs", []) if PLOTLY in each.get("data", {})]
     figures = [json.loads(json.dumps(output.data[PLOTLY])) for output in outputs]
     async with kaleido.Kaleido(path=browser, mathjax=False, timeout=120) as renderer:

@@ -70,6 +70,7 @@ def rehearse(job: str) -> None:
             for sampling in {}, {"temperature": 0.8}:
                 model.prompt_program(1, length)
                 model.step_program(1, length, **sampling)
+        model.logits([0])
         for layout in Layout(1, 64), Layout(2, 32, "padded"), Layout(1, 64, "packed"):
             for rows in PROMPT_LENGTHS[:-1] if layout.kind != "packed" or can_pack(model.planner) else ():
                 score_program(model.weights, model.planner, layout, rows)

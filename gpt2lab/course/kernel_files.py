@@ -21,7 +21,11 @@ from gpt2lab.runtime.shapes import ShapeDevice
 
 MARK = "// gpt2lab:"
 _FIRST_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
-_C_TYPES = {"int32": "int", "uint64": "uint64_t", **{each.activations.name: each.c_type for each in PRECISIONS.values()}}
+_C_TYPES = {
+    "int32": "int",
+    "uint64": "uint64_t",
+    **{each.activations.name: each.c_type for each in PRECISIONS.values()},
+}
 _USAGE = (
     "OP --like VARIANT, or --exercise NAME; then any of --name NAME, --precision PRECISION, --set PARAMETER=VALUE, "
     '--grid "X, Y, Z", --block "X, Y, Z" and --shared-bytes "BYTES"'

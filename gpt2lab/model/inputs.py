@@ -119,7 +119,10 @@ def is_batch(prompt: Any) -> bool:
     dimensions = getattr(prompt, "ndim", None)
     if not (dimensions or isinstance(prompt, list | tuple)):
         return False
-    return (dimensions or 1) > 1 or any(isinstance(each, Sequence) or getattr(each, "ndim", 0) for each in prompt)
+    if (dimensions or 1) > 1:
+        return True
+    one_of_each_type = dict(zip(map(type, prompt), prompt, strict=True)).values()
+    return any(isinstance(each, Sequence) or getattr(each, "ndim", 0) for each in one_of_each_type)
 
 
 def request(

@@ -14,7 +14,7 @@ _LENGTHS = (16, 32, 64, 128, 256, 384, 512, 768, 1024)
 _PACKED_LENGTHS = (256, 512, 1024, 2048, 3072, 4096)  # up to the last, an H100 fuses LayerNorm into the products
 _HOST_TOKENS = 1024  # of a pass on the host, which a larger one would not speed up
 _SHARE = 8  # a pass takes at most one part in so many of the device's memory
-_FREE_PADDING = 512  # tokens that any batch may be padded by. A large one may grow by an eighth
+_FREE_PADDING = 512  # tokens that any batch may be padded by. A large one may grow by a 32nd
 
 
 class Layout(NamedTuple):
@@ -46,7 +46,7 @@ def batch_layout(planner: Planner, B: int, T: int) -> Layout:
     if planner.device.has_graphs:
         coarse, fine = length_bucket(planner, T), min(16 * blocks_for(T, 16), planner.config.context)
         for rows, tokens in (bucket(B, planner.device), coarse), (B, coarse), (B, fine):
-            if (rows - B) * tokens + B * (tokens - T) <= max(_FREE_PADDING, B * T // 8):
+            if (rows - B) * tokens + B * (tokens - T) <= max(_FREE_PADDING, B * T // 32):
                 return Layout(rows, tokens, "full" if tokens == T else "padded")
     return Layout(B, T)
 

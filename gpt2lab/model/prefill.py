@@ -3,13 +3,16 @@
 import weakref
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
+from gpt2lab.model.ahead import compile_ahead
 from gpt2lab.model.forward import Pass, StoredLogits
 from gpt2lab.model.guards import overflow_error
-from gpt2lab.model.packing import Layout, batch_layout
+from gpt2lab.model.packing import Layout, batch_layout, single_layouts
 from gpt2lab.model.planner import Planner
+from gpt2lab.model.routines import add_routine
 from gpt2lab.model.texts import Texts
 from gpt2lab.model.weights import Weights
 from gpt2lab.model.workspace import Workspace
@@ -20,7 +23,7 @@ from gpt2lab.runtime.program import Program
 
 _KEPT_GRAPHS = 2  # in a loop, the result of the last call is still held while the next is made
 _KEPT_SHARE = 32  # logits that take more of the device's memory than one part in so many are not kept
-_BAND_LOGITS = 1 << 20  # go to the host together, and stay in its cache while they are widened and looked at
+_BAND_LOGITS = 1 << 22  # go to the host together
 
 
 class DeviceLogits:
@@ -43,18 +46,28 @@ class DeviceLogits:
         return result
 
     def _copy_to(self, result: np.ndarray) -> None:
-        (T, V), (padded, offsets, width) = self.shape[-2:], self._stored
-        offsets = None if offsets is None else self._device.download(offsets).T
-        step = max(1, _BAND_LOGITS // V)
-        for index, rows in enumerate(result.reshape((-1, T, V) if self._row_tokens > T else (1, -1, V))):
-            for first in range(0, len(rows), step):
-                band, start = rows[first : first + step], index * self._row_tokens + first
-                band[...] = self._device.download(padded[start : start + len(band)])[:, :V]
-                if offsets is not None:
-                    with np.errstate(invalid="ignore"):
-                        band += offsets[start : start + len(band)].repeat(width, axis=1)[:, :V]
-                if not np.isfinite(band).all():
-                    raise overflow_error(self._precision)
+        """The device widens them, a band at a time, since the host would take many times as long."""
+        device, (T, V), (padded, offsets, width) = self._device, self.shape[-2:], self._stored
+        result, overflowed = result.reshape(-1, V), device.upload(np.zeros(1, np.int32))
+        rows = device.upload((np.arange(len(result) // T)[:, None] * self._row_tokens + np.arange(T)).astype(np.int32))
+        room = device.empty((min(len(result), max(1, _BAND_LOGITS // V)), V), np.float32)
+        arrays = overflowed, padded, room if offsets is None else offsets
+        stored = "float" if padded.dtype == np.float32 else "half"
+        for first in range(0, len(result), len(room)):
+            band, program = room[: len(result) - first], Program(device)
+            arguments = band, *arrays, rows.reshape(-1)[first:], len(padded), V, padded.shape[1], width
+            add_routine(program, "texts/widen_logits", _widen, len(band), 1024, *arguments, Stored=stored)
+            program.run()
+            device.read(result[first : first + len(band)], band)
+        if device.download(overflowed)[0]:
+            raise overflow_error(self._precision)
+
+
+def _widen(logits: np.ndarray, overflowed: np.ndarray, padded: np.ndarray, _: np.ndarray, *others: Any) -> None:
+    """On `cpu` there are no offsets."""
+    rows, _M, V, _P, _width = others
+    logits[...] = padded[rows[: len(logits)], :V]
+    overflowed |= not np.isfinite(logits).all()
 
 
 @dataclass
@@ -123,12 +136,22 @@ def forward(workspace: Workspace, ids: np.ndarray) -> DeviceLogits:
     """Start the pass over one row of ids, or several."""
     layout = batch_layout(workspace.planner, *np.atleast_2d(ids).shape)
 
+    def make() -> _ForwardPass:
+        weights, planner = workspace.weights, workspace.planner
+        if workspace.device.has_graphs and workspace.is_first_use(("forward", layout.rows)):
+            layouts = [layout, *(single_layouts(planner) if layout.rows == 1 else ())]
+            compile_ahead(weights, planner, [partial(_program_of, each) for each in layouts])
+        return _ForwardPass(weights, planner, layout)
+
     def work(kept: Kept) -> DeviceLogits:
-        make = partial(_ForwardPass, workspace.weights, workspace.planner, layout)
         with kept.borrowed(("forward", layout), make) as prepared:
             return prepared.logits(ids)
 
     return workspace.run(work)
+
+
+def _program_of(layout: Layout, weights: Weights, planner: Planner) -> Program:
+    return _ForwardPass(weights, planner, layout).program()
 
 
 def forward_program(weights: Weights, planner: Planner, ids: np.ndarray) -> Program:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from gpt2lab.model.ahead import compile_ahead
 from gpt2lab.model.forward import Pass
 from gpt2lab.model.guards import overflow_error
 from gpt2lab.model.inputs import Passage
@@ -96,9 +97,15 @@ def score(workspace: Workspace, passages: Sequence[Passage], with_gaps: bool = T
     scored = [index for index, each in enumerate(passages) if len(each.ids) > each.first_scored]
     results: dict[int, Score] = {}
 
+    def make(layout: Layout, indices: list[int]) -> _ScoringPass:
+        if workspace.device.has_graphs:
+            rows = sum(len(passages[each].ids) - passages[each].first_scored for each in indices)
+            compile_ahead(weights, planner, [partial(score_program, layout=layout, rows=rows)])
+        return _ScoringPass(weights, planner, layout)
+
     def run(kept: Kept, layout: Layout, taken: list[int]) -> None:
         indices = [scored[each] for each in taken]
-        with kept.borrowed(("score", layout), partial(_ScoringPass, weights, planner, layout)) as prepared:
+        with kept.borrowed(("score", layout), partial(make, layout, indices)) as prepared:
             results.update(zip(indices, prepared.run([passages[each] for each in indices], with_gaps), strict=True))
 
     lengths = [len(passages[index].ids) - 1 for index in scored]

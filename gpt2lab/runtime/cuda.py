@@ -105,10 +105,10 @@ class Cuda(Device):
             # The driver has taken its own copy of pageable memory by the time that this returns.
             array.set(np.ascontiguousarray(host), stream=cupy.cuda.get_current_stream())
 
-    def download(self, array: Array) -> np.ndarray:
+    def read(self, host: np.ndarray, array: Array) -> None:
         self.synchronize()
         with self.current():
-            return array.get()
+            array.get(out=host)
 
     def start_download(self, array: Array) -> Download:
         with self.current():

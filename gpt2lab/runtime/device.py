@@ -103,8 +103,14 @@ class Device:
         array[...] = host
 
     def download(self, array: Array) -> np.ndarray:
-        """A copy of `array` on the host, once all the work before it is done."""
-        return array.copy()
+        """A copy of `array` on the host."""
+        host = np.empty(array.shape, array.dtype)
+        self.read(host, array)
+        return host
+
+    def read(self, host: np.ndarray, array: Array) -> None:
+        """Once all the work that has been started is done."""
+        host[...] = array
 
     def start_download(self, array: Array) -> Download:
         """`download` without the wait, so that more work can be started behind it."""

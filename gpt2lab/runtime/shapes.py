@@ -129,8 +129,8 @@ class ShapeDevice(Device):
     def write(self, array: Array, host: np.ndarray) -> None:
         pass
 
-    def download(self, array: Array) -> np.ndarray:
-        return np.zeros(array.shape, array.dtype)
+    def read(self, host: np.ndarray, array: Array) -> None:
+        host[...] = 0
 
     def copy(self, target: Array, source: Array) -> None:
         pass

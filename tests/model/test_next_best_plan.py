@@ -45,7 +45,7 @@ class RefusingHopper(ShapeDevice):
         self.launched = []
 
     has_graphs = False
-    write, download = Device.write, Device.download
+    write, read = Device.write, Device.read
 
     def empty(self, shape, dtype):
         return np.zeros(shape, dtype)

@@ -68,7 +68,7 @@ def time_graph(run: Action) -> tuple[float, float]:
 
 
 def median_and_spread(values: list[float]) -> tuple[float, float]:
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    low, median, high = np.percentile(values, [25, 50, 75]).tolist()
     return median, high - low
 
 
