@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.ops.call import Call, blocks_for
-from gpt2lab.ops.op import PEAK, SCORE_DATA, ArraySpec, Op, Option, choice, count, is_whole, peak_index, random
+from gpt2lab.ops.op import PEAK, ArraySpec, Op, Option, choice, count, is_whole, peak_index, random
 from gpt2lab.ops.variant import Constraint, Shape, Variant
 
 _THREADS = 1024
@@ -64,6 +64,8 @@ def reference(
 def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict[str, np.ndarray]:
     B, S, V, P = (shape[size] for size in "BSVP")
     logits = random(generator, (B, P), np.float32, 3, shape["data"])
+    if shape["data"] == "ties":  # every logit comes three times
+        logits[:] = logits[:, np.arange(P) % blocks_for(V, 3)]
     logits[:, V:] = 0  # as the padding of the real head is, and above every real logit where those are negative
     positions = np.arange(B, dtype=np.int32) % S
     if shape["data"] == "peaks":
@@ -132,7 +134,7 @@ SAMPLE = Op(
         "top_p": Option(1.0, "from 0 to 1", lambda value: 0 <= _number(value) <= 1),
         "seed": count(0),
         "row_seeds": choice(False, True),  # a model asks this of the shipped kernels alone
-        "data": SCORE_DATA,
+        "data": choice("normal", "outliers", "negative", "peaks", "ties"),
     },
     valid=lambda shape: "V must be at most P" if shape["V"] > shape["P"] else None,
     arrays=[
@@ -154,6 +156,7 @@ SAMPLE = Op(
         {"B": 8, "S": 9, "V": 65, "P": 128, "temperature": 2.0, "seed": 5, "data": "negative"},
         {"B": 8, "S": 9, "V": 2500, "P": 2560, "temperature": 9.0, "top_k": 5, "seed": 2**63},
         {"B": 12, "S": 9, "V": 65, "P": 128, "temperature": 50.0, "top_k": 2},  # the last token that is kept often wins
+        {"B": 12, "S": 9, "V": 66, "P": 128, "temperature": 50.0, "top_k": 4, "data": "ties"},
         {"B": 8, "S": 9, "V": 65, "P": 128, "temperature": 3.0, "top_p": 0.5},
         {"B": 8, "S": 9, "V": 2500, "P": 2560, "temperature": 4.0, "top_k": 40, "top_p": 0.3},
         {"B": 2, "S": 9, "V": 65, "P": 128, "temperature": 1e-8, "top_k": 1000, "top_p": 0.0},
