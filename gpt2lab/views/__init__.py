@@ -2,6 +2,7 @@
 
 from gpt2lab.views.figures.accesses import banks, owners, sectors, tile_order
 from gpt2lab.views.figures.attention_mask import attention_mask
+from gpt2lab.views.figures.batching import plot_batches, schedule, slots
 from gpt2lab.views.figures.benchmarks import plot_bandwidth, plot_scaling, plot_throughput
 from gpt2lab.views.figures.ceilings import ladder, roofline
 from gpt2lab.views.figures.decode_study import plot_decode_study, sm_timeline
@@ -28,6 +29,7 @@ __all__ = [
     "owners",
     "plot_ablation",
     "plot_bandwidth",
+    "plot_batches",
     "plot_decode_study",
     "plot_decoders",
     "plot_interactions",
@@ -35,7 +37,9 @@ __all__ = [
     "plot_scaling",
     "plot_throughput",
     "roofline",
+    "schedule",
     "sectors",
+    "slots",
     "sm_timeline",
     "source",
     "sweep_map",

@@ -36,7 +36,7 @@ class DecoderRun:
     def step_seconds(self) -> dict[int, float]:
         """Each step's time, by the number of tokens that it followed.
 
-        The first new token is left out: it comes from the prompt's pass, which every decoder has to make.
+        The first new token is left out: its time includes the prompt's pass, which every decoder has to make.
         """
         return dict(enumerate(self.result.token_seconds[1:], start=self.prompt_tokens + 1))
 

@@ -119,7 +119,7 @@ def _figure(use: CacheUse) -> go.Figure:
 def decode_logits(model: Model, prompt: inputs.Prompt, *, steps: int = 8) -> np.ndarray:
     """The float32 logits, (steps, V), that the model's decoder chooses from as it continues a prompt greedily.
 
-    Row i's argmax is new token i. Row 0 comes from the prompt's pass, and each later row from one decode step.
+    Row i's argmax is new token i. Each row comes from one decode step.
     """
     if not isinstance(model, Model):
         raise LabError(f"model must come from gpt2lab.load(), and this is a {type(model).__name__}.")
