@@ -225,8 +225,9 @@ class Pass:
             self.op("residual", "residual", {"x": x, "branch": y}, N=x.size)
 
     def _add_and_normalize(self, name: str, branch: Array, x: Array, norm: str, reader: str) -> dict[str, Array]:
-        """`_add` and then `_normalize`, in one kernel if the product can do both."""
-        if product := self._product(name, {"x": branch}, epilogue="residual_layernorm", epsilon=self._config.epsilon):
+        """`_add` and then `_normalize`, in one kernel if the product can do both. A decode step is quicker with two."""
+        form = {"epilogue": "residual_layernorm", "epsilon": self._config.epsilon}
+        if not self._decoding and (product := self._product(name, {"x": branch}, logits=False, **form)):
             normed = self._buffer("normed", *x.shape)
             self._multiply(product, {"x": branch}, y=x, normed=normed, **self._gain_and_shift(norm))
             return {"x": normed}

@@ -20,6 +20,7 @@ from gpt2lab.model.workspace import Workspace
 from gpt2lab.runtime.kept import Kept
 
 _STREAM_STEPS = 16  # the most in a run of a stream, whose reader gets them together
+_FEW_ROWS = 16  # for so many, starting a second run at once would delay the first tokens by more than it saves
 _RUN_TOKENS = 512  # of all rows: a run of so many takes the GPU longer than it takes the host to look at them
 
 
@@ -81,6 +82,8 @@ class Scheduler:
         self._start_run(streaming)
         if self._workspace.is_outdated(self._kept):
             return
+        if self._runs_ahead and len(self._rows) > _FEW_ROWS:
+            self._start_run(streaming)
         while self._started:
             yield from self._finish_run(self._started.popleft(), clock, streaming)
             while len(self._started) <= self._runs_ahead and self._start_run(streaming):

@@ -84,6 +84,8 @@ def one_ring_per_warp(call: Call) -> None:
     more, fewer = min(4 * warps, 16), blocks_for(stages, 2)
     if blocks <= call.multiprocessors and more * fewer * tile_bytes < call.device.shared_bytes - _PARTS_BYTES:
         warps, stages = more, fewer
+    elif blocks > 4 * call.multiprocessors and stages % 2 == 0:  # in many waves, short blocks leave a short tail
+        warps, stages = 2 * warps, fewer
     call.launch(
         "decode_attention",
         blocks,

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import threading
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
@@ -252,7 +253,7 @@ class _Event(Mark):
 
     def __init__(self, device: Cuda, filling: object = None) -> None:
         self._device, self._filling = device, filling
-        self._event = cupy.cuda.Event()
+        self._event, self._queue = cupy.cuda.Event(), _queue()
         self._event.record()
 
     def __del__(self) -> None:
@@ -267,10 +268,16 @@ class _Event(Mark):
 
     def hold_back_later_work(self) -> None:
         with self._device.current():
-            cupy.cuda.get_current_stream().wait_event(self._event)
+            if _queue() != self._queue:
+                cupy.cuda.get_current_stream().wait_event(self._event)
 
     def seconds_since(self, earlier: Any) -> float:
         return cupy.cuda.get_elapsed_time(earlier._event, self._event) / 1e3
+
+
+def _queue() -> tuple[int, Any]:
+    """Work that shares it runs in order. The thread counts, since one name of a stream can mean each thread's own."""
+    return threading.get_ident(), cupy.cuda.get_current_stream()
 
 
 def _wait_for(stream_or_event: Any) -> None:
