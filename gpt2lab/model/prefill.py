@@ -63,9 +63,9 @@ class DeviceLogits:
             raise overflow_error(self._precision)
 
 
-def _widen(logits: np.ndarray, overflowed: np.ndarray, padded: np.ndarray, _: np.ndarray, *others: Any) -> None:
-    """On `cpu` there are no offsets."""
-    rows, _M, V, _P, _width = others
+def _widen(logits: np.ndarray, overflowed: np.ndarray, padded: np.ndarray, *others: Any) -> None:
+    """Only a kernel stores logits with offsets."""
+    _offsets, rows, _M, V, _P, _width = others
     logits[...] = padded[rows[: len(logits)], :V]
     overflowed |= not np.isfinite(logits).all()
 

@@ -13,7 +13,7 @@ from gpt2lab.model.settings import Settings
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.variant import FLOAT16
-from gpt2lab.runtime.detection import gpu
+from gpt2lab.runtime.detection import gpu, open_device
 from gpt2lab.runtime.device import Device
 from gpt2lab.runtime.shapes import ShapeDevice
 
@@ -71,10 +71,11 @@ def test_an_op_is_absorbed_unless_a_variant_was_chosen_for_it(on_cpu, settings, 
     assert not any("(C75" in kernel.log for kernel in kernels)  # ptxas's notes of wgmmas that it had to serialize
 
 
-def test_centred_logits_get_their_offsets_back():
-    padded = -np.arange(16, dtype=np.float16).reshape(2, 8)
-    offsets = np.array([[100, 200], [300, 400]], np.float32)
-    logits = DeviceLogits(Device(), StoredLogits(padded, offsets, 4), (1, 2, 5), FLOAT16, 2).numpy()
+def test_centred_logits_get_their_offsets_back(kernel_device):
+    device = open_device(kernel_device)
+    padded = device.upload(-np.arange(16, dtype=np.float16).reshape(2, 8))
+    offsets = device.upload(np.array([[100, 200], [300, 400]], np.float32))
+    logits = DeviceLogits(device, StoredLogits(padded, offsets, 4), (1, 2, 5), FLOAT16, 2).numpy()
     assert logits.dtype == np.float32
     assert logits.tolist() == [[[100, 99, 98, 97, 296], [192, 191, 190, 189, 388]]]
 

@@ -107,11 +107,26 @@ def test_logits_meet_the_tolerances(on_gpu, text, peer_logits, settings):
 def test_every_decoder_agrees_with_the_uncached_logits(on_gpu, text, preset, decoder, batch):
     if decoder == "megakernel" and (reason := MEGAKERNEL.why_not(on_gpu.config, on_gpu.weights.device)):
         pytest.skip(reason)
-    model, steps = on_gpu.using(preset, decoder=decoder), 128
-    prompts = [text[row % 4, : 450 - 33 * row] for row in range(batch)]
+    assert_steps_agree(on_gpu.using(preset, decoder=decoder), text, batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_gpt2_medium_meets_the_tolerances(text):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    peer = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2-medium").to("cuda", torch.float32)
+    model = gpt2lab.load("gpt2-medium", device="cuda")
+    with torch.no_grad():
+        assert_within_tolerance(model.logits(text), peer.eval()(torch.tensor(text).cuda()).logits.cpu(), "float16")
+    for batch in 1, 8, 17:
+        assert_steps_agree(model, text, batch)
+
+
+def assert_steps_agree(model, text, batch, steps=128):
+    prompts = [text[row % 4, : 450 - 25 * row] for row in range(batch)]
     running = start_decoder(model.weights, model.planner, prompts, 450 + steps, temperature=1.0)
     logits = [running.advance(1) and running.slots.logits.get()[:, :50257] for _ in range(steps)]
-    uncached = on_gpu.using(precision="float32").logits(running.slots.tokens.get())
+    uncached = model.using(precision="float32").logits(running.slots.tokens.get())
     expected = [uncached[row, len(prompt) - 1 :][:steps] for row, prompt in enumerate(prompts)]
     assert_within_tolerance(np.stack(logits, axis=1), np.stack(expected), model.precision)
 
