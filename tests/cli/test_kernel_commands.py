@@ -6,9 +6,9 @@ import pytest
 import gpt2lab
 from gpt2lab.cli import figures as figures_module
 from gpt2lab.measure import WorkloadTime
-from gpt2lab.measure.whole_model.workloads import Workload
+from gpt2lab.measure.whole_model.workloads import WORKLOADS, Workload
 from gpt2lab.ops.catalogue import op_named
-from gpt2lab.runtime.detection import why_no_gpu
+from gpt2lab.runtime.detection import gpu, why_no_gpu
 from gpt2lab.runtime.emulated import Emulator
 
 NAIVE = gpt2lab.variant("gelu", "naive")
@@ -104,5 +104,6 @@ def test_bench_with_no_gpu_gives_the_recorded_kernels_and_names_the_others(cli):
 @pytest.mark.parametrize("kernels", [(), ("gelu=naive",)])
 def test_bench_on_the_gpu(cli, kernels):
     rows = cli("bench", *kernels, "--json").json
-    assert len(rows) == (len(op_named("gelu").real_shapes) if kernels else 3)
+    workloads = [each for each in WORKLOADS.values() if not each.why_not_on(gpu())]
+    assert len(rows) == len(op_named("gelu").real_shapes if kernels else workloads)
     assert all(row["microseconds"] > 0 and row["origin"] == "live" for row in rows)
