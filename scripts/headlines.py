@@ -6,7 +6,8 @@ is left as it is.
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from gpt2lab import LabError
@@ -19,6 +20,14 @@ from scripts.kernels_doc import ROOT, shipped_recording
 PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
 
 _BLOCK = re.compile(r"(<!-- ([\w ]+): written by make refresh -->\n).*?(<!-- end -->)", re.DOTALL)
+_ENGINES = {  # the microseconds of llama.cpp and of vLLM, and the floor
+    "first token": (None, 5838, None),
+    "decode batch 1": (763, 1582, 85),
+    "decode batch 8": (1668, 1809, 108),
+    "decode batch 32": (2693, 2176, 183),
+    "decode batch 256": (None, 5965, 888),
+    "ragged": (None, 1_564_198, None),
+}
 _PEER_KERNELS = {
     "sdpa/FLASH_ATTENTION": ("Flash attention, 4 x 12 heads x 1024", "attention `flash`"),
     "sdpa/CUDNN_ATTENTION": ("cuDNN attention, the same", "attention `flash_hopper`"),
@@ -26,19 +35,19 @@ _PEER_KERNELS = {
 }
 
 
-def speed(recording: Recording) -> str:
+def speed(recording: Recording, names: Iterable[str] = WORKLOADS) -> str:
     """A workload that the peer does not run has no speedup."""
     times, peers = recording.workloads, recording.peers
     if WORKLOADS.keys() - times.keys() or not any(name.startswith(f"{PEER}/") for name in peers):
         raise NotRecordedError("the parts workloads and peer-model")
     rows: list[Row] = []
-    for name, workload in WORKLOADS.items():
+    for name in names:
         time, peer = times[name], peers.get(f"{PEER}/{name}")
         rows.append(
             {
-                "GPT-2 124M in float16": workload.title,
-                "gpt2lab, us": f"{time.microseconds:,.1f}",
-                "Spread": f"{time.spread:,.1f}",
+                "GPT-2 124M in float16": WORKLOADS[name].title,
+                "gpt2lab, us": f"{time.microseconds:,.{int(time.microseconds < 1e4)}f}",
+                "Spread": f"{time.spread:,.{int(time.microseconds < 1e4)}f}",
                 "PyTorch, us": f"{peer.microseconds:,.1f}" if peer else "-",
                 "Speedup": f"{peer.microseconds / time.microseconds:.2f}" if peer else "-",
                 "Stale": "stale" if time.stale else "",
@@ -47,6 +56,19 @@ def speed(recording: Recording) -> str:
     version = next(time.pytorch for name, time in peers.items() if name.startswith(f"{PEER}/")).partition("+")[0]
     origin = f"Recorded: {recording.gpu}, against PyTorch {version} under `torch.compile` in a CUDA graph."
     return f"{markdown(Table('speed', rows))}\n\n{origin}"
+
+
+def engines(recording: Recording) -> str:
+    """The other engines' times are not in a recording: docs/performance.md gives their versions and method."""
+    if _ENGINES.keys() - recording.workloads.keys():
+        raise NotRecordedError("the part workloads")
+    rows: list[Row] = []
+    for name, others in _ENGINES.items():
+        own = recording.workloads[name]
+        times = zip(("gpt2lab, recorded", "llama.cpp", "vLLM", "Floor"), (own.microseconds, *others), strict=True)
+        cells = {engine: f"{time:,.0f}" if time else "-" for engine, time in times}
+        rows.append({"us": WORKLOADS[name].title, **cells, "Stale": "stale" if own.stale else ""})
+    return markdown(Table("engines", rows))
 
 
 def graph_decoder(recording: Recording) -> str:
@@ -68,6 +90,8 @@ def peer_kernels(recording: Recording) -> str:
 
 WRITERS: dict[str, Callable[[Recording], str]] = {
     "speed": speed,
+    "headlines": partial(speed, names=["first token", "decode batch 1", "decode batch 32", "prefill 4x1024"]),
+    "engines": engines,
     "graph decoder": graph_decoder,
     "peer kernels": peer_kernels,
 }
