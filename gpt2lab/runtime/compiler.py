@@ -18,14 +18,26 @@ from gpt2lab.errors import KernelError
 from gpt2lab.files import KERNELS
 from gpt2lab.runtime import disk_cache, shipped
 from gpt2lab.runtime.headers import Headers
+from gpt2lab.runtime.kernel_names import instance, kernels_in
+from gpt2lab.runtime.ordinary import PRELUDE, STANDARD_NAMES, Ordinary
 from gpt2lab.runtime.shipped import Request
 from gpt2lab.runtime.signature import PROBE, Parameter, probe_expression, read_parameters
-from gpt2lab.runtime.toolkit import cutlass_folder, include_folders, nvrtc, nvrtc_version, why_no_compiler
+from gpt2lab.runtime.toolkit import (
+    cutlass_folder,
+    include_folders,
+    library_folders,
+    nvrtc,
+    nvrtc_version,
+    why_no_compiler,
+)
 
 Defines = Mapping[str, int | float | str]
 Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
 
-_INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"]cutlass/', re.MULTILINE)
+FAST_MATH = "GPT2LAB_FAST_MATH"  # a define that also turns on nvcc's --use_fast_math
+
+_INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"](?:cutlass|cute)/', re.MULTILINE)
+_MACRO_DEFINED_AGAIN = 47  # NVRTC's warning. Libraries define INFINITY and the like for themselves
 _OPCODE_BITS, _NOP = 0xFFF, 0x918  # of a 16-byte machine instruction
 
 _lock = threading.Lock()  # so that all threads find the same headers, and the same lock for a kernel
@@ -136,12 +148,24 @@ def _compile(source: str, name: str, architecture: str, file: str, defines: Macr
 def compiled_outputs(request: Request) -> dict[str, Any]:
     """From the disk cache, or else from NVRTC."""
     source, name, file, headers = request.source, request.name, request.file, dict(request.headers)
-    options = _options(source, headers, request.architecture, request.defines)
-    key = hashlib.sha256(repr((source, PROBE, name, file, headers, options, nvrtc_version())).encode()).hexdigest()
-    outputs = disk_cache.read(key)
-    if outputs is None:
-        outputs = _run_nvrtc(source, name, file, headers, options)
-        disk_cache.write(key, outputs)
+    name, macros = instance(source, name, dict(request.defines))
+    options = _options(source, headers, request.architecture, tuple(macros.items()))
+    asked = source, PROBE, STANDARD_NAMES, name, file, headers, options, nvrtc_version()
+    key = hashlib.sha256(repr(asked).encode()).hexdigest()
+    if outputs := disk_cache.read(key):
+        return outputs
+    outputs, log = _run_nvrtc(source, name, file, headers, options)
+    if not outputs:
+        ordinary = Ordinary(source, file, headers, macros)
+        options = [*options, f"--pre-include={PRELUDE}", f"--diag-suppress={_MACRO_DEFINED_AGAIN}"]
+        options += [f"-I{folder}" for folder in library_folders()]
+        while True:
+            outputs, log = _run_nvrtc(ordinary.source, name, file, ordinary.headers, options)
+            if outputs or not ordinary.drop_host_code(log):
+                break
+        if not outputs:
+            raise _error(log, ordinary.advice(log), source, name, file)
+    disk_cache.write(key, outputs)
     return outputs
 
 
@@ -151,13 +175,17 @@ def _options(source: str, headers: Mapping[str, str], architecture: str, defines
         # With a driver, NVRTC has a cache of its own, and a hit there comes without ptxas's report.
         options += ["--ptxas-options=-v", *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]
     options += [f"-D{key}={value}" for key, value in defines]
+    options += ["--use_fast_math"] if FAST_MATH in dict(defines) else []
     options += [f"-I{folder}" for folder in include_folders()]
     if any(map(_INCLUDES_CUTLASS.search, (source, *headers.values()))):
         options += [f"-I{cutlass_folder()}", "-default-device"]  # NVRTC refuses its host functions otherwise
     return options
 
 
-def _run_nvrtc(source: str, name: str, file: str, headers: dict[str, str], options: list[str]) -> dict[str, bytes]:
+def _run_nvrtc(
+    source: str, name: str, file: str, headers: dict[str, str], options: list[str]
+) -> tuple[dict[str, bytes], str]:
+    """The outputs, which are empty if it did not compile, and the log."""
     library = nvrtc()
     with _program(f'{source}\n#line 1 "signature probe"\n{PROBE}', file, headers) as program:
         expressions = {"entry": name.encode(), "signature": probe_expression(name).encode()}
@@ -165,9 +193,10 @@ def _run_nvrtc(source: str, name: str, file: str, headers: dict[str, str], optio
             _result(library.nvrtcAddNameExpression(program, expression))
         compiled, log = _build(program, options)
         if not compiled:
-            raise _error(log.decode(errors="replace"), name, file)
+            return {}, re.sub(r" Consider using -default-device.*", "", log.decode(errors="replace"))
         lowered = {key: _result(library.nvrtcGetLoweredName(program, value)) for key, value in expressions.items()}
-        return {**lowered, "ptx": _fetch(program, "PTX").rstrip(b"\0"), "cubin": _fetch(program, "CUBIN"), "log": log}
+        code = {"ptx": _fetch(program, "PTX").rstrip(b"\0"), "cubin": _fetch(program, "CUBIN")}
+        return {**lowered, **code, "log": log}, ""
 
 
 @contextmanager
@@ -193,12 +222,18 @@ def _fetch(program: Any, what: str) -> bytes:
     return bytes(buffer)
 
 
-def _error(log: str, name: str, file: str) -> KernelError:
+def _error(log: str, advice: list[str], source: str, name: str, file: str) -> KernelError:
     """The compiler's own words, less the errors in the probe that follow from an error in the source."""
     own = re.split(r"^(?:__nv_name_map|signature probe)\(", log, maxsplit=1, flags=re.MULTILINE)[0].strip()
     if "error" in own or "fatal" in own:
-        return CompileError(f"{file} does not compile:\n{own}")
-    return KernelError(f"{file} has no __global__ function named {name!r}, or has more than one.")
+        return CompileError("\n".join([f"{file} does not compile:", own, *advice]))
+    if "<" in name and name.partition("<")[0] in kernels_in(source):
+        expected = ", ".join(kernels_in(source)[name.partition("<")[0]].template)
+        return KernelError(f"{name} is no instance of its template in {file}, whose parameters are: {expected}.")
+    if re.search(r"^signature probe\(\d+\): error", log, re.MULTILINE):
+        return CompileError(f"{file} does not compile: it ends inside a function or a bracket, so one is not closed.")
+    others = f" Its kernels are: {', '.join(kernels)}." if (kernels := kernels_in(source)) else ""
+    return KernelError(f"{file} has no __global__ function named {name!r}, or has more than one.{others}")
 
 
 def _result(returned: tuple[Any, ...]) -> Any:

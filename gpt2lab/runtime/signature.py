@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpt2lab.runtime.kernel_names import kernels_in, name_of
+
 # The position in this table is the type's number. Number 0 is every other type, which goes unchecked.
 _TYPES = {
     None: (),
@@ -27,8 +29,9 @@ _TYPES = {
 }
 _POINTER, _CONSTANT, _ALIGNMENT = 100, 200, 1000
 
+# It follows the user's source, which may have made a macro of any plain name.
 _NUMBERED = "\n".join(
-    f"template <> constexpr int code<{name}> = {number} + {_ALIGNMENT} * alignment<{name}>;"
+    f"template <> constexpr int gpt2lab_code<{name}> = {number} + {_ALIGNMENT} * gpt2lab_alignment<{name}>;"
     for number, names in enumerate(_TYPES.values())
     for name in names
 )
@@ -36,18 +39,18 @@ PROBE = f"""
 struct __half;
 struct __half2;
 namespace gpt2lab_probe {{
-template <class T> constexpr int alignment = alignof(T);
-template <> constexpr int alignment<void> = 1;
-template <> constexpr int alignment<__half> = 2;
-template <> constexpr int alignment<__half2> = 4;
-template <class T> constexpr int code = {_ALIGNMENT} * alignment<T>;
+template <class _LabT> constexpr int gpt2lab_alignment = alignof(_LabT);
+template <> constexpr int gpt2lab_alignment<void> = 1;
+template <> constexpr int gpt2lab_alignment<__half> = 2;
+template <> constexpr int gpt2lab_alignment<__half2> = 4;
+template <class _LabT> constexpr int gpt2lab_code = {_ALIGNMENT} * gpt2lab_alignment<_LabT>;
 {_NUMBERED}
-template <class T> constexpr int code<volatile T> = code<T>;
-template <class T> constexpr int code<T*> = code<T> + {_POINTER};
-template <class T> constexpr int code<const T*> = code<T> + {_POINTER + _CONSTANT};
-template <int... Codes> struct List {{}};
-template <class... Types> __device__ List<code<Types>...> list_of(void (*)(Types...));
-template <class Codes> __device__ char signature;
+template <class _LabT> constexpr int gpt2lab_code<volatile _LabT> = gpt2lab_code<_LabT>;
+template <class _LabT> constexpr int gpt2lab_code<_LabT*> = gpt2lab_code<_LabT> + {_POINTER};
+template <class _LabT> constexpr int gpt2lab_code<const _LabT*> = gpt2lab_code<_LabT> + {_POINTER + _CONSTANT};
+template <int... _LabCodes> struct _LabList {{}};
+template <class... _LabTypes> __device__ _LabList<gpt2lab_code<_LabTypes>...> gpt2lab_list_of(void (*)(_LabTypes...));
+template <class _LabCodes> __device__ char gpt2lab_signature;
 }}
 """
 
@@ -63,7 +66,7 @@ class Parameter:
 
 def probe_expression(kernel: str) -> str:
     """The expression whose mangled name `read_parameters` takes."""
-    return f"&gpt2lab_probe::signature<decltype(gpt2lab_probe::list_of({kernel}))>"
+    return f"&gpt2lab_probe::gpt2lab_signature<decltype(gpt2lab_probe::gpt2lab_list_of({kernel}))>"
 
 
 def read_parameters(mangled: str, source: str, kernel: str) -> tuple[Parameter, ...]:
@@ -79,7 +82,7 @@ def read_parameters(mangled: str, source: str, kernel: str) -> tuple[Parameter, 
 
 
 def _names(source: str, kernel: str, count: int) -> list[str]:
-    """The names serve messages alone, so a declaration that is too unusual to read gets numbers."""
-    declaration = re.search(rf"__global__[^;{{]*?\b{re.escape(kernel)}\s*\(([^)]*)\)", source)
-    names = re.findall(r"(\w+)\s*(?:,|$)", declaration[1]) if declaration else []
+    """A declaration that is too unusual to read gets numbers."""
+    declared = kernels_in(source).get(kernel.partition("<")[0].rpartition("::")[2])
+    names = [name_of(each) for each in declared.parameters] if declared else []
     return names if len(names) == count else [f"argument {index}" for index in range(count)]

@@ -12,6 +12,7 @@ from gpt2lab.install import install_command, suitable_extra
 
 # One header from each package that the kernels need: the runtime, the compiler's own, and CCCL.
 _LANDMARKS = ("cuda_fp16.h", "crt/mma.h", "cuda/std/type_traits")
+_CUTLASS = "nvidia-cutlass", "cutlass_library/source/include"
 
 
 @cache
@@ -77,8 +78,20 @@ def include_folders() -> tuple[Path, ...]:
 
 
 @cache
+def library_folders() -> tuple[Path, ...]:
+    """Those of cuRAND's headers and of CUTLASS's, where they are installed."""
+    major = nvrtc_version()[0]
+    curand = (
+        ("nvidia-curand", f"nvidia/cu{major}/include")
+        if major >= 13
+        else ("nvidia-curand-cu12", "nvidia/curand/include")
+    )
+    return tuple(folder for each in (curand, _CUTLASS) if (folder := wheel_folder(*each)))
+
+
+@cache
 def cutlass_folder() -> Path:
-    folder = wheel_folder("nvidia-cutlass", "cutlass_library/source/include")
+    folder = wheel_folder(*_CUTLASS)
     if folder is None:
         raise LabError(f"This kernel includes CUTLASS, which is missing. {_mend()}")
     return folder

@@ -1,0 +1,72 @@
+"""Which kernels a source has, and the C++ name of the one that is meant, with its template's arguments."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gpt2lab.errors import KernelError
+from gpt2lab.runtime.source_text import code_lines
+
+_BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_TEMPLATE = re.compile(r"\btemplate\s*<((?:[^<>]|<[^<>]*>)*)>")
+_KERNEL = re.compile(
+    rf"(?:{_TEMPLATE.pattern}[^;{{}}]*?)?\b__global__\b(?:[^;{{}}()]|\b__\w+__\s*{_BRACKETS})*?"
+    rf"\b(?!__\w+__\b)(\w+)\s*({_BRACKETS})"
+)
+
+
+class Declared(NamedTuple):
+    template: tuple[str, ...]  # each of its parameters as it is written, such as "int TILE = 32"
+    parameters: tuple[str, ...]  # the same for the kernel's own, such as "const float* x"
+
+
+@lru_cache(maxsize=512)
+def kernels_in(source: str) -> dict[str, Declared]:
+    """By name. One that a macro declares is not found."""
+    lines = code_lines(re.sub(r"(?m)^[ \t]*#(?:.*\\\r?\n)*.*", "", source)).values()
+    found = _KERNEL.findall(" ".join(lines))
+    return {name: Declared(_split(template), _split(parameters[1:-1])) for template, name, parameters in found}
+
+
+def name_of(parameter: str) -> str:
+    """Of a parameter as it is written."""
+    words = re.findall(r"\w+", re.sub(r"\[.*|=.*", "", parameter))
+    return words[-1] if words else ""
+
+
+def instance(source: str, name: str, defines: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name with a template's arguments, and the defines that are left as macros.
+
+    A template's parameter takes the define of its name, and a type with no such define is `Real`.
+    """
+    plain, bracket, given = name.partition("<")
+    declared = kernels_in(source).get(plain.strip().rpartition("::")[2]) if "template" in source else None
+    if declared is None or not declared.template:
+        return name, dict(defines)
+    taken = {name_of(each) for match in _TEMPLATE.findall(source) for each in _split(match)}
+    macros = {key: value for key, value in defines.items() if key not in taken}
+    if bracket:
+        return (
+            f"{plain}<{re.sub(r'[A-Za-z_][A-Za-z_0-9]*', lambda word: str(defines.get(word[0], word[0])), given)}",
+            macros,
+        )
+
+    arguments = []
+    for parameter in declared.template:
+        key, default = name_of(parameter), parameter.partition("=")[2].strip()
+        is_type = parameter.startswith(("typename", "class"))
+        value = defines.get(key, defines.get("Real") if is_type and not default else default or None)
+        if value is None:
+            raise KernelError(
+                f"{name} is a template, and nothing gives its {key} a value. Name it with its arguments, as in "
+                f"{name}<{', '.join(map(name_of, declared.template))}>, or in a kernel file use --set {key}=VALUE."
+            )
+        arguments.append(str(value))
+    return f"{name}<{', '.join(arguments)}>", macros
+
+
+def _split(text: str) -> tuple[str, ...]:
+    """At the commas that are in no brackets."""
+    parts = re.findall(rf"(?:[^,<(]|<(?:[^<>]|<[^<>]*>)*>|{_BRACKETS})+", text)
+    return tuple(part.strip() for part in parts if part.strip() not in ("", "void"))
