@@ -13,12 +13,16 @@ from gpt2lab.emulator.execution.grid import Grid
 from gpt2lab.emulator.execution.layout import Layout, check_static_sizes, pack_shared, readable_name
 from gpt2lab.emulator.faults import Finding
 from gpt2lab.emulator.instructions.memory import Memory
-from gpt2lab.emulator.instructions.steps import prepare, symbols_in
+from gpt2lab.emulator.instructions.steps import GRID_WORKSPACE, prepare, symbols_in
 from gpt2lab.emulator.ptx.parser import parse
+from gpt2lab.emulator.ptx.syntax import Variable
+from gpt2lab.emulator.regions import RESERVED_SHARED
 from gpt2lab.errors import KernelError
 from gpt2lab.limits import LARGEST_BLOCK, LARGEST_GRID, MOST_THREADS, Triple
 
 Variables = dict[str, np.ndarray]
+
+_RESERVED = Variable(name=RESERVED_SHARED, space="shared", size=288, alignment=8)
 
 
 class EmulatedKernel:
@@ -32,13 +36,15 @@ class EmulatedKernel:
         self.entry = entry
         self._sources = dict(sources)
         self._function = parse(ptx, entry, self._sources)
+        self._function.variables[_RESERVED.name] = _RESERVED
         self._steps = prepare(self._function)
         self._code = [step.instruction for step in self._steps]
         used = {name for instruction in self._code for name in symbols_in(instruction)}
         declared = self._function.variables.values()
         self._private = [each for each in declared if each.space in ("shared", "local") and each.name in used]
         self._static = [each for each in declared if each.space in ("global", "const")]
-        check_static_sizes(self._private + self._static)
+        check_static_sizes([each for each in self._private + self._static if each is not _RESERVED])
+        self._syncs_grid = not used.isdisjoint(GRID_WORKSPACE)
         self._variables = {} if variables is None else variables
         self._has_marked_merges = False  # only counts need them, and a long kernel takes a while
 
@@ -73,6 +79,8 @@ class EmulatedKernel:
         layout = Layout()
         layout.add_arguments(self._function.parameters, args, names)
         layout.add_variables(self._static, self._variables)
+        if self._syncs_grid:
+            layout.add_grid_workspace(*GRID_WORKSPACE)
         layout.add_private(self._private, shared_bytes)
         registers = self._function.register_count
         launch = Grid(

@@ -18,6 +18,8 @@ SHARED_LIMIT = 1 << 32  # a shared address must fit a 32-bit register
 _SHARED_SLOT = 1 << 24
 _SLOT = 1 << 40
 WIDEST_ACCESS = 16
+# The shared memory that a GPU sets aside in each block, where the warps of cooperative groups' wide tiles meet.
+RESERVED_SHARED = "%reserved_smem_offset_1"
 
 
 def slot_start(space: str, number: int) -> int:
@@ -48,6 +50,11 @@ class Region:
     def is_private(self) -> bool:
         """Whether each block, or each thread, has a copy of its own."""
         return self.space in ("shared", "local")
+
+    @property
+    def starts_undefined(self) -> bool:
+        """The reserved shared memory starts as zeros."""
+        return self.is_private and self.name != RESERVED_SHARED
 
     @property
     def origin(self) -> int:

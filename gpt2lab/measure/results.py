@@ -58,7 +58,9 @@ class Traffic:
     shared_load_wavefronts: int | None = None
     shared_store_wavefronts: int | None = None
     bank_conflicts: int | None = None
-    lines: tuple[LineCounts, ...] | None = None  # the five counts above for each source line, if emulated
+    global_atomic_sectors: int | None = None  # each is read and written, in L2
+    atomics: int | None = None  # one for each thread's, in global or shared memory; only if emulated
+    lines: tuple[LineCounts, ...] | None = None  # the counts above for each source line, if emulated
     dram_read_bytes: int | None = None  # each launch starts with empty caches
     dram_write_bytes: int | None = None  # without what is still in L2 when a launch ends
     l2_hit_rate: float | None = None  # from 0 to 1, like the next two
@@ -69,6 +71,7 @@ class Traffic:
         figures = [
             (self.global_load_sectors, "{:,} sectors loaded"),
             (self.global_store_sectors, "{:,} stored"),
+            (self.global_atomic_sectors or None, "{:,} updated by atomics"),
             (self.shared_load_wavefronts, "{:,} shared wavefronts loaded"),
             (self.shared_store_wavefronts, "{:,} stored"),
             (self.bank_conflicts, "{:,} bank conflicts"),

@@ -80,6 +80,11 @@ class Kernel:
         """Whether it waits by itself for the kernel before it, and so may start early."""
         return "griddepcontrol.wait" in self.ptx
 
+    @cached_property
+    def syncs_grid(self) -> bool:
+        """Whether it calls grid.sync(), which needs a cooperative launch."""
+        return "%envreg1" in self.ptx
+
     def uses_parameter(self, index: int) -> bool:
         """Whether the code does anything with that parameter, beyond declaring it."""
         return len(re.findall(rf"\b{re.escape(self.entry)}_param_{index}\b", self.ptx)) > 1

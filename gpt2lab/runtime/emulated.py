@@ -1,8 +1,10 @@
 """The `emulator` device: the same kernels, run as PTX on the CPU."""
 
+import os
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,10 @@ import numpy as np
 from gpt2lab.emulator.analysis.traffic import Counts, Trace
 from gpt2lab.emulator.kernel import EmulatedKernel, Variables
 from gpt2lab.errors import LabError
+from gpt2lab.files import read_text
 from gpt2lab.limits import owner_of
 from gpt2lab.runtime.cards import CARDS
-from gpt2lab.runtime.compiler import Kernel
+from gpt2lab.runtime.compiler import FAST_MATH, Kernel
 from gpt2lab.runtime.device import Action, Array, Device, Launch
 from gpt2lab.runtime.launch import Extent, checked_launch
 
@@ -94,18 +97,31 @@ def _variables_of(module: Hashable) -> Variables:
 
 
 def emulate(
-    source: str, kernel_name: str, grid: Extent, block: Extent, args: Sequence[Any], shared_bytes: int = 0
+    source: str | os.PathLike[str],
+    kernel_name: str,
+    grid: Extent,
+    block: Extent,
+    args: Sequence[Any],
+    shared_bytes: int = 0,
+    constants: Mapping[str, Array] | None = None,
+    *,
+    fast_math: bool = False,
 ) -> Counts:
-    """Run a kernel of any CUDA source on the CPU, and return its memory traffic.
+    """Run a kernel of any CUDA source, or of the file at a Path, on the CPU. Returns its memory traffic.
 
-    The NumPy arrays in `args` change in place. A fault, such as a race or an undefined value, raises a
-    KernelError that names the line and the thread.
+    The NumPy arrays in `args` change in place, and None is a null pointer. `constants` fills __constant__ variables.
+    A fault, such as a race or an undefined value, raises a KernelError that names the line and the thread.
     """
-    if not isinstance(source, str) or not isinstance(kernel_name, str):
-        raise LabError("emulate takes the CUDA source and the kernel's name, each as a str.")
+    if not isinstance(source, str | os.PathLike) or not isinstance(kernel_name, str):
+        raise LabError("emulate takes the CUDA source, as a str or a file's Path, and the kernel's name as a str.")
     if not isinstance(args, Sequence):
         raise LabError(f"args must be a list or tuple of the kernel's arguments, not {type(args).__name__}.")
+    if not isinstance(constants, Mapping | None) or not all(
+        isinstance(each, np.ndarray | np.generic) for each in (constants or {}).values()
+    ):
+        raise LabError("constants must be a dict from each __constant__'s name to a NumPy array or scalar of its type.")
+    text, file = (source, "source.cu") if isinstance(source, str) else (read_text(source), str(Path(source).absolute()))
     device = Emulator(races=True, count=True)
-    kernel = device.compile(source, kernel_name, "source.cu", {})
-    device.prepare(checked_launch(device, kernel, grid, block, args, shared_bytes))()
+    kernel = device.compile(text, kernel_name, file, {FAST_MATH: 1} if fast_math else {})
+    device.prepare(checked_launch(device, kernel, grid, block, args, shared_bytes, constants))()
     return device.counts

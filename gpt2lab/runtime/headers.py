@@ -140,7 +140,7 @@ class Headers:
         nvrtcs = Path(includer).parent  # NVRTC takes a header's name for a path, and looks beside that
         if spelling.startswith("<"):
             folders = [self._lab] if _in_toolkit(path) else [self._lab, Path()]
-        elif _is_labs(includer):
+        elif _is_labs(includer) and not (includer == _SOURCE and beside.is_absolute()):
             folders = [self._lab, beside, Path(), nvrtcs]
         else:
             folders = [beside, self._lab, Path(), nvrtcs]
@@ -189,7 +189,7 @@ class Headers:
 
 
 def _is_labs(name: str) -> bool:
-    """The source counts as the lab's, so a file in the working folder never replaces a header of the lab."""
+    """A source that is no file counts as the lab's, so the working folder never replaces a header of the lab."""
     return not (name.startswith("./") or Path(name).is_absolute())
 
 

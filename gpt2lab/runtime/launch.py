@@ -126,6 +126,7 @@ def checked_launch(
     # A kernel that is only listed has no known parameters.
     checked = _arguments(device, kernel, arguments, alignment) if kernel.ptx else tuple(arguments)
     overlaps = overlap and kernel.waits_for_previous
+    cooperative = cooperative or kernel.syncs_grid
     return Launch(kernel, blocks, threads, checked, int(shared_bytes), dict(constants or {}), cooperative, overlaps)
 
 
@@ -134,10 +135,12 @@ def _arguments(device: Device, kernel: Kernel, arguments: Sequence[Any], alignme
         names = ", ".join(parameter.name for parameter in kernel.parameters)
         raise KernelError(f"{kernel.name}({names}) takes {len(kernel.parameters)} arguments, not {len(arguments)}.")
 
-    checked = []
+    checked: list[Any] = []
     for parameter, value in zip(kernel.parameters, arguments, strict=True):
         try:
-            if parameter.pointer:
+            if parameter.pointer and value is None:
+                checked.append(np.uint64(0))
+            elif parameter.pointer:
                 checked.append(_array(device, parameter, value, alignment))
             elif isinstance(value, TensorMap) and parameter.dtype is None:
                 value.check(device)

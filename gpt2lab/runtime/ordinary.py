@@ -5,7 +5,7 @@ marked as device code, is blanked, until it compiles or only device code is at f
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from gpt2lab.files import DATA
@@ -31,10 +31,10 @@ _UNKNOWN = re.compile(r'identifier "(\w+)" is undefined|"(\w+)" is not a type|na
 
 
 class Ordinary:
-    """A source with its headers, on their way to compiling. `macros` are the names that the lab defines for it."""
+    """A source with its headers, on their way to compiling. `macros` are what the lab defines for it."""
 
-    def __init__(self, source: str, file: str, headers: Mapping[str, str], macros: Iterable[str]) -> None:
-        self._file, self._macros = file, list(macros)
+    def __init__(self, source: str, file: str, headers: Mapping[str, str], macros: Mapping[str, object]) -> None:
+        self._file, self._macros = file, macros
         self._texts = {**headers, file: source}
         self._marks = device_words(self._texts.values())
         uses_std = any(re.search(r"\bstd\b", text) for text in self._texts.values())
@@ -110,8 +110,8 @@ class Ordinary:
 
     def _shielded(self, text: str) -> str:
         """A library may use a name such as WARPS for something of its own."""
-        before = "".join(f'#pragma push_macro("{name}")\n#undef {name}\n' for name in self._macros)
-        return before + text + "".join(f'#pragma pop_macro("{name}")\n' for name in self._macros)
+        before = "".join(f"#undef {name}\n" for name in self._macros)
+        return before + text + "".join(f"#define {name} {value}\n" for name, value in self._macros.items())
 
 
 def _find(path: str) -> Path:

@@ -1,5 +1,6 @@
 """mma.sync against the fragment layouts of the PTX manual, and wmma against NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -75,6 +76,32 @@ def test_wmma(launch, operand, result, layouts):
     a, b, c = (matrix if layout == "row" else matrix.T for matrix, layout in zip(stored, layouts, strict=True))
     expected = c.copy()
     expected[:16, :16] = 2 * (c[:16, :16] + a[:16, :depth] @ b[:depth, :16])
+    launch(source, 1, 32, stored[2], *stored[:2])
+    np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize(("M", "N"), [(32, 8), (8, 32)])
+@pytest.mark.parametrize(("operand", "result"), [("half", "float"), ("half", "half"), ("__nv_bfloat16", "float")])
+@pytest.mark.parametrize("layouts", [("row", "col", "row"), ("col", "row", "col")])
+def test_wmma_of_tall_and_wide_shapes(launch, M, N, operand, result, layouts):
+    source = f"""#include <cuda_bf16.h>
+    #include <mma.h>
+    using namespace nvcuda::wmma;
+    KERNEL({result}* c, const {operand}* a, const {operand}* b) {{
+      fragment<matrix_a, {M}, {N}, 16, {operand}, {layouts[0]}_major> left;
+      fragment<matrix_b, {M}, {N}, 16, {operand}, {layouts[1]}_major> right;
+      fragment<accumulator, {M}, {N}, 16, {result}> sums;
+      load_matrix_sync(left, a, 32);
+      load_matrix_sync(right, b, 32);
+      load_matrix_sync(sums, c, 32, mem_{layouts[2]}_major);
+      mma_sync(sums, left, right, sums);
+      store_matrix_sync(c, sums, 32, mem_{layouts[2]}_major);
+    }}"""
+    dtypes = {"half": np.float16, "float": np.float32, "__nv_bfloat16": ml_dtypes.bfloat16}
+    stored = [small_integers((32, 32), dtypes[kind]) for kind in (operand, operand, result)]
+    a, b, c = (matrix if layout == "row" else matrix.T for matrix, layout in zip(stored, layouts, strict=True))
+    expected = c.copy()
+    expected[:M, :N] += a[:M, :16].astype(np.float32) @ b[:16, :N].astype(np.float32)
     launch(source, 1, 32, stored[2], *stored[:2])
     np.testing.assert_array_equal(c, expected)
 

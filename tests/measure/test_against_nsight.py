@@ -41,6 +41,7 @@ def test_sectors_are_exact_and_wavefronts_within_a_tenth(counted, name):
     assert emulated.launches == real.launches, both
     assert emulated.global_load_sectors - copied // 32 == real.global_load_sectors, both
     assert emulated.global_store_sectors == real.global_store_sectors, both
+    assert emulated.global_atomic_sectors == real.global_atomic_sectors, both
     assert emulated.shared_load_wavefronts == pytest.approx(real.shared_load_wavefronts, rel=0.1), both
     assert emulated.shared_store_wavefronts - copied // 128 == pytest.approx(real.shared_store_wavefronts, rel=0.1), (
         both

@@ -123,7 +123,7 @@ def test_all_work_goes_to_the_devices_own_gpu_in_any_thread(machine, open_gpu, c
         program = program_on(device)
         program.run()
         device.capture(program.run)()
-        device.download(array)
+        device.read(None, array)
         return machine.stack
 
     with ThreadPoolExecutor(1) as pool:

@@ -15,7 +15,7 @@ from gpt2lab.emulator.analysis.history import BLOCK_SHIFT, COPIER, Event, Histor
 from gpt2lab.emulator.analysis.ordering import Ordering
 from gpt2lab.emulator.lanes import WARP, compact, uniform
 from gpt2lab.emulator.ptx.dataflow import Role
-from gpt2lab.emulator.regions import Access, Pointer, Region
+from gpt2lab.emulator.regions import RESERVED_SHARED, Access, Pointer, Region
 
 
 class CopiesInFlight:
@@ -79,8 +79,10 @@ class RaceDetector:
         history, start = self._history_of(region)
         if history is None or access.instruction in self._launch.dataflow.unused_loads:
             return
-        self._launch.accesses.append(access)
         special = self._launch.dataflow.roles.get(access.instruction)
+        if region.name == RESERVED_SHARED and not special:  # the library's own data. Its flags order the user's
+            return
+        self._launch.accesses.append(access)
         role = special or (Role.READ if access.kind == "load" else Role.WRITE)
         first = pointer.lowest + offset - start
         end = first + pointer.span + access.width

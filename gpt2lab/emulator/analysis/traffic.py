@@ -20,6 +20,8 @@ class Totals:
     shared_load_wavefronts: int = 0
     shared_store_wavefronts: int = 0
     bank_conflicts: int = 0  # the wavefronts, of loads and of stores, that a better layout would save
+    global_atomic_sectors: int = 0  # each is read and written, in L2
+    atomics: int = 0  # one for each thread's, in global or shared memory
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ def _sums(parts: list[Totals]) -> dict[str, int]:
 SECTOR = 32  # bytes
 BANKS = 32
 WORD = 4  # bytes a bank
+_COUNTED = {"global": ("load", "store", "atomic"), "shared": ("load", "store")}
 _IDLE = -1  # stands for the address of a lane that takes no part
 _NOWHERE = Location("", 0)
 
@@ -96,7 +99,10 @@ class TrafficCounter:
 
     def record(self, access: Access, region: Region, pointer: Pointer, offset: int, blocks: range) -> None:
         shift, width = access.instruction.merged or (0, access.width)
-        if region.space not in ("global", "shared") or access.kind not in ("load", "store") or width == 0:
+        if access.kind == "atomic":
+            threads = int(spread(pointer.mask, (len(blocks), self.warps, WARP)).sum())
+            self.lines[_location(access.instruction)]["atomics"] += threads
+        if access.kind not in _COUNTED.get(region.space, ()) or width == 0:
             return
         lowest = pointer.lowest + offset + shift
         may_pair = access.kind == "load" and access.instruction.name != "ldmatrix"
@@ -112,7 +118,8 @@ class TrafficCounter:
         line = self.lines[_location(access.instruction)]
         line[f"{region.space}_{access.kind}_{'sectors' if region.space == 'global' else 'wavefronts'}"] += total
         line["bank_conflicts"] += conflicts
-        if self.trace and self.traced_block in blocks and self._wanted(self.trace, access.instruction):
+        is_traced = self.traced_block in blocks and access.kind != "atomic"
+        if self.trace and is_traced and self._wanted(self.trace, access.instruction):
             warp, shape = (blocks.index(self.traced_block), self.trace.warp), (len(blocks), self.warps, WARP)
             busy = spread(pointer.mask, shape)[warp]
             if busy.any():

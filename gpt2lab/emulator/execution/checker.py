@@ -40,7 +40,9 @@ class Checker:
 
         def memory_for(regions: list[Region], blocks: range) -> Memory:
             shadows = {
-                each: Shadow(each, undefined.get(each)) for each in regions if each.is_private or each in undefined
+                each: Shadow(each, undefined.get(each))
+                for each in regions
+                if each.starts_undefined or each in undefined
             }
             detector = RaceDetector(record, blocks, grid.warps, self._has_teams)
             return Memory(regions, blocks, traffic, detector, shadows, record.findings)
@@ -58,7 +60,9 @@ class Checker:
         racy, findings = record.racy_reads, Findings()
 
         def memory_for(regions: list[Region], blocks: range) -> Memory:
-            shadows: dict[Region, Shadow | RacyShadow] = {each: Shadow(each) for each in regions if each.is_private}
+            shadows: dict[Region, Shadow | RacyShadow] = {
+                each: Shadow(each) for each in regions if each.starts_undefined
+            }
             for region, (history, start) in record.histories.items():
                 if history in racy.writers:
                     shadows[region] = RacyShadow(racy.writers[history], start, actors_of(blocks, grid.warps))

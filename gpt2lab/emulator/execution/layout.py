@@ -64,6 +64,12 @@ class Layout:
             self._name(variable, region.start)
             self.targets.setdefault(variable.name, region)
 
+    def add_grid_workspace(self, high: str, low: str) -> None:
+        """What the driver gives a cooperative launch, with the registers that hold its address."""
+        region = self._add("the grid's barrier", "global", np.zeros(8, np.uint8), 0)
+        for name, half in zip((high, low), divmod(region.start, 2**32), strict=True):
+            self.addresses[name], self.targets[name] = uniform(half, np.uint32), region
+
     def add_private(self, variables: list[Variable], dynamic_bytes: int) -> None:
         """Place the variables of which each block, or each thread, has its own copy."""
         offsets, static_bytes = pack_shared(variables)
@@ -92,7 +98,8 @@ class Layout:
         for region in self.regions:
             if region.space in copies:
                 size = _round_up(region.start % WIDEST_ACCESS + region.size, WIDEST_ACCESS)
-                region = replace(region, data=np.full((*copies[region.space], size), _UNINITIALISED, np.uint8))
+                byte = _UNINITIALISED if region.starts_undefined else 0
+                region = replace(region, data=np.full((*copies[region.space], size), byte, np.uint8))
             regions.append(region)
         return regions
 

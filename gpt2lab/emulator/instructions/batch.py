@@ -111,7 +111,7 @@ def special_registers(grid: tuple[int, ...], block: tuple[int, ...], blocks: ran
             values[f"%{name}.{axis}"] = compact(index % extent)
             values[f"%n{name}.{axis}"] = uniform(extent, np.int64)
             index = index // extent
-    return {name: value.astype(np.uint32) for name, value in values.items()}
+    return {name: value.astype(np.uint32) for name, value in values.items()} | {"%globaltimer": UNSET}
 
 
 Action = Callable[[Batch], None]

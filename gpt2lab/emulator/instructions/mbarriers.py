@@ -21,6 +21,7 @@ _PARITY = 1
 _UNSEEN = 2  # a phase has ended, and no wait has noticed yet
 _PENDING_SHIFT, _EXPECTED_SHIFT, _MARK_SHIFT = 2, 22, 42
 _MARK = 0x1BA221
+_SCOPES = "shared shared::cta release acquire cta"
 
 
 class _Named:
@@ -51,16 +52,16 @@ class _Named:
 
 def _access(instruction: Instruction) -> Access:
     """To the race detector, setting a barrier up is a write, and every use is a read."""
-    return Access(instruction, "store" if instruction.has("init", "inval") else "load", "shared", 8)
+    return Access(instruction, "store" if instruction.has("init") else "load", "shared", 8)
 
 
-@decoders.register("mbarrier", "init inval arrive test_wait parity shared shared::cta release acquire cta")
+@decoders.register("mbarrier", "init inval arrive arrive_drop noComplete test_wait parity " + _SCOPES)
 def _mbarrier(instruction: Instruction) -> Action:
     if instruction.has("init", "inval"):
         return _initialise(instruction)
     if instruction.has("test_wait"):
         return _test(instruction)
-    if len(instruction.operands) != 2:
+    if not instruction.has("arrive", "arrive_drop"):
         raise UnsupportedError
     return arrive(instruction, *instruction.operands)
 
@@ -80,25 +81,29 @@ def _initialise(instruction: Instruction) -> Action:
     return initialise
 
 
-def arrive(instruction: Instruction, result: Operand, barrier: Operand) -> Action:
-    """Each running thread arrives once. Its result names the phase, for a wait without `.parity`."""
-    access, address = _access(instruction), address_of(barrier)
+def arrive(instruction: Instruction, result: Operand, barrier: Operand, count: Operand = 1) -> Action:
+    """Each running thread arrives `count` times. Its result names the phase, for a wait without `.parity`."""
+    access, address, read_count = _access(instruction), address_of(barrier), reader(count, TYPES["u32"])
 
     def arrive(batch: Batch) -> None:
         named = _Named(batch, access, address)
         states = named.states()
         index = spread(named.index, batch.shape)
-        places, arrivals = np.unique(select(batch.mask, index)[0], return_counts=True)
+        named_places, counts = select(batch.mask, index, read_count(batch))
+        places, which = np.unique(named_places, return_inverse=True)
+        arrivals = np.bincount(which, counts).astype(np.int64)
         before = named.words[places]
         expected = before >> _EXPECTED_SHIFT & _MOST_ARRIVALS
         pending = (before >> _PENDING_SHIFT & _MOST_ARRIVALS) - arrivals
-        if (surplus := (pending < 0) | (before & _UNSEEN != 0)).any():
+        if (surplus := (pending < 0) | (before & _UNSEEN != 0) & (arrivals > 0)).any():
             threads = batch.mask & np.isin(index, places[surplus])
             count = first_of(threads, states >> _EXPECTED_SHIFT & _MOST_ARRIVALS)
             why = f"that gets too many arrivals: more than its count of {count} before any wait has seen the phase end."
             named.refuse(threads, why)
-        ended = pending == 0
+        ended = (pending == 0) & (arrivals > 0)
         after = before - (arrivals << _PENDING_SHIFT)
+        if instruction.has("arrive_drop"):  # later phases do not wait for these threads
+            after, expected = after - (arrivals << _EXPECTED_SHIFT), expected - arrivals
         named.words[places] = np.where(ended, after + (expected << _PENDING_SHIFT) ^ (_PARITY | _UNSEEN), after)
         batch.memory.changes += 1
         batch.meetings += bool(ended.any())

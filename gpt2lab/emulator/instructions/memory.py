@@ -116,7 +116,7 @@ class Memory:
                     shadow.define(access, pointer, offset)
             elif region.is_private and isinstance(shadow, Shadow):
                 shadow.undefine(pointer, offset, bits.view(element_type(access.width))[..., 0], origin)
-            else:
+            elif not region.is_private:
                 escaped.append((region, threads))
         return escaped
 

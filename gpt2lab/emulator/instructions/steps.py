@@ -12,6 +12,7 @@ from gpt2lab.errors import NotEmulatedError
 _FAMILIES = [family.decoders for family in (arithmetic, bits, transfers, mbarriers, warps, tensor, debugging)]
 _HOPPER = {"wgmma", "stmatrix", "setmaxnreg", "elect", "mapa", "griddepcontrol", "bulk", "cluster"}
 _HOPPER |= {"try_wait", "expect_tx", "complete_tx"}  # of an mbarrier
+GRID_WORKSPACE = "%envreg1", "%envreg2"  # the halves of the address at which grid.sync() counts its blocks
 _SPECIAL_REGISTERS = set(special_registers((1, 1, 1), (1, 1, 1), range(1)))
 
 
@@ -35,10 +36,13 @@ def prepare(function: Function) -> list[Step]:
     live = live_registers(code)
     steps = []
     refused: dict[str, Instruction] = {}
+    known = {*_SPECIAL_REGISTERS, *GRID_WORKSPACE, *function.variables}
+    if not any(each.name == "nanosleep" for each in code):
+        known.remove("%globaltimer")  # it stands still, which harms only a wait's choice of how long to sleep
     for instruction, successors, needed, before in zip(
         code, successors_of(code), live, barriers_before(code), strict=True
     ):
-        for name in symbols_in(instruction) - _SPECIAL_REGISTERS - function.variables.keys():
+        for name in symbols_in(instruction) - known:
             refused.setdefault(name, instruction)
         try:
             kind, action, operand = _decode(instruction)
@@ -71,8 +75,9 @@ def _decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
         return "exit", _no_action, None
     if name in ("bar", "barrier"):
         return _decode_barrier(instruction)
-    if name == "cp" and instruction.modifiers[:4] == ["async", "mbarrier", "arrive", "noinc"]:
-        return "plain", mbarriers.arrive(instruction, None, operands[0]), None
+    if name == "cp" and instruction.modifiers[:3] == ["async", "mbarrier", "arrive"]:
+        # Without .noinc it first adds an arrival to wait for, and the copies here have landed already.
+        return "plain", mbarriers.arrive(instruction, None, operands[0], int(instruction.has("noinc"))), None
     for family in _FAMILIES:
         if instruction in family:
             action = family.decode(instruction)

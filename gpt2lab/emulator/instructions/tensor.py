@@ -21,6 +21,7 @@ from gpt2lab.emulator.regions import Access
 
 decoders = Decoders()
 _WORD = TYPES["u32"]
+_WMMA_SHAPES = "m16n16k16 m16n16k8 m32n8k16 m8n32k16"
 _MATRICES_KEPT = {"a": 8, "b": 16, "c": 64}
 
 
@@ -140,9 +141,12 @@ def _mma(instruction: Instruction) -> Action:
     return _multiply(d, a, b, c, instruction.types)
 
 
-@decoders.register("wmma", "load store mma a b c d sync aligned row col m16n16k16 m16n16k8 global shared shared::cta")
+@decoders.register("wmma", "load store mma a b c d sync aligned row col global shared shared::cta " + _WMMA_SHAPES)
 def _wmma(instruction: Instruction) -> Action:
-    """A 16 x 16 result is two of mma's side by side. An f16 operand has eight registers, of which four repeat."""
+    """A result is two of mma's: side by side for 16 x 16, and one above the other for 32 x 8. 8 x 32 is its transpose.
+
+    An f16 operand has eight registers, of which those that it does not need repeat the others.
+    """
     if set(instruction.types) - {"f16", "bf16", "tf32", "f32"}:
         raise UnsupportedError
     if not instruction.has("mma"):
@@ -151,8 +155,11 @@ def _wmma(instruction: Instruction) -> Action:
     types = instruction.types
     if len(types) == 2:
         types = [types[0], "f16", "f16", types[1]]
+    if instruction.has("m8n32k16"):
+        a, b = b, a
+    second = (a[4:], b[:2]) if instruction.has("m32n8k16", "m8n32k16") else (a[:4], b[2:4])
     left = _multiply(d[: len(d) // 2], a[:4], b[:2], c[: len(c) // 2], types)
-    right = _multiply(d[len(d) // 2 :], a[:4], b[2:4], c[len(c) // 2 :], types)
+    right = _multiply(d[len(d) // 2 :], *second, c[len(c) // 2 :], types)
 
     def multiply(batch: Batch) -> None:
         left(batch)
@@ -171,7 +178,14 @@ def _pieces(instruction: Instruction) -> tuple[list[Callable[[np.ndarray], np.nd
     along_rows = instruction.has("col") == is_second
     each = 1 if kind == "tf32" else 2  # the elements of a tile that a lane holds
     corners = [(8 * down, 4 * each * across) for across in (0, 1) for down in (0, 1)]
-    if is_second:
+    if instruction.has("m32n8k16", "m8n32k16"):
+        if instruction.has("c", "d"):
+            corners, along_rows = [(8 * down, 0) for down in range(4)], along_rows != instruction.has("m8n32k16")
+        elif is_second == instruction.has("m8n32k16"):
+            corners += [(top + 16, left) for top, left in corners]
+        else:
+            corners = corners[::2]
+    elif is_second:
         corners.sort()
     row, column = LANE // 4, LANE % 4 * each
     is_16_bit = TYPES[kind].itemsize == 2

@@ -202,6 +202,7 @@ def _sums(capability: int) -> dict[str, tuple[str, ...]]:
     return {
         "global_load_sectors": ("l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum",),
         "global_store_sectors": ("l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum",),
+        "global_atomic_sectors": tuple(f"l1tex__t_sectors_pipe_lsu_mem_global_op_{op}.sum" for op in ("atom", "red")),
         "shared_load_wavefronts": (f"{_WAVEFRONTS}_ld.sum", f"{_WAVEFRONTS}_ldsm.sum"),
         "shared_store_wavefronts": (f"{_WAVEFRONTS}_st.sum",),
         "dram_read_bytes": (f"{dram}_read.sum",),

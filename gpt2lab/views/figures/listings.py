@@ -202,7 +202,7 @@ def _rows(source: str, hot: Mapping[int, LineCounts], most: int) -> Iterator[tup
 
 
 def _sectors(counts: LineCounts) -> int:
-    return counts.global_load_sectors + counts.global_store_sectors
+    return counts.global_load_sectors + counts.global_store_sectors + 2 * counts.global_atomic_sectors
 
 
 def _wavefronts(counts: LineCounts) -> int:

@@ -100,7 +100,10 @@ class Metric(NamedTuple):
 
     def of(self, traffic: Traffic | None) -> int | None:
         counts = [getattr(traffic, field, None) for field in self.fields]
-        return None if None in counts else sum(filter(None, counts))
+        if None in counts:
+            return None
+        atomic = getattr(traffic, "global_atomic_sectors", None) if "global_load_sectors" in self.fields else None
+        return sum(filter(None, counts)) + 2 * (atomic or 0)  # an atomic both reads and writes
 
 
 METRICS = {
