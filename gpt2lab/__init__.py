@@ -5,6 +5,7 @@ from typing import Any
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.checkpoints.tokenizer import Tokenizer
 from gpt2lab.course.exercises import Exercise, Grade, exercise
+from gpt2lab.course.kernel_files import load_variant
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.measure.comparison import Comparison, compare
 from gpt2lab.measure.instruments import benchmark, traffic
@@ -17,6 +18,7 @@ from gpt2lab.model.plan import Plan
 from gpt2lab.model.prefill import DeviceLogits
 from gpt2lab.model.scoring import Score
 from gpt2lab.ops.catalogue import variant, variants
+from gpt2lab.ops.direct import run
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.emulated import emulate
 
@@ -44,7 +46,9 @@ __all__ = [
     "emulate",
     "exercise",
     "load",
+    "load_variant",
     "random_model",
+    "run",
     "traffic",
     "variant",
     "variants",

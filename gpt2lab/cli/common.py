@@ -12,12 +12,16 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
+from gpt2lab.course.kernel_files import load_variant
 from gpt2lab.errors import LabError
+from gpt2lab.measure.kernel.case import ShapeLike
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.catalogue import variant, variants
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.cublas import library_path
 from gpt2lab.runtime.device import Device
+
+_WORDS = {"true": True, "false": False, "none": None}
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,17 +48,51 @@ def add_json(parser: Parser) -> None:
 
 
 def add_kernels(parser: Parser, default: str) -> None:
-    summary = f"one variant, or all of an op's (default: {default})"
+    summary = f"one variant, or all of an op's, or a FILE.cu of your own (default: {default})"
     parser.add_argument("kernels", metavar="OP[=VARIANT]", nargs="*", help=summary)
+
+
+def add_shape(parser: Parser, summary: str) -> None:
+    forms = "a real shape's name, the sizes as in 512,512,512, or names as in B=1,T=256,H=2,D=64,window=32"
+    parser.add_argument("--shape", type=_shape, help=f"{summary}: {forms}")
+
+
+def _shape(text: str) -> ShapeLike:
+    parts = [part.strip() for part in text.split(",")]
+    if all("=" in part for part in parts):
+        return {
+            name.strip(): word_or_number(value.strip()) for name, _, value in (part.partition("=") for part in parts)
+        }
+    return [int(part) for part in parts] if all(part.isdecimal() for part in parts) else text
+
+
+def word_or_number(text: str) -> Any:
+    if re.fullmatch(r"-?\d+", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"\d*\.\d+|\d+e-?\d+", text) else _WORDS.get(text.lower(), text)
+
+
+def is_kernel_file(text: str) -> bool:
+    return text.lower().endswith(".cu")
+
+
+def named_variant(text: str) -> Variant:
+    """Of OP=VARIANT or FILE.cu."""
+    if is_kernel_file(text):
+        return load_variant(text)
+    op, equals, name = text.partition("=")
+    if not equals:
+        raise LabError(f"Name one kernel as OP=VARIANT, such as matmul=tiled, or as FILE.cu, not {text!r}.")
+    return variant(op, name)
 
 
 def chosen_variants(kernels: Sequence[str], device: Device | None) -> list[Variant]:
     """The variants named, or all. One that the device cannot run is an error if it is named, and else is skipped."""
     named: dict[Variant, bool] = {}
     for kernel in kernels:
-        op, equals, name = kernel.partition("=")
-        for each in [variant(op, name)] if equals else variants(op):
-            named[each] = named.get(each, False) or bool(equals)
+        is_one = "=" in kernel or is_kernel_file(kernel)
+        for each in [named_variant(kernel)] if is_one else variants(kernel):
+            named[each] = named.get(each, False) or is_one
 
     chosen = []
     for each in named or variants():

@@ -5,43 +5,46 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
-from gpt2lab.checkpoints.config import Config
-from gpt2lab.cli.common import Commands, add_command, add_json, note, show, show_json, show_table
-from gpt2lab.course.kernel_files import MARK, Draft, read_draft, template
+from gpt2lab.cli.common import Commands, add_command, add_json, add_shape, note, show, show_json, show_table
+from gpt2lab.course.in_model import IN_DECODE, IN_PREFILL, decode_divergence, models_for, prefill_comparison
+from gpt2lab.course.kernel_files import MARK, Draft, read_file
 from gpt2lab.course.ranking import try_out
+from gpt2lab.course.templates import template
 from gpt2lab.errors import LabError
-from gpt2lab.files import create_file, read_text
-from gpt2lab.measure.comparison import Comparison, compare
-from gpt2lab.model.model import load, random_model
-from gpt2lab.runtime.detection import why_no_gpu
+from gpt2lab.files import create_file
+from gpt2lab.model.model import Model
+from gpt2lab.ops.variant import PRECISIONS
 
-_EMULATED_MODEL = Config(layers=1, heads=1, width=64, context=64, vocabulary=256)
-_BEHIND_THE_LOGITS = ("embed", "layernorm", "matmul", "softmax", "attention", "gelu", "residual")
-_IN_DECODE = ("matvec", "decode_attention", "sample")
 _MOST_KL = 1e-3  # sound kernels stay far below this; it catches a model gone wrong
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "new", run_new, "write a kernel of your own to a file, starting from a shipped one")
+    parser = add_command(commands, "new", run_new, "write a kernel of your own to a file: an empty one, or a copy")
     parser.add_argument("op", metavar="OP", nargs="?", help="the op, such as matmul")
-    start = parser.add_mutually_exclusive_group(required=True)
-    start.add_argument("--like", metavar="VARIANT", help="the variant to start from")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--like", metavar="VARIANT", help="the variant to start from (default: an empty body)")
     start.add_argument("--exercise", metavar="NAME", help="start from an exercise instead, such as 06_bank_conflicts")
-    parser.add_argument("--output", metavar="FILE", type=Path, help="default: my_VARIANT.cu, or NAME.cu")
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: float16, if the op or the parent has it")
+    parser.add_argument("--output", metavar="FILE", type=Path, help="default: my_OP.cu, my_VARIANT.cu, or NAME.cu")
 
     parser = add_command(commands, "try", run_try, "check your kernel file, rank it, and compare the whole model")
     parser.add_argument("file", metavar="FILE", type=Path, help="a file that `gpt2lab new` wrote")
     parser.add_argument("--model", help="compare on these weights, such as gpt2 (default: random ones)")
+    add_shape(parser, "also check at this shape, and count and time there")
+    parser.add_argument(
+        "--gpu", help="give registers and occupancy for this card, such as T4 (default: yours, or H100)"
+    )
     add_json(parser)
 
 
 def run_new(arguments: argparse.Namespace) -> int:
-    if (arguments.op is None) != (arguments.like is None):
-        raise LabError("Give an op with --like, as in `gpt2lab new matmul --like tiled`, or else --exercise alone.")
-    words = ["--exercise", arguments.exercise] if arguments.op is None else [arguments.op, "--like", arguments.like]
-    first_line = f"{MARK} {shlex.join(words)}\n"
-    text = first_line + template(read_draft(first_line))
-    path = arguments.output or Path(f"{arguments.exercise or 'my_' + arguments.like}.cu")
+    if (arguments.op is None) == (arguments.exercise is None):
+        raise LabError("Give an op, as in `gpt2lab new matmul` or `new matmul --like tiled`, or else --exercise alone.")
+    flags = {flag: getattr(arguments, flag) for flag in ("exercise", "like", "precision")}
+    words = [arguments.op] * (arguments.op is not None)
+    words += [word for flag, value in flags.items() if value is not None for word in (f"--{flag}", value)]
+    text = f"{MARK} {shlex.join(words)}\n{template(shlex.join(words))}"
+    path = arguments.output or Path(f"{arguments.exercise or 'my_' + (arguments.like or arguments.op)}.cu")
     try:
         create_file(path, text.encode())
     except FileExistsError:
@@ -54,7 +57,7 @@ def run_new(arguments: argparse.Namespace) -> int:
 
 
 def run_try(arguments: argparse.Namespace) -> int:
-    draft = read_draft(read_text(arguments.file), default_name=arguments.file.stem)
+    draft = read_file(arguments.file)
     report = note if arguments.json else show
     if draft.exercise:
         grade = draft.exercise.grade(draft.variant)
@@ -63,7 +66,7 @@ def run_try(arguments: argparse.Namespace) -> int:
             show_json(asdict(grade))
         return 0 if grade else 1
 
-    result = try_out(draft.variant, progress=True)
+    result = try_out(draft.variant, shape=arguments.shape, gpu=arguments.gpu, progress=True)
     for verdict in result.checks:
         report(f"{'ok  ' if verdict else 'FAIL'}  {verdict.message}")
     if result.rungs and not arguments.json:
@@ -71,31 +74,37 @@ def run_try(arguments: argparse.Namespace) -> int:
         show_table(result.rows())
         show("\n" + "\n".join(result.findings()))
 
-    passed = result.passed
-    comparison = _compare_models(draft, arguments.model) if passed else None
-    if comparison:
-        report(str(comparison))
-        if not (passed := comparison.mean_kl is None or comparison.mean_kl <= _MOST_KL):
+    passed, comparison, decode_kl = result.passed, None, None
+    if passed and (models := _models(draft, arguments.model)):
+        if comparison := prefill_comparison(draft, *models):
+            report(str(comparison))
+        if draft.variant.op in IN_DECODE:
+            decode_kl, agreement = decode_divergence(*models)
+            report(f"decode: mean KL {decode_kl:.1e}, top-1 {agreement:.1%}, on a few steps of two rows")
+        divergences = comparison.mean_kl if comparison else None, decode_kl
+        if not (passed := all(each is None or each <= _MOST_KL for each in divergences)):
             report(f"FAIL  The model's predictions have changed: the mean KL should be at most {_MOST_KL:.0e}.")
     if arguments.json:
         parts = {"checks": list(map(asdict, result.checks)), "ladder": list(map(asdict, result.rungs))}
-        show_json({"passed": passed, **parts, "comparison": comparison and asdict(comparison)})
+        launches = [asdict(each) | {"ptx": None} for each in result.resources.launches] if result.resources else []
+        model = {"comparison": comparison and asdict(comparison), "decode_kl": decode_kl}
+        show_json({"passed": passed, **parts, "launches": launches, **model})
     return 0 if passed else 1
 
 
-def _compare_models(draft: Draft, weights: str | None) -> Comparison | None:
-    """The model with the parent, against the model with the user's kernel."""
-    op, emulated = draft.variant.op, bool(why_no_gpu())
-    if op not in _BEHIND_THE_LOGITS and (emulated or op not in _IN_DECODE):
-        note(f"\nNo model is compared: {op} has no part in " + ("the logits." if emulated else "prefill or decode."))
+def _models(draft: Draft, weights: str | None) -> tuple[Model, Model] | None:
+    variant = draft.variant
+    if variant.op not in (*IN_PREFILL, *IN_DECODE):
+        note(f"\nNo model is compared: {variant.op} has no part in prefill or decode.")
         return None
-    device, (precision,) = "emulator" if emulated else "cuda", draft.variant.precisions
-    if weights is None:
-        model = random_model(_EMULATED_MODEL if emulated else Config(), device=device, precision=precision)
-        weights = "a tiny random model" if emulated else "GPT-2 124M with random weights"
-    else:
-        model = load(weights, device, precision)
-    note(f"\nComparing {weights} on {device}: with {draft.parent.name}, then with {draft.variant.name}.")
-    if op in _IN_DECODE:
-        note(f"KL and top-1 are of prefill, which does not use {op}. Look at the decode time.")
-    return compare(model.using(None, **{op: draft.parent}), model.using(None, **{op: draft.variant}))
+    try:
+        model, own = models_for(draft, weights)
+    except LabError as error:
+        if weights is not None:
+            raise
+        note(f"\nNo model is compared: {error}")
+        return None
+    name = weights or ("GPT-2 124M with random weights" if model.device == "cuda" else "a tiny random model")
+    first = f"with {draft.parent.name}" if model.device == "cuda" else "in NumPy"
+    note(f"\nComparing {name} on {model.device}: {first}, then with {variant.name}.")
+    return model, own

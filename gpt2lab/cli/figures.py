@@ -9,6 +9,7 @@ from typing import Any
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.cli.common import (
     Commands,
+    Parser,
     add_command,
     add_json,
     add_kernels,
@@ -19,11 +20,13 @@ from gpt2lab.cli.common import (
     show_table,
 )
 from gpt2lab.cli.models import DEFAULT_PROMPT, add_use, parse_use
+from gpt2lab.course.kernel_files import load_variants
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.measure.comparison import Agreement, agreement
 from gpt2lab.measure.instruments import benchmark
 from gpt2lab.measure.recorded.jobs import PARTS
 from gpt2lab.measure.recorded.recorder import record
+from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.recorded.store import load_recording
 from gpt2lab.measure.results import Benchmark
 from gpt2lab.measure.whole_model.peers import PEER, PEER_PARTS, time_peers
@@ -185,7 +188,13 @@ def _register_record(commands: Commands) -> None:
     parser.add_argument("--stale-only", action="store_true", help="record only what is stale or missing")
     parser.add_argument("--text", metavar="FILE", help="record the perplexity of this text, by window and sinks")
     parser.add_argument("--model", default="gpt2", help="the model that scores --text (default: gpt2)")
+    _add_own_kernels(parser, "record your own kernels, and no part unless it is named")
     add_json(parser)
+
+
+def _add_own_kernels(parser: Parser, summary: str) -> None:
+    summary += ": a .cu file or a folder of them; may be repeated"
+    parser.add_argument("--kernels", metavar="PATH", action="append", default=[], help=summary)
 
 
 def _run_record(arguments: argparse.Namespace) -> int:
@@ -196,6 +205,7 @@ def _run_record(arguments: argparse.Namespace) -> int:
         stale_only=arguments.stale_only,
         text=arguments.text,
         model=arguments.model,
+        kernels=load_variants(arguments.kernels),
     )
     for reason in report.skipped:
         note(f"Skipped: {reason}")
@@ -218,30 +228,43 @@ def _register_report(commands: Commands) -> None:
     source.add_argument("--measure", action="store_true", help="run `gpt2lab record` on this GPU first, and use that")
     parser.add_argument("--model", help="also compare the two presets' predictions and text on this model, on the GPU")
     parser.add_argument("--prompt", help=f'what --model continues (default: "{DEFAULT_PROMPT}")')
+    _add_own_kernels(parser, "write about your own kernels alone")
     parser.add_argument("--force", action="store_true", help="replace an earlier report, with any edits to it")
     add_json(parser)
 
 
 def _run_report(arguments: argparse.Namespace) -> int:
-    from gpt2lab.report.sections import report
+    from gpt2lab.report import own_kernels, sections
     from gpt2lab.report.writer import check_destination, write_report
 
     path = Path(arguments.file)
     check_destination(path, force=arguments.force)
     if arguments.measure and (reason := why_no_gpu()):
         raise LabError(f"--measure needs a GPU, and {reason} Leave it out to report on a recording.")
+    kernels = load_variants(arguments.kernels)
+    if kernels and (arguments.model or arguments.prompt):
+        raise LabError("--model and --prompt compare the lab's presets. Leave them out, or leave out --kernels.")
     agreed = _agreement(arguments.model, arguments.prompt)
-    measured = record() if arguments.measure else None
+    measured = record(kernels=kernels) if arguments.measure else None
     failures = measured.failures if measured else {}
     for entry, reason in failures.items():
         note(f"Failed: {entry}: {reason}")
 
-    recording = load_recording(measured.path if measured else arguments.recording)
-    if recording.is_empty:
-        raise LabError(f"{recording.path} holds no figures to report. Run `gpt2lab record`, or name another recording.")
-    files = write_report(report(recording, measured, agreed), path, force=arguments.force)
+    source = measured.path if measured else arguments.recording
+    recording: Recording | None
+    if kernels:
+        recording = own_kernels.recording_of(kernels, source)
+        parts = own_kernels.report(kernels, recording)
+        if recording is None:
+            note("No recording holds these kernels, so the report has no times. On a GPU: gpt2lab record --kernels")
+    else:
+        if (recording := load_recording(source)).is_empty:
+            raise LabError(f"{recording.path} holds no figures to report. Run `gpt2lab record`, or name another one.")
+        parts = sections.report(recording, measured, agreed)
+    files = write_report(parts, path, force=arguments.force)
     if arguments.json:
-        show_json({"files": [str(file) for file in files], "recording": str(recording.path), "gpu": recording.gpu})
+        origin = {"recording": recording and str(recording.path), "gpu": recording and recording.gpu}
+        show_json({"files": [str(file) for file in files], **origin})
     else:
         show(f"Wrote {path}" + (f", and {len(files) - 1} figures and tables in {files[1].parent}" if files[1:] else ""))
     return 1 if failures else 0

@@ -9,7 +9,9 @@ from gpt2lab.cli.common import (
     add_command,
     add_json,
     add_kernels,
+    add_shape,
     chosen_variants,
+    named_variant,
     note,
     show,
     show_json,
@@ -19,7 +21,7 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.instruments import sweep
 from gpt2lab.measure.kernel.check import check, checking_device
 from gpt2lab.measure.kernel.nsight import profile
-from gpt2lab.ops.catalogue import variant, variants
+from gpt2lab.ops.catalogue import variants
 from gpt2lab.ops.variant import PRECISIONS, Variant
 
 _FIELDS = ("op", "name", "idea", "parent", "precisions", "min_arch", "parameters")
@@ -84,19 +86,17 @@ def _register_profile(commands: Commands) -> None:
     parser = add_command(
         commands, "profile", _run_profile, "save Nsight Compute's report of a kernel, with its source lines"
     )
-    parser.add_argument("kernel", metavar="OP=VARIANT", help="such as matmul=tiled")
+    parser.add_argument("kernel", metavar="OP=VARIANT", help="such as matmul=tiled, or a FILE.cu of your own")
     parser.add_argument("--output", metavar="FILE", help="default: OP-VARIANT.ncu-rep")
-    parser.add_argument("--shape", help="a real shape's name, or sizes such as 512,512,512 (default: the op's first)")
+    add_shape(parser, "by default the op's first")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: float16, if the variant has it")
     add_json(parser)
 
 
 def _run_profile(arguments: argparse.Namespace) -> int:
-    op, equals, name = arguments.kernel.partition("=")
-    if not equals:
-        raise LabError(f"Name one variant as OP=VARIANT, such as matmul=tiled, not {arguments.kernel!r}.")
-    path = f"{op}-{name}" if arguments.output is None else arguments.output
-    result = profile(variant(op, name), path, shape=_shape(arguments.shape), precision=arguments.precision)
+    kernel = named_variant(arguments.kernel)
+    path = f"{kernel.op}-{kernel.name}" if arguments.output is None else arguments.output
+    result = profile(kernel, path, shape=arguments.shape, precision=arguments.precision)
     if arguments.json:
         show_json(asdict(result))
     else:
@@ -105,14 +105,9 @@ def _run_profile(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _shape(text: str | None) -> str | list[int] | None:
-    sizes = (text or "").split(",")
-    return [int(size) for size in sizes] if all(size.strip().isdecimal() for size in sizes) else text
-
-
 def _register_sweep(commands: Commands) -> None:
     parser = add_command(commands, "sweep", _run_sweep, "time a kernel at each combination of its parameters")
-    parser.add_argument("kernel", metavar="OP=VARIANT")
+    parser.add_argument("kernel", metavar="OP=VARIANT", help="such as matmul=tiled, or a FILE.cu of your own")
     parser.add_argument(
         "--parameter",
         metavar="NAME=A,B",
@@ -120,20 +115,16 @@ def _register_sweep(commands: Commands) -> None:
         default=[],
         help="sweep only the parameters named so, over these values; may be repeated (default: all, as declared)",
     )
-    parser.add_argument("--shape", help="a real shape's name, or the sizes as in 4096,768,768 (default: the first)")
+    add_shape(parser, "by default the op's first")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: float16 if the variant has it")
     parser.add_argument("--save", action="store_true", help="let the preset `fastest` use the winner on this GPU")
     add_json(parser)
 
 
 def _run_sweep(arguments: argparse.Namespace) -> int:
-    op, equals, name = arguments.kernel.partition("=")
-    if not equals:
-        raise LabError(f"Name one kernel as OP=VARIANT, such as matmul=pipelined, not {arguments.kernel!r}.")
-    shape = arguments.shape
     result = sweep(
-        variant(op, name),
-        shape=_numbers(shape, "--shape") if shape and shape[0].isdigit() else shape,
+        named_variant(arguments.kernel),
+        shape=arguments.shape,
         precision=arguments.precision,
         parameters=_grid(arguments.parameter) or None,
         save=arguments.save,

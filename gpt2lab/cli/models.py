@@ -4,15 +4,26 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from gpt2lab.cli.common import Commands, Parser, add_command, add_json, note, show, show_json
-from gpt2lab.errors import LabError
+from gpt2lab.cli.common import (
+    Commands,
+    Parser,
+    add_command,
+    add_json,
+    is_kernel_file,
+    note,
+    show,
+    show_json,
+    word_or_number,
+)
+from gpt2lab.course.kernel_files import load_variant
+from gpt2lab.errors import KernelError, LabError
 from gpt2lab.files import read_text
+from gpt2lab.measure.kernel.check import check
 from gpt2lab.model.model import Model, load
 from gpt2lab.model.settings import Settings
-from gpt2lab.ops.variant import FLOAT32
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.variant import FLOAT32, Variant
 from gpt2lab.runtime.detection import DEVICES
-
-_WORDS = {"true": True, "false": False, "none": None}
 
 
 def add_model(parser: Parser) -> None:
@@ -27,7 +38,7 @@ def add_use(parser: Parser) -> None:
         metavar="CHOICE",
         action="append",
         default=[],
-        help="a kernel (matmul=naive), a setting (decoder=cached) or a preset (baseline); may be repeated",
+        help="a kernel (matmul=naive, or FILE.cu), a setting (decoder=cached) or a preset (baseline); may be repeated",
     )
 
 
@@ -39,25 +50,29 @@ def load_model(arguments: argparse.Namespace, **flags: int | None) -> Model:
 
 
 def parse_use(choices: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
-    """The arguments of `Model.using`: a preset or None, and the settings by name."""
-    presets = [choice for choice in choices if "=" not in choice]
+    """The arguments of `Model.using`: a preset or None, and the settings by name. A file's kernel is checked."""
+    presets = [choice for choice in choices if "=" not in choice and not is_kernel_file(choice)]
     if len(presets) > 1:
         raise LabError(f"--use takes one preset, not {' and '.join(presets)}. A kernel is named as OP=VARIANT.")
     preset = presets[0] if presets else None
     settings: dict[str, Any] = {}
-    for name, text in (choice.split("=", 1) for choice in choices if "=" in choice):
+    for name, value in (_setting(choice) for choice in choices if choice not in presets):
         if name in settings:
             raise LabError(f"{name} is given twice. Keep one.")
-        settings[name] = _value(text)
+        settings[name] = value
     Settings(FLOAT32.name).changed(preset, settings)  # a misspelling shows now, before any model is downloaded
+    for own in (value for value in settings.values() if isinstance(value, Variant)):
+        if not (verdict := check(own)):
+            raise KernelError(verdict.message)
     return preset, settings
 
 
-def _value(text: str) -> Any:
-    try:
-        return int(text)
-    except ValueError:
-        return _WORDS.get(text.lower(), text)
+def _setting(choice: str) -> tuple[str, Any]:
+    name, _, text = choice.partition("=")
+    if not is_kernel_file(choice):
+        return name, word_or_number(text)
+    own = load_variant(text if name in OPS else choice)
+    return name if name in OPS else own.op, own
 
 
 DEFAULT_PROMPT = "The fastest way to learn something new is"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from gpt2lab.course.inherited import inheriting
 from gpt2lab.errors import LabError, TooLargeError
 from gpt2lab.files import DATA
 from gpt2lab.measure.instruments import traffic
@@ -14,7 +15,6 @@ from gpt2lab.measure.kernel.check import check
 from gpt2lab.measure.results import Traffic
 from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import op_named, op_of
-from gpt2lab.ops.formulas import with_formulas
 from gpt2lab.ops.variant import Variant
 
 _FOLDER = DATA / "exercises"
@@ -125,7 +125,7 @@ def exercise(name: str) -> Exercise:
     parent = op.variant(declared["like"])
     own_file = _FOLDER / f"{name}.cu"
     source = own_file.read_text(encoding="utf-8") if own_file.is_file() else parent.source or ""
-    starter = with_formulas(parent, **declared.get("launch", {})).replace(
+    starter = inheriting(parent, **declared.get("launch", {})).replace(
         name="starter",
         idea=declared["title"],
         source=edited(source, declared.get("edits", [])),

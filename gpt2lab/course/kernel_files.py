@@ -1,124 +1,158 @@
-"""A user's kernel as text: CUDA source under one line that says what it is like. A cell and a file share this form."""
+"""A user's kernel as text: CUDA source under lines that say what it is. A cell and a file share this form."""
 
 import argparse
 import dataclasses
 import keyword
+import os
 import re
 import shlex
-import textwrap
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
+from gpt2lab.course.contract import EXAMPLES, Contract, Launches, check_names
 from gpt2lab.course.exercises import Exercise, exercise
+from gpt2lab.course.inherited import Inherited, inheriting
 from gpt2lab.errors import LabError
-from gpt2lab.measure.kernel.case import precision_for, teaching_case
-from gpt2lab.ops.call import lay_out
-from gpt2lab.ops.catalogue import op_named
-from gpt2lab.ops.formulas import Reshaped, with_formulas
-from gpt2lab.ops.variant import PRECISIONS, Variant
-from gpt2lab.runtime.device import Launch
-from gpt2lab.runtime.shapes import ShapeDevice
+from gpt2lab.files import read_text
+from gpt2lab.measure.kernel.case import precision_for
+from gpt2lab.ops.catalogue import OPS, op_named
+from gpt2lab.ops.formulas import evaluate, names_in
+from gpt2lab.ops.op import Op
+from gpt2lab.ops.variant import Constraint, Fusion, Shape, Variant
 
 MARK = "// gpt2lab:"
-_FIRST_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
-_C_TYPES = {
-    "int32": "int",
-    "uint64": "uint64_t",
-    **{each.activations.name: each.c_type for each in PRECISIONS.values()},
-}
+_MARKED_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
 _USAGE = (
-    "OP --like VARIANT, or --exercise NAME; then any of --name NAME, --precision PRECISION, --set PARAMETER=VALUE, "
-    '--grid "X, Y, Z", --block "X, Y, Z" and --shared-bytes "BYTES"'
+    "OP, or OP --like VARIANT, or --exercise NAME; then any of --name NAME, --precision PRECISION, --fast-math, "
+    '--tf32, --min-arch NUMBER, --set PARAMETER=VALUE, --grid "X, Y, Z", --block "X, Y, Z" and --shared-bytes "N"'
 )
 
 
 @dataclass(frozen=True)
 class Draft:
     variant: Variant  # in one precision
-    parent: Variant  # a shipped variant, or the exercise's starter
+    parent: Variant  # a shipped variant, which is the op's first if the kernel is like none; or the exercise's starter
     exercise: Exercise | None
 
 
-def read_draft(source: str, default_name: str = "mine") -> Draft:
-    """The marked line stays in the source as a comment, so that line numbers are those that the user sees."""
-    if not (marked := _FIRST_LINE.search(source)):
+def load_variant(path: str | os.PathLike[str]) -> Variant:
+    """The kernel in a .cu file with a `// gpt2lab:` line. It is read, and neither compiled nor checked."""
+    return read_file(path).variant
+
+
+def load_variants(paths: list[str | os.PathLike[str]]) -> list[Variant]:
+    """Those of files, and of each folder's .cu files that have a `// gpt2lab:` line."""
+    files: list[Path] = []
+    for path in map(Path, paths):
+        found = [each for each in sorted(path.glob("[!.]*.cu")) if _MARKED_LINE.search(read_text(each))]
+        if path.is_dir() and not found:
+            raise LabError(f"{path} has no .cu file with a `{MARK}` line. `gpt2lab new` writes one.")
+        files += found or [path]
+    named: dict[tuple[str, str], Variant] = {}
+    for each in map(load_variant, dict.fromkeys(file.resolve() for file in files)):
+        if (other := named.setdefault((each.op, each.name), each)) is not each:
+            raise LabError(f"{other.path} and {each.path} are both {each.op}/{each.name}. Give one a --name.")
+    return list(named.values())
+
+
+def read_file(path: str | os.PathLike[str]) -> Draft:
+    if not isinstance(path, str | os.PathLike):
+        raise LabError(f"A kernel file is named by a str or a path, not by {path!r}.")
+    source = read_text(path)
+    try:
+        return read_draft(source, Path(path).stem, path=str(Path(path).absolute()))
+    except LabError as error:
+        raise LabError(f"{path}: {error}") from None
+
+
+def read_draft(source: str, default_name: str = "mine", *, path: str | None = None, is_empty: bool = False) -> Draft:
+    """The marked lines stay in the source as comments, so that line numbers are those that the user sees."""
+    if not (marked := _MARKED_LINE.findall(source)):
         raise LabError(f"The source has no line such as `{MARK} matmul --like tiled`. `gpt2lab new` writes one.")
-    options = _parse(marked[1])
+    options, contract = _parse(marked[0]), Contract(source)
+    for setting in options.set:
+        contract.read(f"set {setting}")
+    for line in marked[1:]:
+        if not line.lstrip().startswith(("--", *(f"{name} " for name in OPS))):  # the first line of a pasted kernel
+            contract.read(line)
+
     task = None if options.exercise is None else exercise(options.exercise)
-    parent = task.variant if task else op_named(options.op).variant(options.like)
+    op = op_named(task.variant.op if task else options.op)
+    parent = task.variant if task else op.variant(options.like) if options.like else op.variants[0]
     if parent.source is None:
         raise LabError(f"{parent.op}/{parent.name} is a library's kernel, with no source. Start from another variant.")
-
-    shape = {key: text for key in ("grid", "block", "shared_bytes") if (text := getattr(options, key)) is not None}
-    reshaped = Reshaped(parent.launch, **shape)
+    is_copy = bool(task or options.like)
+    formulas = {key: text for key in ("grid", "block", "shared_bytes") if (text := getattr(options, key)) is not None}
+    if is_copy:
+        start = inheriting(parent, source, op.scalar_names, **formulas)
+    else:
+        start = Variant(op=op.name, name="", idea="", launch=Launches((), (), ()), precisions=parent.precisions)
     variant = dataclasses.replace(
-        with_formulas(parent, **shape),
-        name=_name(options.name, default_name, parent),
-        idea=f"Your own, from {task.name if task else parent.name}.",
-        parent=parent.parent if task else parent.name,
+        start,
+        name=_name(options.name, default_name, op),
+        idea=f"Your own, from {task.name if task else parent.name}." if is_copy else "Your own.",
+        parent=parent.parent if task else options.like,
         source=source,
-        precisions=(precision_for(parent, options.precision),),
+        path=path,
+        precisions=(precision_for(start, options.precision),),
+        parameters=_parameters(op, start, contract),
+        fast_math=options.fast_math,
+        tf32=options.tf32 or start.tf32,
+        min_arch=options.min_arch or start.min_arch,
     )
-    code = _FIRST_LINE.sub("", source)
-    for setting in options.set:
-        variant = _with_setting(variant, setting, {*re.findall(r"\w+", code), *reshaped.names()})
-    op = op_named(parent.op)
-    known = [*op.sizes, *variant.parameters, "multiprocessors"]
-    if unknown := sorted(reshaped.names() - set(known)):
-        raise LabError(f"The launch shape uses {unknown[0]}. It may use: {', '.join(known)}; --set adds a parameter.")
-    return Draft(variant, parent, task)
-
-
-def template(draft: Draft) -> str:
-    """What a new kernel has under its first line: a comment on what it is given, and its parent's source."""
-    variant, case = draft.variant, teaching_case(draft.variant)
-    op, device = case.op, ShapeDevice("sm_80" if variant.min_arch <= 80 else "sm_90a")
-    lines = [*_wrap(f"{draft.exercise.title}. {draft.exercise.task}"), ""] if draft.exercise else []
-    lines += [*_wrap(op.summary), "", f"Arrays, in {case.precision}. Each is contiguous, with its last index fastest:"]
-    for array in op.arrays:
-        role = "in" if array.role == "in" else "out"
-        kind = _C_TYPES[array.dtype_at(case.shape, PRECISIONS[case.precision]).name]
-        remarks = [
-            array.only_if and f"only if {array.only_if.upper()}",
-            array.holds,
-            array.role == "inout" and "read too",
-        ]
-        remark = "; ".join(each for each in remarks if each)
-        lines.append(
-            f"  {role:<3} {kind:<5} {array.name}[{array.dimensions.replace(', ', '][')}]" + (remark and f": {remark}")
+    if contract.launches and formulas:
+        raise LabError("--grid, --block and --shared-bytes change a parent's launch. Put them in your launch lines.")
+    if not (is_copy or contract.launches or is_empty):
+        names = ", ".join(each.name for each in op.variants if each.source)
+        raise LabError(
+            f"Say how your {op.name} is launched: in a line such as `{MARK} {EXAMPLES['launch']}`, or with --like and "
+            f"one of: {names}."
         )
-    lines += [option.meaning for option in op.options.values() if option.meaning]
-    if variant.fuses:
-        lines.append("EPILOGUE may also ask for GELU or a residual add: use `finish`, from common/epilogue.cuh.")
-    promises = [each.text for each in variant.constraints]
-    promises += [f"every array to start at a multiple of {variant.alignment} bytes"] if variant.alignment > 1 else []
-    if promises:
-        lines += _wrap(f"You can expect {'; '.join(promises)}.")
-
-    lines += ["", f"Keep each kernel's name and arguments. At {op.describe(case.shape)}, the launch is:"]
-    defines: dict[str, object] = {}
-    for step in lay_out(op, variant, case.shape, case.precision, device).steps:
-        if step.use and step.use.within:
-            lines.append(f"  the op {step.use.op}")
-        elif step.launch:
-            lines.append(f"  {_as_cuda(step.launch)}")
-            defines |= step.launch.kernel.defines
-    lines += _wrap("The compiler is given " + ", ".join(f"{name}={value}" for name, value in defines.items()) + ".")
-    example = f'--set ROWS=4 --grid "ceil({op.sizes[0]} / ROWS)" --block "32, ROWS"'
-    lines.append(f"The first line can set parameters and the launch, as in {example}.")
-    return "".join(f"// {line}".rstrip() + "\n" for line in lines) + "\n" + (draft.parent.source or "")
+    return Draft(_bound_by(variant, op, contract), parent, task)
 
 
-def _as_cuda(launch: Launch) -> str:
-    def extent(x: int, y: int, z: int) -> str:
-        return f"dim3({x}, {y}, {z})" if z > 1 else f"dim3({x}, {y})" if y > 1 else str(x)
+def _bound_by(variant: Variant, op: Op, contract: Contract) -> Variant:
+    numbers = [*op.scalar_names, *variant.parameters, "multiprocessors"]
+    if contract.launches:
+        forms = [form for form in op.forms if form.name in (contract.fuses or ())]
+        arrays = dict.fromkeys(
+            each.name for each in (*op.own_arrays, *(each for form in forms for each in form.arrays))
+        )
+        of_forms = dict.fromkeys(name for form in forms for name in form.options)
+        launch = contract.launch_function(arrays, [*numbers, *of_forms])
+        variant = dataclasses.replace(variant, launch=launch, fuses=False, fusions=(), uses=())
+    elif contract.scratch or contract.defines:
+        raise LabError(f"`scratch` and `define` serve your own launch lines. Add one, such as `{EXAMPLES['launch']}`.")
+    elif isinstance(variant.launch, Inherited):
+        check_names(variant.launch.names(), numbers)
 
-    shared = f", {launch.shared_bytes}" if launch.shared_bytes else ""
-    return f"{launch.kernel.name}<<<{extent(*launch.grid)}, {extent(*launch.block)}{shared}>>>"
+    if contract.fuses is not None:
+        if unknown := [name for name in contract.fuses if name not in [*op.fused_forms, "nothing"]]:
+            known = ", ".join([*op.fused_forms, "nothing"])
+            raise LabError(f"{op.name} has no fused form {unknown[0]!r}. `fuses` takes: {known}.")
+        fusions = tuple(Fusion(name) for name in contract.fuses if name != "nothing")
+        variant = dataclasses.replace(variant, fuses=False, fusions=fusions)
+    for text in contract.needs:
+        check_names(names_in(text, 1), dict.fromkeys([*op.scalar_names, *op.switches, *variant.parameters]))
+    needs = (Constraint(text, partial(_holds, text, op)) for text in contract.needs)
+    return dataclasses.replace(variant, constraints=(*variant.constraints, *needs))
 
 
-def _wrap(text: str) -> list[str]:
-    return textwrap.wrap(text, 110)
+def _holds(condition: str, op: Op, shape: Shape) -> bool:
+    return bool(evaluate(condition, {**shape, **op.scalars_at(shape)}.get)[0])
+
+
+def _parameters(op: Op, start: Variant, contract: Contract) -> dict[str, tuple[int, ...]]:
+    """One value is tried beside the parent's in a sweep. Several take their place."""
+    parameters = dict(start.parameters)
+    for name, values in contract.parameters.items():
+        if name in [*op.scalar_names, *op.options, *(array.name for array in op.arrays)]:
+            raise LabError(f"{name} is a size or an array of {op.name}, which each call chooses. Use another name.")
+        is_change = name in parameters and len(values) == 1
+        parameters[name] = start.replace(**{name: values[0]}).parameters[name] if is_change else values  # type: ignore[arg-type]
+    return parameters
 
 
 class _Parser(argparse.ArgumentParser):
@@ -131,43 +165,31 @@ def _parse(line: str) -> argparse.Namespace:
     parser.add_argument("op", nargs="?")
     for flag in "--like", "--exercise", "--name", "--precision", "--grid", "--block", "--shared-bytes":
         parser.add_argument(flag)
+    for flag in "--fast-math", "--tf32":
+        parser.add_argument(flag, action="store_true")
+    parser.add_argument("--min-arch", type=int)
     parser.add_argument("--set", action="append", default=[])
     try:
         options = parser.parse_args(shlex.split(line))
     except ValueError as error:
         parser.error(str(error).lower())
-    if options.exercise is not None:
-        if options.op or options.like:
-            parser.error("an exercise brings its own op and starter")
-    elif options.op is None:
+    if options.exercise is not None and (options.op or options.like):
+        parser.error("an exercise brings its own op and starter")
+    if options.exercise is None and options.op is None:
         parser.error("it names no op")
-    elif options.like is None:
-        names = ", ".join(each.name for each in op_named(options.op).variants if each.source)
-        raise LabError(f"Say which {options.op} yours is like, with --like and one of: {names}.")
     return options
 
 
-def _name(chosen: str | None, default: str, parent: Variant) -> str:
+def _name(chosen: str | None, default: str, op: Op) -> str:
     """It names a Python variable too, and must not pass for a shipped variant's."""
-    taken = {each.name for each in op_named(parent.op).variants}
+    taken = {each.name for each in op.variants}
 
     def is_free(name: str) -> bool:
         return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name not in taken
 
     if chosen is None:
-        return default if is_free(default) else "mine"
+        plain = re.sub(r"\W", "_", default)
+        return next(filter(is_free, [plain, f"my_{plain}", "mine"]))
     if not is_free(chosen):
         raise LabError(f"--name {chosen!r} is no Python name, or is a shipped variant's. Choose one such as my_kernel.")
     return chosen
-
-
-def _with_setting(variant: Variant, setting: str, words_used: set[str]) -> Variant:
-    """Changes a parameter, or adds one that the kernel uses."""
-    if not (match := re.fullmatch(r"([A-Z][A-Z0-9_]*)=([0-9]{1,9})", setting)):
-        raise LabError(f"--set takes a name in capitals and a whole number, such as TILE=16, not {setting!r}.")
-    name, value = match[1], int(match[2])
-    if name in op_named(variant.op).sizes:
-        raise LabError(f"{name} is a size of {variant.op}, which each call chooses. Give the parameter another name.")
-    if name not in variant.parameters and name in words_used:
-        return dataclasses.replace(variant, parameters={**variant.parameters, name: (value,)})
-    return variant.replace(**{name: value})  # type: ignore[arg-type]

@@ -7,8 +7,9 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
-from gpt2lab.course.kernel_files import MARK, Draft, read_draft, template
+from gpt2lab.course.kernel_files import MARK, Draft, read_draft
 from gpt2lab.course.ranking import try_out
+from gpt2lab.course.templates import template
 from gpt2lab.errors import LabError
 from gpt2lab.ops.variant import Variant
 from gpt2lab.views.figures.listings import FRAME
@@ -29,23 +30,24 @@ class KernelMagics(Magics):
     def kernel(self, line: str, cell: str | None = None) -> None:
         """Compile, check, count and rank a cell of CUDA, and keep it in a variable as a Variant.
 
+            %%kernel OP [options]                    a kernel whose `// gpt2lab:` lines say how it is launched
             %%kernel OP --like VARIANT [options]     a kernel with that variant's arguments and launch
             %%kernel --exercise NAME [options]       an answer to an exercise, which is graded
             %kernel ...                              with one %: write such a cell, to start from
 
         --name NAME               the variable, and the variant's name (default: mine)
         --precision PRECISION     float16 (the default, if the parent has it) or float32
+        --fast-math               compile as with nvcc's --use_fast_math
         --set PARAMETER=VALUE     change or add a compile-time constant; may be repeated
         --grid "X, Y, Z", --block "X, Y, Z", --shared-bytes "BYTES"
                                   the launch shape, as formulas such as "ceil(N / TILE), M"
         """
         shell: Any = self.shell
         try:
-            draft = read_draft(f"{MARK} {line}\n{cell or ''}")
             if cell is None:
-                shell.set_next_input(f"%%kernel {line}\n{template(draft)}".rstrip())
+                shell.set_next_input(f"%%kernel {line}\n{template(line)}".rstrip())
             else:
-                display(_run(draft, shell.user_ns))
+                display(_run(read_draft(f"{MARK} {line}\n{cell}"), shell.user_ns))
         except LabError as error:
             raise UsageError(str(error)) from None
 

@@ -1,30 +1,39 @@
 """A user's kernel, checked, counted and ranked among its op's shipped variants."""
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from gpt2lab.errors import LabError
 from gpt2lab.measure.instruments import benchmark, traffic
+from gpt2lab.measure.kernel.case import ShapeLike, case_for, first_allowed
 from gpt2lab.measure.kernel.check import Check, check_on_each_device, checking_device
+from gpt2lab.measure.kernel.resources import Resources, resources
+from gpt2lab.measure.kernel.traffic import why_not_emulated
 from gpt2lab.measure.progress import with_progress
+from gpt2lab.measure.recorded.recording import Recording
+from gpt2lab.measure.recorded.store import recordings
 from gpt2lab.measure.results import Benchmark
 from gpt2lab.ops.call import why_not_at, why_not_on
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.cards import CARDS, card_named
 from gpt2lab.runtime.detection import why_no_gpu
 
 _SLOW_TO_COMPILE = "cutlass"
+_Items = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rung:
     variant: str
-    sectors: int | None = None  # global loads and stores; emulated, like the next two
+    sectors: int | None = None  # global loads and stores, and an atomic's as both; emulated, like the next three
     wavefronts: int | None = None  # shared loads and stores
     bank_conflicts: int | None = None
-    benchmark: Benchmark | None  # live on a GPU; else recorded, which the user's kernel never is
+    atomics: int | None = None
+    benchmark: Benchmark | None  # live on a GPU; else recorded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +42,8 @@ class Ranking:
     checks: tuple[Check, ...]  # the emulator's, then the GPU's
     rungs: tuple[Rung, ...] = ()  # none for a wrong kernel. Fastest first if it was timed, and else in ladder order
     notes: tuple[str, ...] = ()
+    counted_at: str = ""  # the shape of the emulated counts
+    resources: Resources | None = None
 
     @property
     def passed(self) -> bool:
@@ -50,6 +61,7 @@ class Ranking:
                 "global sectors": cell(rung.sectors),
                 "shared wavefronts": cell(rung.wavefronts),
                 "bank conflicts": cell(rung.bank_conflicts),
+                **({"atomics": cell(rung.atomics)} if any(each.atomics for each in self.rungs) else {}),
             }
             for rung in self.rungs
         ]
@@ -70,39 +82,83 @@ class Ranking:
         if own.sectors is not None:
             sectors = [rung.sectors for rung in self.rungs if rung.sectors is not None]
             lines.append(f"By fewest global sectors it is {_place(own.sectors, sectors)}.")
-            lines.append(f"Counts: emulated, at {op.describe(op.shape(op.teaching_shape))}.")
+            if own.atomics:
+                lines.append("Its atomics count as a load and a store each. Those on one address also take turns.")
+            lines.append(f"Counts: emulated, at {self.counted_at}.")
         timed = [rung.benchmark for rung in self.rungs if rung.benchmark]
         lines += dict.fromkeys(f"Times: {each.origin}, {each.gpu}, at {op.describe(each.shape)}." for each in timed)
+        if used := self.resources:
+            card = CARDS[used.architecture].name if used.architecture in CARDS else used.architecture
+            lines.append(f"Compiled for {card}, at {op.describe(used.shape)}:")
+            lines += [f"  {each}, grid {each.grid}, block {each.block}" for each in used.launches]
         return [*lines, *self.notes]
 
 
-def try_out(variant: Variant, *, progress: bool = False) -> Ranking:
-    """The emulator goes first even where there is a GPU: it finds races, and names the line of a fault."""
+def try_out(
+    variant: Variant, *, shape: ShapeLike | None = None, gpu: str | None = None, progress: bool = False
+) -> Ranking:
+    """The emulator goes first even where there is a GPU: it finds races, and names the line of a fault.
+
+    `shape` is checked besides the default ones, and takes their place for times, counts and resources, which are those
+    of the card `gpu`: by default this one, or an H100.
+    """
+    op, no_gpu, rungs, notes = op_of(variant), why_no_gpu(), [], _unused_parameters(variant)
+    architecture, asked = gpu and card_named(gpu).architecture, None if shape is None else case_for(variant, shape)
     checks = check_on_each_device(variant)
+    if all(checks) and asked and no_gpu and why_not_emulated(asked):
+        notes.append(
+            f"{op.describe(asked.shape)} is too large to emulate quickly, so it was neither checked nor counted."
+        )
+    elif all(checks) and asked:
+        checks += check_on_each_device(variant, shape=asked.shape)
     if not all(checks):
         return Ranking(variant=variant, checks=tuple(checks))
 
-    (precision,) = variant.precisions
-    op, no_gpu, rungs, notes = op_of(variant), why_no_gpu(), [], []
-    shape = next(name for name in op.real_shapes if not why_not_at(variant, op.shape(name)))
-    for each in with_progress(_ladder(variant, precision, op.shape(shape)), "ranking", progress):
-        emulated = not why_not_on(each, checking_device("emulator"))
-        counted = emulated and (each is not variant or checks[0].device == "emulator")
+    small = [op.teaching_shape, *reversed(op.awkward_shapes), *op.large_shapes, checks[0].shape]
+    timed = asked or first_allowed(variant, [*op.real_shapes, *small])
+    counted = asked if asked and not why_not_emulated(asked) else first_allowed(variant, small)
+    recording = next((each for each in recordings() if each.find("benchmark", timed)), None) if no_gpu else None
+    for each in with_progress(_ladder(variant, timed.precision, timed.shape), "ranking", progress):
+        emulated = not why_not_on(each, checking_device("emulator")) and not why_not_at(each, counted.shape)
+        is_counted = emulated and (each is not variant or checks[0].device == "emulator")
+        shapes = tuple(timed.shape.items()), tuple(counted.shape.items()) if is_counted else None
         try:
-            rungs.append(_rung(each, precision, shape, counted, tuple(variant_headers(each).texts.items())))
+            rungs.append(_rung(each, timed.precision, *shapes, tuple(variant_headers(each).texts.items()), recording))
         except LabError as error:
             if each is variant:
                 raise
             notes.append(f"{each.name} is left out: {error}")
-    if no_gpu:
-        notes.append(f"Timing your kernel needs a GPU, and {no_gpu}")
-    else:
+    if not no_gpu:
         rungs.sort(key=lambda rung: rung.benchmark.microseconds if rung.benchmark else 0)
-    return Ranking(variant=variant, checks=tuple(checks), rungs=tuple(rungs), notes=tuple(notes))
+    elif not next(rung for rung in rungs if rung.variant == variant.name).benchmark:
+        notes.append(f"Timing your kernel needs a GPU, and {no_gpu}")
+    try:
+        used = resources(variant, architecture=architecture, shape=timed.shape)
+    except LabError as error:
+        used = None
+        notes.append(f"It cannot run on that card at {op.describe(timed.shape)}: {error}")
+    return Ranking(
+        variant=variant,
+        checks=tuple(checks),
+        rungs=tuple(rungs),
+        notes=tuple(notes),
+        counted_at=op.describe(counted.shape),
+        resources=used,
+    )
+
+
+def _unused_parameters(variant: Variant) -> list[str]:
+    """A name that stands only where it is set may be a misspelling."""
+    text = "\n".join([variant.source or "", *variant_headers(variant).texts.values()])
+    inherited = op_of(variant).variant(variant.parent).parameters if variant.parent else {}
+    unused = [
+        name for name in variant.parameters if name not in inherited and len(re.findall(rf"\b{name}\b", text)) < 2
+    ]
+    return [f"{name} is set, and nothing uses it." for name in unused]
 
 
 def _ladder(variant: Variant, precision: str, shape: dict[str, Any]) -> list[Variant]:
-    """The shipped variants that can stand beside it here, with the user's after its parent."""
+    """The shipped variants that can stand beside it here, with the user's after its parent, or else last."""
     device, ladder = checking_device("auto"), []
     for each in op_of(variant).variants:
         runs = precision in each.precisions and not why_not_on(each, device) and not why_not_at(each, shape)
@@ -110,24 +166,37 @@ def _ladder(variant: Variant, precision: str, shape: dict[str, Any]) -> list[Var
             ladder += [each, variant] if runs else [variant]
         elif runs and each.name != _SLOW_TO_COMPILE:
             ladder.append(each)
-    return ladder
+    return ladder if variant in ladder else [*ladder, variant]
 
 
 @lru_cache(maxsize=128)
-def _rung(variant: Variant, precision: str, shape: str, counted: bool, headers: tuple[tuple[str, str], ...]) -> Rung:
-    """The headers are an argument so that the cache forgets a kernel when one of them is edited."""
+def _rung(
+    variant: Variant,
+    precision: str,
+    shape: _Items,
+    counted: _Items | None,
+    headers: _Items,
+    recording: Recording | None,
+) -> Rung:
+    """The headers are an argument so that the cache forgets a kernel when one of them is edited.
+
+    A `recording` has the user's kernel, so the times beside it come from that GPU too.
+    """
     try:
-        timed = benchmark(variant, shape=shape, precision=precision)
+        timed = (recording.benchmark if recording else benchmark)(variant, shape=dict(shape), precision=precision)
     except LabError:
         if not why_no_gpu():
             raise
         timed = None  # no recording holds it
     if not counted:
         return Rung(variant=variant.name, benchmark=timed)
-    counts = traffic(variant, "emulator", precision=precision)
+    counts = traffic(variant, "emulator", shape=dict(counted), precision=precision)
     return Rung(
         variant=variant.name,
-        sectors=(counts.global_load_sectors or 0) + (counts.global_store_sectors or 0),
+        sectors=(counts.global_load_sectors or 0)
+        + (counts.global_store_sectors or 0)
+        + 2 * (counts.global_atomic_sectors or 0),
+        atomics=counts.atomics,
         wavefronts=(counts.shared_load_wavefronts or 0) + (counts.shared_store_wavefronts or 0),
         bank_conflicts=counts.bank_conflicts,
         benchmark=timed,

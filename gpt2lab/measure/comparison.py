@@ -19,7 +19,7 @@ from gpt2lab.model.model import Model
 from gpt2lab.ops.op import is_whole
 from gpt2lab.runtime.detection import gpu
 
-_SCORED_TOKENS = {"cuda": 1024, "cpu": 256, "emulator": 8}  # the slower device of the two sets the number
+_SCORED_TOKENS = {"cuda": 1024, "cpu": 256, "cpu with a kernel": 160, "emulator": 8}  # the slower model sets the number
 _MOST_EMULATED = 32 * parameter_count(Config())  # tokens times parameters, to get past a window
 _POSITION, _STEPS = 256, 8
 _CACHED_STEPS = 32  # with a KV cache on both sides, steps are cheap, and a few would mostly time the host
@@ -133,10 +133,10 @@ def _predictions(model: Model, other: Model) -> tuple[float | None, float | None
     context = min(each.config.context for each in models)
     starts = [start for each in models if (start := _first_windowed_position(each))]
     first, last = min(starts, default=0), max(starts, default=0)
-    length = min(context, last + min(_SCORED_TOKENS[each.device] for each in models))
+    length = min(context, last + min(map(_scored_tokens, models)))
     if last >= context:
         return None, None, f"a window first hides a key at position {last:,}, and the shorter context is {context:,}"
-    emulated = [parameter_count(each.config) for each in models if each.device == "emulator"]
+    emulated = [parameter_count(each.config) for each in models if _emulates_products(each)]
     if starts and length * max(emulated, default=0) > _MOST_EMULATED:
         return None, None, f"getting past the window takes {length:,} tokens, too many to emulate. Compare on cpu"
 
@@ -146,6 +146,16 @@ def _predictions(model: Model, other: Model) -> tuple[float | None, float | None
         ids, kind = np.resize(model.tokenizer.encode(read_text(DATA / "prose.txt")), length), "tokens of prose"
     scored = f"{length - first} {kind}" + (f", after the {first} that fit in the window" if first else "")
     return *divergence(model.logits(ids)[first:], other.logits(ids)[first:]), scored
+
+
+def _scored_tokens(model: Model) -> int:
+    if _emulates_products(model):
+        return _SCORED_TOKENS["emulator"]
+    return _SCORED_TOKENS["cpu with a kernel" if model.device == "cpu" and model.settings.chosen else model.device]
+
+
+def _emulates_products(model: Model) -> bool:
+    return model.device == "emulator" or (model.device == "cpu" and "matmul" in model.settings.chosen)
 
 
 def _first_windowed_position(model: Model) -> int | None:

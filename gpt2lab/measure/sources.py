@@ -216,9 +216,12 @@ def recorded(
 ) -> _Result:
     """The same, but a figure that no recording has is an error, which says why it cannot be measured here either."""
     reason = why_not_live.rstrip(".")
-    if variant is not None and shipped(variant) is None:
-        raise LabError(f"{variant.op}/{variant.name} is your own variant, so timing it needs a GPU, and {reason}.")
     if (found := first_recorded(look_up)) is None:
+        if variant is not None and shipped(variant) is None:
+            raise LabError(
+                f"{variant.op}/{variant.name} is your own variant, so timing it needs a GPU, and {reason}. "
+                "No recording holds this figure of it as it is now: on a GPU, `gpt2lab record --kernels FILE` makes one."
+            )
         raise LabError(
             f"No recording holds {what}, so it needs a GPU, and {reason}. "
             "gpt2lab.measure.load_recording() shows what is recorded."

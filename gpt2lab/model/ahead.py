@@ -59,7 +59,7 @@ def _twin(weights: Weights, planner: Planner, device: ShapeDevice, layers: int) 
     config = dataclasses.replace(planner.config, layers=layers)
     shapes, twin = Weights.of_shape(config, device), copy.copy(planner)
     shapes.layers_with_large_keys = {0} if weights.layers_with_large_keys else set()
-    twin.config, twin.device, twin.notes = config, device, dict(planner.notes)
+    twin.config, twin.device, twin.kernel_device, twin.notes = config, device, device, dict(planner.notes)
     return shapes, twin
 
 

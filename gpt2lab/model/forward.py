@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gpt2lab.model.guards import guard_keys, require_exact_gelu
-from gpt2lab.model.planner import Planner
+from gpt2lab.model.planner import Planner, kernel_device
 from gpt2lab.model.routines import add_routine
 from gpt2lab.model.texts import Texts
 from gpt2lab.model.weights import Weights
@@ -63,7 +63,11 @@ class Pass:
     def __init__(self, weights: Weights, planner: Planner, decoding: bool = False) -> None:
         self.program = Program(weights.device, planner.alignment, planner.overlap)
         self._weights, self._config = weights.in_precision(planner.precision), weights.checkpoint.config
-        self._planner, self._decoding = planner, decoding
+        self._planner, self._decoding, self._widened = planner, decoding, weights.widened
+        self._kernels = self.program  # where a variant's launches are prepared
+        if not weights.device.runs_kernels:
+            self._kernels = Program(kernel_device(weights.device))
+            self._kernels.steps = self.program.steps
         self._guarded_layers = weights.layers_with_large_keys if planner.precision.activations == np.float16 else set()
         self._products: dict[tuple[object, ...], tuple[str, Variant | None, Shape | None]] = {}
         self._ops: dict[tuple[object, ...], tuple[Variant | None, Shape]] = {}
@@ -208,7 +212,7 @@ class Pass:
         product = self._product(name, inputs, epilogue="exact_gelu" if exact else "gelu")
         if exact:
             variant = product.variant if product else self._planner.kernel("gelu")
-            require_exact_gelu(variant, self.program.device, self._planner.precision, config.mlp_width, config.width)
+            require_exact_gelu(variant, self._kernels.device, self._planner.precision, config.mlp_width, config.width)
         if product:
             self._multiply(product, inputs, y=y)
             return y
@@ -264,7 +268,18 @@ class Pass:
 
     def _add_op(self, name: str, op: str, variant: Variant | None, arrays: dict[str, Array], shape: Shape) -> None:
         inner = {each: kernel for each in (variant.uses if variant else ()) if (kernel := self._planner.kernel(each))}
-        add_op(self.program, OPS[op], variant, self._planner.precision.name, arrays, shape, _role(name), inner)
+        if variant is None:
+            arrays = {key: self._widened(array) if key in ("w", "wte") else array for key, array in arrays.items()}
+        add_op(
+            self._kernels if variant else self.program,
+            OPS[op],
+            variant,
+            self._planner.precision.name,
+            arrays,
+            shape,
+            _role(name),
+            inner,
+        )
 
     def _gain_and_shift(self, norm: str) -> dict[str, Array]:
         return {"gain": self._weights[f"{norm}.gain"], "shift": self._weights[f"{norm}.bias"]}

@@ -14,8 +14,9 @@ from gpt2lab.model.prefill import forward_program
 from gpt2lab.model.prompts import prompt_program
 from gpt2lab.model.scoring import score_program
 from gpt2lab.model.weights import Weights
-from gpt2lab.ops.call import MATVEC_ROWS, why_not_at
+from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.variant import MATVEC_ROWS
 from gpt2lab.runtime.program import Program
 from gpt2lab.runtime.shapes import ShapeDevice
 

@@ -10,11 +10,13 @@ from typing import Any, ClassVar
 
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import KernelError, LabError, LaunchRefusedError
-from gpt2lab.ops.call import MATVEC_ROWS, first_suited, fused_shape, why_not_at, why_not_on
+from gpt2lab.ops.call import first_suited, fused_shape, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.stored.winners import tuned
-from gpt2lab.ops.variant import PRECISIONS, Precision, Shape, Variant
+from gpt2lab.ops.variant import MATVEC_ROWS, PRECISIONS, Precision, Shape, Variant
 from gpt2lab.runtime.device import Device
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.shapes import ShapeDevice
 
 # The ops that the forward pass can use.
 MODEL_OPS = (
@@ -84,6 +86,7 @@ class Planner:
     def __post_init__(self) -> None:
         if self.wants_overlap and (reason := self.device.why_no_overlap):
             self._note("overlap", f"{reason} Kernels run one after another, as with overlap=False.")
+        self.kernel_device = kernel_device(self.device)
         self.overlap = self.wants_overlap and "overlap" not in self.notes
         self._candidates = {op: self._candidates_for(op) for op in MODEL_OPS}
 
@@ -99,7 +102,7 @@ class Planner:
 
     def kernel(self, op: str, shape: Shape | None = None) -> Variant | None:
         """The variant for a whole shape, by default a single token's. None on `cpu`, which runs the op's reference."""
-        return first_suited(self._candidates[op], shape or _token_shapes(op, self.config)[0], self.device)
+        return first_suited(self._candidates[op], shape or _token_shapes(op, self.config)[0], self.kernel_device)
 
     def linear_op(self, shape: Shape, decoding: bool) -> str:
         """Which op does a product. A short prompt has as few rows as a decode step, so it takes a matvec too."""
@@ -119,7 +122,7 @@ class Planner:
         for form in (OPS[op].fused_forms[name] for name in names):
             if form.replaces in self.chosen or (form.key == "epilogue" and form.replaces in self.notes):
                 return None  # the user's kernel must run, or the driver has refused this epilogue
-        return fused_shape(OPS[op], variant, shape, self.precision.name, self.device)
+        return fused_shape(OPS[op], variant, shape, self.precision.name, self.kernel_device)
 
     def give_up(self, refusal: LaunchRefusedError, refused_before: set[str]) -> None:
         """The driver refused a cooperative launch. Take the next best plan, or raise if there is none.
@@ -159,9 +162,16 @@ class Planner:
         return [each for each in usable if not why_not_in_model(each, self.config, self.device, self.alignment)]
 
 
+def kernel_device(device: Device) -> Device:
+    """Where a chosen variant runs. `cpu` leaves it to the emulator, which works on the same arrays."""
+    if device.runs_kernels:
+        return device
+    return Emulator() if device.has_values else ShapeDevice.like(Emulator())
+
+
 def why_not_in_model(variant: Variant, config: Config, device: Device, alignment: int | None) -> str | None:
     """Why the variant cannot serve such a model on the device, or None if it can."""
-    if reason := why_not_on(variant, device):
+    if reason := why_not_on(variant, kernel_device(device)):
         return reason
     if alignment is not None and alignment < variant.alignment:
         return (

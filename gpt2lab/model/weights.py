@@ -33,6 +33,7 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
         self.checkpoint, self.device = checkpoint, device
         self._converted: dict[np.dtype, dict[str, Array]] = {}
+        self._widened: dict[int, np.ndarray] = {}
 
     @classmethod
     def of_shape(cls, config: Config, device: Device, name: str = "shapes") -> "Weights":
@@ -53,6 +54,14 @@ class Weights:
             arrays["head.bias"] = self.device.upload(np.zeros(self.checkpoint.config.padded_vocabulary, np.float32))
             self._converted[precision.weights] = arrays
         return self._converted[precision.weights]
+
+    def widened(self, matrix: Array) -> Array:
+        """One of them in float32, for NumPy, to which converting it would cost more than a step's product."""
+        if matrix.dtype == np.float32 or not self.device.has_values:
+            return matrix
+        if id(matrix) not in self._widened:
+            self._widened[id(matrix)] = matrix.astype(np.float32)
+        return self._widened[id(matrix)]
 
     @cached_property
     def layers_with_large_keys(self) -> set[int]:

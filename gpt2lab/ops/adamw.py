@@ -17,6 +17,13 @@ def corrections(step: int) -> tuple[float, float]:
     return 1 - BETA1**step, 1 - BETA2**step
 
 
+def scalars(shape: Shape) -> dict[str, float]:
+    names = "learning_rate", "beta1", "beta2", "correction1", "correction2", "epsilon", "weight_decay"
+    return dict(
+        zip(names, (LEARNING_RATE, BETA1, BETA2, *corrections(shape["step"]), EPSILON, WEIGHT_DECAY), strict=True)
+    )
+
+
 def reference(
     parameters: np.ndarray,
     first_moments: np.ndarray,
@@ -57,13 +64,18 @@ def one_thread_per_pack(call: Call) -> None:
 
 def _launch(call: Call, threads: int) -> None:
     arrays = call.parameters, call.first_moments, call.second_moments, call.gradients
-    settings = LEARNING_RATE, BETA1, BETA2, *corrections(call.step), EPSILON, WEIGHT_DECAY
+    settings = scalars({"step": call.step}).values()
     call.launch("adamw", blocks_for(threads, call.THREADS), call.THREADS, *arrays, call.N, *settings)
 
 
 ADAMW = Op(
     name="adamw",
     summary="Move N float32 parameters and their two moments one step on, in place.",
+    formula=(
+        "m += (1 - beta1) (g - m), and v += (1 - beta2) (g g - v), for the moments m and v and the gradient g\n"
+        "parameter -= learning_rate (m / correction1 / (sqrt(v / correction2) + epsilon) + weight_decay parameter)"
+    ),
+    scalars=scalars,
     sizes=("N",),
     options={"step": positive(10)},
     arrays=[

@@ -6,7 +6,15 @@ import numpy as np
 
 from gpt2lab.ops.call import Call, blocks_for
 from gpt2lab.ops.op import PEAK, SCORE_DATA, ArraySpec, Op, peak_index, random
-from gpt2lab.ops.softmax import MASK_OPTIONS, SOFTMAX, masked_softmax, visible, visible_pairs, window_and_sinks
+from gpt2lab.ops.softmax import (
+    MASK_OPTIONS,
+    SOFTMAX,
+    mask_scalars,
+    masked_softmax,
+    visible,
+    visible_pairs,
+    window_and_sinks,
+)
 from gpt2lab.ops.variant import Shape, Variant, one_of, with_tensor_cores
 from gpt2lab.runtime.launch import TensorMap
 
@@ -111,6 +119,11 @@ def resident_blocks_take_jobs(call: Call) -> None:
 ATTENTION = Op(
     name="attention",
     summary="Causal self-attention over B sequences of T tokens, with H heads of size D.",
+    formula=(
+        "For each row b and head h, where q[t], k[t] and v[t] are the D numbers qkv[b * T + t][0, 1 or 2][h]:\n"
+        "y[b * T + t][h] = the sum over the keys j that t sees of softmax_j(q[t] . k[j] / sqrt(D)) * v[j]"
+    ),
+    scalars=lambda shape: mask_scalars(shape, "T"),
     sizes=("B", "T", "H", "D"),
     options={**MASK_OPTIONS, "data": SCORE_DATA},
     arrays=[

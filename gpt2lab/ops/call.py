@@ -8,10 +8,11 @@ from numpy.typing import DTypeLike
 
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.ops.op import FUSION_KEYS, FusedForm, Op
-from gpt2lab.ops.variant import ELEMENTWISE_FUSIONS, MATVEC_ROWS, PRECISIONS, Shape, Variant
-from gpt2lab.runtime.compiler import CompileError, Defines
+from gpt2lab.ops.variant import ELEMENTWISE_FUSIONS, PRECISIONS, Shape, Variant
+from gpt2lab.runtime.compiler import FAST_MATH, CompileError, Defines
 from gpt2lab.runtime.device import Action, Array, Device
-from gpt2lab.runtime.launch import Extent, TensorMap, checked_launch
+from gpt2lab.runtime.kernel_names import kernels_in
+from gpt2lab.runtime.launch import ArgumentError, Extent, TensorMap, checked_launch
 from gpt2lab.runtime.program import OpUse, Program
 from gpt2lab.runtime.shapes import ShapeDevice
 
@@ -24,13 +25,18 @@ class Call:
     ) -> None:
         settings = use.variant.settings
         vars(self).update({**arrays, **use.shape, **settings})
-        self._program, self._use, self._helpers = program, use, helpers
+        self._program, self._op, self._use, self._helpers = program, op, use, helpers
         self._defines = {"Real": PRECISIONS[use.precision].c_type, **op.defines(use.shape), **settings}
+        self._defines |= {FAST_MATH: 1} if use.variant.fast_math else {}
         self.precision, self.device = use.precision, program.device
         self.multiprocessors = program.device.multiprocessors
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"The call has no array, size or parameter named {name!r}.")
+
+    def value_of(self, name: str) -> Any:
+        """An array, a scalar as a kernel takes it, or a parameter. An array that this call lacks is None."""
+        return {**vars(self), **self._op.scalars_at(self._use.shape)}.get(name)
 
     def launch(
         self,
@@ -48,11 +54,27 @@ class Call:
         The blocks of a `cooperative` launch may wait for each other, because the driver starts them all at once.
         """
         device, variant = self.device, self._use.variant
-        file = f"{variant.op}/{variant.name}.cu"
-        compiled = self._program.kernel(variant.source or "", kernel, file, {**self._defines, **(defines or {})})
+        compiled = self._program.kernel(variant.source or "", kernel, variant.file, self._defines | dict(defines or {}))
         options = shared_bytes, constants, variant.alignment, cooperative, self._program.overlap
-        launch = checked_launch(device, compiled, grid, block, arguments, *options)
+        try:
+            launch = checked_launch(device, compiled, grid, block, arguments, *options)
+        except ArgumentError as error:
+            raise ArgumentError(f"{error} It is given ({', '.join(self._described(kernel, arguments))}).") from None
         self._program.add_launch(self._use.label, launch, self._use)
+
+    def _described(self, kernel: str, arguments: Sequence[Any]) -> Sequence[str]:
+        """As the parent declares them, if they are the parent's, and else by their names and types."""
+        parents = (
+            each for each in self._op.variants if each.name in (self._use.variant.parent, self._use.variant.name)
+        )
+        for declared in filter(None, (kernels_in(each.source or "").get(kernel) for each in parents)):
+            if len(declared.parameters) == len(arguments):
+                return declared.parameters
+        names = {id(value): name for name, value in vars(self).items()}
+        return [
+            f"{names.get(id(each), 'scratch')}: an array of {each.dtype}" if self.device.holds(each) else repr(each)
+            for each in arguments
+        ]
 
     def scratch(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
         """Memory between the kernels of one call. `zeroed` clears it once: the kernels must leave it zero."""
@@ -122,7 +144,7 @@ def why_not_at(variant: Variant, shape: Shape, device: Device | None = None) -> 
 
     name = f"{variant.op}/{variant.name}"
     for constraint in variant.constraints:
-        if not constraint.holds(shape):
+        if not constraint.holds({**variant.settings, **shape}):
             return f"{name} needs {constraint.text}, and the shape is {sizes()}."
     for key in FUSION_KEYS:
         if (form := shape.get(key, "none")) == "none":
@@ -149,14 +171,16 @@ def _run_reference(op: Op, arrays: Mapping[str, np.ndarray], shape: Shape) -> No
                 arrays[name][...] = wide[name]
 
 
-__all__ = ["MATVEC_ROWS", "first_suited", "fused_shape"]
-
 _ELEMENTWISE = {each.form for each in ELEMENTWISE_FUSIONS}
 
 
 def first_suited(candidates: Sequence[Variant], shape: Shape, device: Device) -> Variant | None:
     """The first candidate that can take the shape and says that it suits; failing that, the first that can take it."""
-    able = [variant for variant in candidates if all(each.holds(shape) for each in variant.constraints)]
+    able = [
+        variant
+        for variant in candidates
+        if all(each.holds(variant.settings | dict(shape)) for each in variant.constraints)
+    ]
     suited = (variant for variant in able if variant.suits({**shape, **variant.settings}, device))
     return next(suited, next(iter(able or candidates), None))
 

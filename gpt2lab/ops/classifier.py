@@ -98,6 +98,10 @@ def one_block_per_row(call: Call) -> None:
 CLASSIFIER = Op(
     name="classifier",
     summary="The cross-entropy of M rows of V logits, each padded to P; optionally probabilities and gradients too.",
+    formula=(
+        "losses[m] = log(the sum over v < V of exp(logits[m][v])) - logits[m][targets[m]]\n"
+        "token_probabilities[m] = the row's softmax, and logit_gradients[m] = the same, less 1 at the target"
+    ),
     sizes=("M", "V", "P"),
     options={
         "probabilities": choice(False, True),

@@ -7,7 +7,7 @@ import numpy as np
 from gpt2lab.ops.attention import QKV, random_qkv, split_heads
 from gpt2lab.ops.call import Call, blocks_for
 from gpt2lab.ops.op import SCORE_DATA, ArraySpec, Op, choice
-from gpt2lab.ops.softmax import MASK_OPTIONS, masked_softmax, visible, window_and_sinks
+from gpt2lab.ops.softmax import MASK_OPTIONS, mask_scalars, masked_softmax, visible, window_and_sinks
 from gpt2lab.ops.variant import Shape, Variant, one_of, with_room_to_overlap
 
 _PARTS_BYTES = 8192  # of shared memory, for the warps' softmaxes
@@ -100,6 +100,13 @@ def one_ring_per_warp(call: Call) -> None:
 DECODE_ATTENTION = Op(
     name="decode_attention",
     summary="Append T new tokens a row to a KV cache with room for S, and let them attend to it.",
+    formula=(
+        "For row b, head h and new token t, at p = starts[b] + t, with q, k and v from qkv[b * T + t][0, 1 or 2][h]:\n"
+        "keys[b][h][p] = k, and values[b][h][p] = v\n"
+        "y[b * T + t][h] = the sum over the keys j that p sees of\n"
+        "  softmax_j(q . keys[b][h][j] / sqrt(D)) * values[b][h][j]"
+    ),
+    scalars=lambda shape: mask_scalars(shape, "S"),
     sizes=("B", "T", "S", "H", "D"),
     options={**MASK_OPTIONS, "data": SCORE_DATA, "ragged": choice(False, True)},
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,

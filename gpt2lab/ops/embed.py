@@ -41,6 +41,7 @@ def _launch(call: Call, threads: int) -> None:
 EMBED = Op(
     name="embed",
     summary="Add each token's embedding to its position's. B rows hold S tokens each, of which T are embedded.",
+    formula=("x[b * T + t][c] = wte[tokens[b][p]][c] + wpe[p][c], where p = starts[b] + t"),
     sizes=("B", "T", "S", "C", "V"),
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
     arrays=[

@@ -81,6 +81,7 @@ def packs_per_thread(call: Call) -> None:
 GELU = Op(
     name="gelu",
     summary="Apply GELU to N elements: its tanh form, or with `exact` the exact one.",
+    formula=("y[i] = 0.5 x[i] (1 + tanh(sqrt(2 / pi) (x[i] + 0.044715 x[i]^3)))"),
     sizes=("N",),
     options={"exact": choice(False, True), "data": DATA},
     arrays=[

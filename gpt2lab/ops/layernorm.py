@@ -58,6 +58,11 @@ def with_constant_memory(call: Call) -> None:
 LAYERNORM = Op(
     name="layernorm",
     summary="Give each of M rows of C floats a mean of 0 and a variance of 1, then a gain and a bias.",
+    formula=(
+        "y[m][c] = (x[m][c] - mean) / sqrt(variance + epsilon) * gain[c] + bias[c]\n"
+        "The mean and the variance are of row m, and both divide by C."
+    ),
+    scalars=lambda shape: {"epsilon": float(shape["epsilon"])},
     sizes=("M", "C"),
     options={
         "epsilon": EPSILON,

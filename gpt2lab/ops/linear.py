@@ -209,6 +209,7 @@ def linear(*forms: FusedForm) -> dict[str, Any]:
     all_forms = *ELEMENTWISE_FORMS, *forms
     epilogues = choice("none", *(form.name for form in all_forms if form.key == "epilogue"))
     return {
+        "formula": "y[m][n] = bias[n] + the sum over k of x[m][k] * w[n][k]",
         "sizes": ("M", "N", "K"),
         "options": {"epilogue": epilogues, "logits": choice(False, True), "data": DATA},
         "valid": _one_kind_of_output,

@@ -33,6 +33,7 @@ class ArraySpec:
     _: KW_ONLY
     only_if: str | None = None  # the option that asks for an optional output
     columns: str | None = None  # the size that counts a row's real columns, where the rest may be left with any value
+    is_internal: bool = False  # a model gives it to the shipped kernels alone
 
     def shape_at(self, shape: Shape) -> tuple[int, ...]:
         return evaluate(self.dimensions, shape.get)
@@ -122,10 +123,12 @@ class FusedForm:
 class Op:
     name: str
     summary: str
+    formula: str = ""  # in the names of its arrays, for whoever writes a kernel
     sizes: tuple[str, ...]
     options: Mapping[str, Option] = dataclasses.field(default_factory=dict)
     valid: Callable[[Shape], str | None] = lambda shape: None  # why a shape makes no sense for any variant
     arrays: Sequence[ArraySpec]  # outputs first
+    scalars: Callable[[Shape], Mapping[str, Any]] = lambda shape: {}  # besides the sizes, as a kernel takes them
     forms: Sequence[FusedForm] = ()
     # Takes the arrays and the shape as keywords, and writes the outputs in the arithmetic of the arrays it is given.
     reference: Callable[..., None]
@@ -152,6 +155,24 @@ class Op:
     @property
     def fused_forms(self) -> dict[str, FusedForm]:
         return {form.name: form for form in self.forms}
+
+    @property
+    def own_arrays(self) -> list[ArraySpec]:
+        """Those that a user's kernel may be given."""
+        return [array for array in self.arrays if not array.is_internal]
+
+    @property
+    def scalar_names(self) -> tuple[str, ...]:
+        return tuple(self.scalars_at(self.shape(self.teaching_shape)))
+
+    @property
+    def switches(self) -> list[str]:
+        """The options that are True or False."""
+        return [name for name, option in self.options.items() if isinstance(option.default, bool)]
+
+    def scalars_at(self, shape: Shape) -> dict[str, Any]:
+        """The numbers that a kernel may take, by name."""
+        return {**{size: shape[size] for size in self.sizes}, **self.scalars(shape)}
 
     def variant(self, name: str) -> Variant:
         for variant in self.variants:

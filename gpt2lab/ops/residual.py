@@ -26,6 +26,7 @@ def one_thread_per_pack(call: Call) -> None:
 RESIDUAL = Op(
     name="residual",
     summary="Add N elements to the float32 residual stream, in place.",
+    formula=("x[i] += branch[i]"),
     sizes=("N",),
     options={"data": DATA},
     arrays=[

@@ -75,6 +75,16 @@ def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict
     return {"tokens": np.full((B, S), -1, np.int32), "positions": positions, "logits": logits, "seeds": seeds}
 
 
+def scalars(shape: Shape) -> dict[str, float]:
+    """A temperature of 0 keeps the best token alone."""
+    return {
+        "inverse_temperature": inverse_temperature(shape["temperature"]),
+        "top_k": 1 if shape["temperature"] == 0 else min(shape["top_k"] or shape["V"], shape["V"]),
+        "top_p": float(shape["top_p"]),
+        "seed": shape["seed"] % 2**64,
+    }
+
+
 def _operands(call: Call) -> tuple[Any, ...]:
     return call.tokens, call.positions, call.logits, call.S, call.V, call.P
 
@@ -88,12 +98,12 @@ def greedy(call: Call) -> None:
 
 
 def draw(call: Call) -> None:
-    top_k = 1 if call.temperature == 0 else min(call.top_k or call.V, call.V)  # 0 keeps the best token alone
+    cuts = map(call.value_of, ("inverse_temperature", "top_k", "top_p"))
     call.launch(
         "sample",
         call.B,
         _THREADS,
-        *(*_operands(call), inverse_temperature(call.temperature), top_k, call.top_p, _seed(call)),
+        *(*_operands(call), *cuts, _seed(call)),
         defines={"PER_THREAD": blocks_for(call.V, _THREADS)},
     )
 
@@ -127,6 +137,12 @@ def _number(value: object) -> float:
 SAMPLE = Op(
     name="sample",
     summary="Append a token to each of B rows with room for S, from the first V of its P logits.",
+    formula=(
+        "If p = positions[b] + 1 is below S: tokens[b][p] = the token drawn, and positions[b] = p.\n"
+        "Of the tokens v that top_k and then top_p keep, draw the one with the largest\n"
+        "exp(logits[b][v] inverse_temperature) / waiting_time(seed + b, p, v), which common/random.cuh has."
+    ),
+    scalars=scalars,
     sizes=("B", "S", "V", "P"),
     options={
         "temperature": Option(0.0, "0 or more", lambda value: 0 <= _number(value) < math.inf),
@@ -141,7 +157,7 @@ SAMPLE = Op(
         ArraySpec("tokens", "inout", "B, S", "int32"),
         ArraySpec("positions", "inout", "B", "int32", "of each row's last token"),
         ArraySpec("logits", "in", "B, P", "float32", "the first V of a row are real"),
-        ArraySpec("seeds", "in", "B", "uint64", "in place of seed + b", only_if="row_seeds"),
+        ArraySpec("seeds", "in", "B", "uint64", "in place of seed + b", only_if="row_seeds", is_internal=True),
     ],
     reference=reference,
     inputs=inputs,

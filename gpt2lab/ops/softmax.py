@@ -36,6 +36,11 @@ def window_and_sinks(call: Call, key_count: int) -> tuple[int, int]:
     return clamped_mask(call.window, call.sinks, key_count)
 
 
+def mask_scalars(shape: Shape, size: str) -> dict[str, int]:
+    """`size` is the one that counts the keys."""
+    return dict(zip(("window", "sinks"), clamped_mask(shape["window"], shape["sinks"], shape[size]), strict=True))
+
+
 def clamped_mask(window: int | None, sinks: int, key_count: int) -> tuple[int, int]:
     """As a kernel takes them: no window is a window as long as the sequence."""
     return key_count if window is None else min(window, key_count), min(sinks, key_count)
@@ -80,6 +85,8 @@ def one_warp_per_row(call: Call) -> None:
 SOFTMAX = Op(
     name="softmax",
     summary="Turn H matrices of T x T float32 scores into probabilities over the keys that each query sees.",
+    formula=("probabilities[h][t][j] = exp(scores[h][t][j]) / its sum over the keys j that query t sees"),
+    scalars=lambda shape: mask_scalars(shape, "T"),
     sizes=("H", "T"),
     options={**MASK_OPTIONS, "data": SCORE_DATA},
     arrays=[

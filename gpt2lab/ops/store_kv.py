@@ -23,6 +23,7 @@ def one_thread_per_element(call: Call) -> None:
 STORE_KV = Op(
     name="store_kv",
     summary="Copy the keys and values of T tokens to the start of a cache with room for S.",
+    formula=("keys[b][h][t] = qkv[b * T + t][1][h], and values[b][h][t] = qkv[b * T + t][2][h], each of D numbers"),
     sizes=("B", "T", "S", "H", "D"),
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
     arrays=[

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -101,8 +102,10 @@ class Variant:
     fusions: tuple[Fusion, ...] = ()  # any others
     uses: tuple[str, ...] = ()  # the ops that its launch function runs as parts of this one
     tf32: bool = False  # rounds float32 operands to TF32, so it is held to float16's tolerance
+    fast_math: bool = False  # compiled as with nvcc's --use_fast_math
     op: str = ""  # set by the op that lists it
     source: str | None = ""  # read from kernels/<op>/<name>.cu unless it is given; None for a library's kernel
+    path: str | None = None  # of the user's file, beside which its headers may lie
 
     def __repr__(self) -> str:
         settings = "".join(f" {name}={value}" for name, value in self.settings.items())
@@ -112,6 +115,11 @@ class Variant:
     def settings(self) -> dict[str, int]:
         """The value in use of each parameter."""
         return {name: values[0] for name, values in self.parameters.items()}
+
+    @property
+    def file(self) -> str:
+        """What the compiler and its messages call the source."""
+        return self.path or f"{self.op}/{self.name}.cu"
 
     @cached_property
     def all_fusions(self) -> Mapping[str, Fusion]:
@@ -125,9 +133,14 @@ class Variant:
         idea: str | None = None,
         source: str | None = None,
         launch: Callable[[Any], None] | None = None,
-        **settings: int,
+        fast_math: bool | None = None,
+        **settings: int | Sequence[int],
     ) -> Variant:
-        """A copy with another name, idea, source or launch function, or other values of its parameters."""
+        """A copy with another name, idea, source or launch function, or other values of its parameters.
+
+        A parameter in capitals is added if a new source uses it, or with a new launch function. Of several values the
+        first is the one in use, and a sweep tries them all.
+        """
         texts = {"name": name, "idea": idea, "source": source}
         changes: dict[str, Any] = {key: value for key, value in texts.items() if value is not None}
         for key, text in changes.items():
@@ -137,6 +150,8 @@ class Variant:
             if not callable(launch):
                 raise LabError(f"launch must be a function, not {type(launch).__name__}.")
             changes["launch"] = launch
+        if fast_math is not None:
+            changes["fast_math"] = bool(fast_math)
         if source is not None and self.source is None:
             raise LabError(f"{self.op}/{self.name} is a library's kernel: it has no source to replace.")
         if name not in (None, self.name):
@@ -144,11 +159,13 @@ class Variant:
 
         parameters = dict(self.parameters)
         for key, value in settings.items():
-            if key not in parameters:
+            is_used = launch is not None or re.search(rf"\b{re.escape(key)}\b", changes.get("source", ""))
+            if key not in parameters and not (is_used and key.isupper()):
                 known = ", ".join(parameters) or "none"
                 raise LabError(f"{self.op}/{self.name} has no parameter {key!r}. Its parameters are: {known}.")
-            least = min(1, *parameters[key])
-            if not isinstance(value, Integral) or value < least:
+            values, others = (value, ()) if isinstance(value, list | tuple) else ([value], parameters.get(key, ()))
+            least = min(1, *parameters.get(key, [0]))
+            if not values or not all(isinstance(each, Integral) and int(each) >= least for each in values):
                 raise LabError(f"{key} must be a whole number of {least} or more, not {value!r}.")
-            parameters[key] = tuple(dict.fromkeys((int(value), *parameters[key])))
+            parameters[key] = tuple(dict.fromkeys((*map(int, values), *others)))  # type: ignore[arg-type]
         return dataclasses.replace(self, parameters=parameters, **changes)

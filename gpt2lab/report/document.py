@@ -50,6 +50,19 @@ class Commands:
 
 
 @dataclass(frozen=True)
+class Listing:
+    text: str
+    language: str
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Room for the author's own words, which only the Markdown form has."""
+
+    subject: str
+
+
+@dataclass(frozen=True)
 class Table:
     name: str  # of its file
     rows: Sequence[Row]
@@ -78,7 +91,7 @@ class Picture:
         return html.unescape(re.sub("<[^>]*>", " ", self.figure.layout.title.text or self.name))
 
 
-Block: TypeAlias = Heading | Paragraph | Commands | Table
+Block: TypeAlias = Heading | Paragraph | Commands | Listing | Analysis | Table
 Part: TypeAlias = Block | Picture
 
 
@@ -106,6 +119,7 @@ def html_page(parts: Sequence[Part], figures: Mapping[str, str], scripts: Sequen
     environment.filters["text"] = _html_text
     environment.tests["instance"] = isinstance
     environment.globals.update(Heading=Heading, Paragraph=Paragraph, Commands=Commands, Picture=Picture)
+    environment.globals.update(Listing=Listing, Analysis=Analysis)
     return environment.get_template("page.html.jinja").render(parts=parts, figures=figures, scripts=scripts)
 
 
@@ -121,8 +135,12 @@ def markdown(block: Block) -> str:
         case Paragraph(text):
             return _markdown_text(text)
         case Commands(text):
+            return markdown(Listing(text, "sh"))
+        case Analysis(subject):
+            return f"### Analysis\n\n*Write here: {_markdown_text(subject)}.*"
+        case Listing(text, language):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-            return f"{fence}sh\n{_printable(text)}\n{fence}"
+            return f"{fence}{language}\n{_printable(text)}\n{fence}"
     names, numeric = block.columns, block.numeric_columns
     rules = ["--:" if name in numeric else "---" for name in names]
     lines = [names, rules, *([_markdown_cell(row[name]) for name in names] for row in block.rows)]

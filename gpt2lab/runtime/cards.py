@@ -76,6 +76,17 @@ def card_for(architecture: str) -> Card:
     return CARDS[architecture]
 
 
+def card_named(name: str) -> Card:
+    """By a name such as "H100" or "rtx4090", or by its architecture."""
+    wanted = re.sub(r"[\W_]", "", str(name)).lower()
+    for card in CARDS.values():
+        words = card.name.lower().split()[1:]
+        if wanted in ("".join(words), words[-1], card.architecture.replace("_", ""), f"sm{card.capability}"):
+            return card
+    names = ", ".join(card.name.partition(" ")[2] for card in CARDS.values())
+    raise LabError(f"The lab knows no card named {name!r}. Choose from: {names}.")
+
+
 def has_tensor_cores(name: str, capability: int) -> bool:
     return capability > 75 or (capability == 75 and not _NO_TENSOR_CORES.search(name))
 

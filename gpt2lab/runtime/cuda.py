@@ -39,8 +39,8 @@ class Cuda(Device):
     has_libraries = True
 
     def __init__(self) -> None:
-        self._index = cupy.cuda.runtime.getDevice()
-        self.properties = cupy.cuda.runtime.getDeviceProperties(self._index)
+        self.index = cupy.cuda.runtime.getDevice()
+        self.properties = cupy.cuda.runtime.getDeviceProperties(self.index)
         self.description = self.properties["name"].decode()
         self.capability = 10 * self.properties["major"] + self.properties["minor"]
         self.architecture = architecture_for(self.capability)
@@ -51,7 +51,7 @@ class Cuda(Device):
         self._modules: dict[Hashable, Any] = {}
         self._loaded: dict[Kernel, tuple[Any, Any]] = {}
         _result(driver.cuInit(0))
-        self._context = _result(driver.cuDevicePrimaryCtxRetain(_result(driver.cuDeviceGet(self._index))))
+        self._context = _result(driver.cuDevicePrimaryCtxRetain(_result(driver.cuDeviceGet(self.index))))
         self._context_address = int(self._context)
         version = _result(driver.cuDriverGetVersion())
         if self.capability >= 90 and version < _OVERLAP_IN_GRAPHS:
@@ -75,7 +75,7 @@ class Cuda(Device):
     def attribute(self, name: str) -> int:
         """The driver's CU_DEVICE_ATTRIBUTE_`name`. CUDA 13's table of properties has no clock rates."""
         key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_result(driver.cuDeviceGetAttribute(key, _result(driver.cuDeviceGet(self._index)))))
+        return int(_result(driver.cuDeviceGetAttribute(key, _result(driver.cuDeviceGet(self.index)))))
 
     @property
     def memory_bytes(self) -> int:

@@ -26,7 +26,10 @@ def kernels_in(source: str) -> dict[str, Declared]:
     """By name. One that a macro declares is not found."""
     lines = code_lines(re.sub(r"(?m)^[ \t]*#(?:.*\\\r?\n)*.*", "", source)).values()
     found = _KERNEL.findall(" ".join(lines))
-    return {name: Declared(_split(template), _split(parameters[1:-1])) for template, name, parameters in found}
+    return {
+        name: Declared(split_at_commas(template), split_at_commas(parameters[1:-1]))
+        for template, name, parameters in found
+    }
 
 
 def name_of(parameter: str) -> str:
@@ -44,7 +47,7 @@ def instance(source: str, name: str, defines: Mapping[str, Any]) -> tuple[str, d
     declared = kernels_in(source).get(plain.strip().rpartition("::")[2]) if "template" in source else None
     if declared is None or not declared.template:
         return name, dict(defines)
-    taken = {name_of(each) for match in _TEMPLATE.findall(source) for each in _split(match)}
+    taken = {name_of(each) for match in _TEMPLATE.findall(source) for each in split_at_commas(match)}
     macros = {key: value for key, value in defines.items() if key not in taken}
     if bracket:
         return (
@@ -66,7 +69,7 @@ def instance(source: str, name: str, defines: Mapping[str, Any]) -> tuple[str, d
     return f"{name}<{', '.join(arguments)}>", macros
 
 
-def _split(text: str) -> tuple[str, ...]:
+def split_at_commas(text: str) -> tuple[str, ...]:
     """At the commas that are in no brackets."""
     parts = re.findall(rf"(?:[^,<(]|<(?:[^<>]|<[^<>]*>)*>|{_BRACKETS})+", text)
     return tuple(part.strip() for part in parts if part.strip() not in ("", "void"))

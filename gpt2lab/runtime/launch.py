@@ -29,6 +29,10 @@ _NUMBERS: tuple[type, ...] = (int, float, Real, np.bool_)
 Sizes = tuple[int, ...]
 
 
+class ArgumentError(KernelError):
+    """A kernel's parameters do not fit the arguments of its launch."""
+
+
 @dataclass(eq=False, slots=True)
 class TensorMap:
     """An argument for a kernel's parameter `const __grid_constant__ TensorMap`.
@@ -133,7 +137,7 @@ def checked_launch(
 def _arguments(device: Device, kernel: Kernel, arguments: Sequence[Any], alignment: int) -> tuple[Any, ...]:
     if len(arguments) != len(kernel.parameters):
         names = ", ".join(parameter.name for parameter in kernel.parameters)
-        raise KernelError(f"{kernel.name}({names}) takes {len(kernel.parameters)} arguments, not {len(arguments)}.")
+        raise ArgumentError(f"{kernel.name}({names}) takes {len(kernel.parameters)} arguments, not {len(arguments)}.")
 
     checked: list[Any] = []
     for parameter, value in zip(kernel.parameters, arguments, strict=True):
@@ -148,7 +152,7 @@ def _arguments(device: Device, kernel: Kernel, arguments: Sequence[Any], alignme
             else:
                 checked.append(_scalar(parameter, value))
         except ValueError as error:
-            raise KernelError(f"{kernel.name}: {parameter.name} {error}.") from None
+            raise ArgumentError(f"{kernel.name}: {parameter.name} {error}.") from None
     return tuple(checked)
 
 

@@ -11,7 +11,7 @@ from gpt2lab.measure.kernel import benchmark, sweep
 from gpt2lab.measure.kernel.nsight import _STALLS
 from gpt2lab.measure.kernel.resources import Footprint
 from gpt2lab.measure.modelled import weightless_model
-from gpt2lab.measure.recorded import jobs, store
+from gpt2lab.measure.recorded import jobs, own_jobs, store
 from gpt2lab.measure.recorded import recorder as recorder_module
 from gpt2lab.measure.recorded.entries import Header
 from gpt2lab.measure.results import Ceilings, Traffic
@@ -56,9 +56,9 @@ class FakeGpu:
         self.device.name, self.device.description = "cuda", NAME
         self.microseconds = lambda trial: 2 + trial.least_bytes / 2e6 + op_of(trial.variant).flops(trial.shape) / 3e8
         self.plug(True)
-        for module in benchmark, instruments, sources, sweep, recorder_module, ablation:
+        for module in benchmark, instruments, sources, sweep, recorder_module, ablation, own_jobs:
             patch.setattr(module, "gpu", lambda: self.device)
-        for module in instruments, sources, sweep, jobs:
+        for module in instruments, sources, sweep, jobs, own_jobs:
             patch.setattr(module, "time_case", self._time)
         for module in instruments, sources, sweep, jobs:
             patch.setattr(module, "live_ceilings", lambda: CEILINGS)
@@ -83,13 +83,17 @@ class FakeGpu:
         patch.setattr(recorder_module, "traffic_many", lambda cases: [counted(case) for case in cases])
         patch.setattr(sweep, "footprint", lambda launches, card: FOOTPRINT)
         patch.setattr(sweep, "predicted_microseconds", lambda trial, *_: sum(trial.variant.settings.values()) / 7)
-        patch.setattr(jobs, "_footprint", lambda trial: FOOTPRINT)
+        for module in jobs, own_jobs:
+            patch.setattr(module, "footprint_here", lambda trial: FOOTPRINT)
+        patch.setattr(own_jobs, "traffic_many", lambda cases: [counted(case) for case in cases])
         patch.setattr(jobs, "timeline", made_up_timeline)
         patch.setattr(jobs, "study", made_up_study)
         patch.setattr(jobs, "random_model", lambda *_, **__: random_model(TINY, device="emulator"))
         patch.setattr(ablation, "compile_models", lambda *_, **__: None)
-        patch.setattr(ablation, "time_prefill", model_microseconds)
-        patch.setattr(ablation, "time_decode", model_microseconds)
+        patch.setattr(own_jobs, "random_model", lambda config, **_: outline(config))
+        for module in ablation, own_jobs:
+            patch.setattr(module, "time_prefill", model_microseconds)
+            patch.setattr(module, "time_decode", model_microseconds)
 
     def _time(self, trial):
         self.timed.append(trial)

@@ -7,7 +7,8 @@ import pytest
 
 import gpt2lab
 from gpt2lab.course.exercises import declarations
-from gpt2lab.course.kernel_files import MARK, read_draft, template
+from gpt2lab.course.kernel_files import MARK, read_draft
+from gpt2lab.course.templates import template
 from gpt2lab.ops.formulas import Reshaped
 
 GELU = gpt2lab.variant("gelu", "naive")
@@ -82,7 +83,7 @@ def test_every_kernel_and_exercise_has_a_template():
     lines = [f"{each.op} --like {each.name}" for each in gpt2lab.variants() if each.source]
     for line in [*lines, *(f"--exercise {name}" for name in declarations())]:
         start = draft(line)
-        header, _, source = template(start).partition("\n\n")
+        header, _, source = template(line).partition("\n\n")
         assert source == start.parent.source
         assert "<<<" in header
         assert all(each.startswith("//") and len(each) <= 120 for each in header.splitlines()), line

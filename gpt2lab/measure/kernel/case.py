@@ -183,6 +183,12 @@ def teaching_case(
     return case_for(variant, op_of(variant).teaching_shape if shape is None else shape, precision, alignment)
 
 
+def first_allowed(variant: Variant, shapes: Sequence[ShapeLike]) -> Case:
+    """At the first of these shapes that the variant takes. If it takes none, the first one's error is raised."""
+    allowed = (each for each in shapes if not why_not_at(variant, op_of(variant).shape(each)))
+    return case_for(variant, next(allowed, shapes[0]))
+
+
 def precision_for(variant: Variant, precision: str | None) -> str:
     """The precision asked for, or by default float16 if the variant has it."""
     if precision is None:

@@ -112,7 +112,7 @@ def gpu_jobs(progress: bool = False) -> list[Job]:
     compiled = [case for case in shown(lambda each: each.code) if case.variant.source is not None]
     jobs = [Job("ceilings", "card", live_ceilings)]
     jobs += [_kernel_job(case_address("benchmark", case), partial(time_case, case), [case]) for case in timed]
-    jobs += [_kernel_job(case_address("footprint", case), partial(_footprint, case), [case]) for case in compiled]
+    jobs += [_kernel_job(case_address("footprint", case), partial(footprint_here, case), [case]) for case in compiled]
     jobs += [_kernel_job(case_address("traffic", case), None, [case]) for case in counted]
     for case, parameters in evidence.sweeps():
         grid = configurations(case.variant, parameters)
@@ -165,7 +165,7 @@ def _kernel_job(address: Address, measure: Callable[[], Any] | None, cases: Sequ
     return Job(*address, measure, programs, tuple(cases))
 
 
-def _footprint(case: Case) -> Footprint:
+def footprint_here(case: Case) -> Footprint:
     target = target_for(None)
     return footprint(dry_run(case, target), target.card)
 

@@ -32,10 +32,12 @@ from gpt2lab.measure.recorded.entries import (
 )
 from gpt2lab.measure.recorded.evidence import PERPLEXITY_TOKENS
 from gpt2lab.measure.recorded.jobs import DEFAULT_PARTS, PARTS, Job, gpu_jobs, part_of, perplexity_jobs, stale_among
+from gpt2lab.measure.recorded.own_jobs import own_jobs
 from gpt2lab.measure.recorded.store import own_folder
 from gpt2lab.model.model import load
 from gpt2lab.ops.catalogue import op_named
 from gpt2lab.ops.stored.fingerprint import Fingerprint, KernelSource, fingerprints
+from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.detection import gpu, why_no_gpu
 from gpt2lab.runtime.threads import in_threads
 from gpt2lab.runtime.toolkit import nvrtc_version
@@ -66,6 +68,7 @@ def record(
     stale_only: bool = False,
     text: PathLike | None = None,
     model: PathLike = "gpt2",
+    kernels: Sequence[Variant] = (),
     progress: bool = True,
 ) -> RecordReport:
     """Write this GPU's figures to a file, by default among your own recordings. What is not redone there stays.
@@ -74,11 +77,15 @@ def record(
     time PyTorch. "perplexity" scores `model` on the file `text`, and is among the default if there is a text; it alone
     can join a recording with no GPU.
     `op` redoes the entries of one op, and `stale_only` those that are stale or missing.
+    `kernels` are your own, from `load_variant`. With them, no part is recorded unless it is named.
     Several runs may add to one file at once.
     """
     started = time.perf_counter()
-    chosen = _checked_parts(parts, op, text)
-    file, header, earlier = _open(path, chosen)
+    if not isinstance(kernels, list | tuple) or not all(isinstance(each, Variant) and each.source for each in kernels):
+        raise LabError(f"kernels must be a list of variants, such as gpt2lab.load_variant gives, not {kernels!r}.")
+    is_own_alone = kernels and parts is None and op is None and text is None
+    chosen = set() if is_own_alone else _checked_parts(parts, op, text)
+    file, header, earlier = _open(path, chosen | ({"kernels"} if kernels else set()))
     run = _Run(file, header, progress)
     jobs = gpu_jobs(progress) if chosen != {"perplexity"} else []
     if "perplexity" in chosen and text is not None:
@@ -90,6 +97,9 @@ def record(
     jobs = [job for job in jobs if not obstacles.get(job.address)]
     if stale_only:
         jobs = stale_or_missing(jobs, earlier)
+    if kernels:
+        ceilings = [job for job in gpu_jobs() if job.kind == "ceilings" and job.address not in {*earlier, *planned}]
+        jobs += [*ceilings, *own_jobs(kernels, progress)]
     run.save()  # so that a file that cannot be written shows before the work
     try:
         run.measure(jobs)
@@ -251,6 +261,8 @@ class _Run:
             self._fail(job, error)
         else:
             self._keep(entry)
+            if wrong := [check["message"] for check in entry.data.get("checks", ()) if not check["passed"]]:
+                self.failures[f"{job.kind} of {job.key}"] = wrong[0]
         if not why_no_gpu() and gpu_is_lost():
             raise KernelError(
                 f"The GPU faulted in the {job.kind} of {job.key}. {self.path} keeps what came before. "

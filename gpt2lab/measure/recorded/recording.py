@@ -15,6 +15,7 @@ from gpt2lab.measure.kernel.sweep import configurations
 from gpt2lab.measure.model_results import Ablation, DecodeStudy, Perplexity, Timeline
 from gpt2lab.measure.recorded.entries import Address, Entry, read_file
 from gpt2lab.measure.recorded.jobs import PeerTimes, case_address, stale_among
+from gpt2lab.measure.recorded.own import OWN_KINDS, OwnKernel, OwnModels, code_hash
 from gpt2lab.measure.results import Benchmark, Ceilings, Footprint, Grid, Sweep, Traffic
 from gpt2lab.measure.whole_model.peers import PeerTime
 from gpt2lab.measure.whole_model.workloads import WorkloadTime
@@ -34,6 +35,8 @@ _KINDS: dict[str, type] = {
     "workload": WorkloadTime,
     "peers": PeerTimes,
     "perplexity": Perplexity,
+    "own_kernel": OwnKernel,
+    "own_models": OwnModels,
 }
 
 
@@ -67,6 +70,20 @@ class Recording:
     def is_empty(self) -> bool:
         """As a run leaves it that is stopped before its first entry."""
         return not self._results
+
+    @property
+    def has_only_own(self) -> bool:
+        """Whether it is of the user's kernels alone, and so cannot serve the lessons."""
+        return bool(self.own_kernels) and all(kind in (*OWN_KINDS, "ceilings") for kind, _ in self._results)
+
+    @property
+    def own_kernels(self) -> dict[str, OwnKernel]:
+        """The user's, by names such as "attention/my_flash"."""
+        return self._by_key("own_kernel")
+
+    @property
+    def own_models(self) -> tuple[OwnModels, ...]:
+        return self._all("own_models")
 
     @property
     def benchmarks(self) -> tuple[Benchmark, ...]:
@@ -117,7 +134,8 @@ class Recording:
         alignment: int | None = None,
     ) -> Benchmark:
         """The recorded result of `gpt2lab.benchmark` with the same arguments."""
-        return self._one(*case_address("benchmark", _unedited(case_for(variant, shape, precision, alignment, l2=l2))))
+        case = case_for(variant, shape, precision, alignment, l2=l2)
+        return self.find("benchmark", case) or self._one(*case_address("benchmark", _unedited(case)))
 
     def traffic(
         self,
@@ -128,7 +146,8 @@ class Recording:
         alignment: int | None = None,
     ) -> Traffic:
         """What Nsight Compute counted, by default at the op's first real shape."""
-        return self._one(*case_address("traffic", _unedited(case_for(variant, shape, precision, alignment))))
+        case = case_for(variant, shape, precision, alignment)
+        return self.find("traffic", case) or self._one(*case_address("traffic", _unedited(case)))
 
     def sweep(
         self,
@@ -139,11 +158,14 @@ class Recording:
         parameters: Grid | None = None,
     ) -> Sweep:
         """The variant's largest recorded sweep, or with `parameters` those rows of its sweeps."""
-        case = _unedited(case_for(variant, shape, precision))
-        wanted = configurations(variant, parameters)
-        sweeps = {address: each for address, each in self._results.items() if address[0] == "sweep"}
-        matching = [address for address, each in sweeps.items() if case.identity.items() <= vars(each).items()]
-        own = list(self._checked(matching).values())
+        case, wanted = case_for(variant, shape, precision), configurations(variant, parameters)
+        if shipped(variant):
+            sweeps = {address: each for address, each in self._results.items() if address[0] == "sweep"}
+            matching = [address for address, each in sweeps.items() if case.identity.items() <= vars(each).items()]
+            own = list(self._checked(matching).values())
+        else:
+            code, parameters = code_hash(case, self.architecture), parameters or variant.parameters
+            own = [each.sweep for each in self.own_kernels.values() if each.code == code and each.sweep]
         if own and parameters is None:
             return max(own, key=lambda each: len(each.rows))
         rows = {_sorted(row.settings): (row, each.stale) for each in own for row in each.rows}
@@ -155,7 +177,20 @@ class Recording:
     def find(self, kind: str, case: Case) -> Any:
         """The "benchmark", "traffic" or "footprint" of a case, or None if it was not recorded."""
         address = case_address(kind, case)
-        return self._one(*address) if address in self._results and shipped(case.variant) else None
+        if address in self._results and shipped(case.variant):
+            return self._one(*address)
+        asked = case.variant.op, case.shape, case.precision, case.alignment
+        alike = [
+            each
+            for kernel in self.own_kernels.values()
+            for each in kernel.figures
+            if (each.benchmark.op, each.benchmark.shape, each.benchmark.precision, None) == asked
+            and (kind != "benchmark" or each.benchmark.l2 == case.l2)
+            and getattr(each, kind)
+        ]
+        code = code_hash(case, self.architecture) if alike else None
+        found = next((getattr(each, kind) for each in alike if each.code == code), None)
+        return dataclasses.replace(found, variant=case.variant.name) if found and kind != "footprint" else found
 
     def _all(self, kind: str) -> tuple[Any, ...]:
         return tuple(self._by_key(kind).values())
@@ -189,7 +224,7 @@ def read_recording(path: Path) -> Recording:
                 result = msgspec.convert(entry.data | {"gpu": header.gpu, "origin": "recorded"}, _KINDS[entry.kind])
             except msgspec.ValidationError as error:
                 raise damaged(path, f"{entry.key}: {error}") from None
-            op = OPS.get(getattr(result, "op", ""))
+            op = OPS.get(getattr(result, "op", "")) if entry.kind not in OWN_KINDS else None
             if op and (missing := [size for size in op.sizes if size not in entry.data["shape"]]):
                 raise damaged(path, f"a shape of {op.name} lacks {', '.join(missing)}")
             results[address] = result
@@ -211,7 +246,7 @@ def lab_state() -> tuple[object, ...]:
 def _unedited(case: Case) -> Case:
     if shipped(case.variant) is None:
         name = f"{case.variant.op}/{case.variant.name}"
-        raise NotRecordedError(f"{name} is your own variant, and a recording holds only the shipped ones.")
+        raise NotRecordedError(f"{name} is your own variant, and the recording does not hold it as it is now.")
     return case
 
 

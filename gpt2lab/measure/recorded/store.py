@@ -15,9 +15,10 @@ SHIPPED = DATA / "recordings"
 def recordings() -> list[Recording]:
     """Every recording, in order of preference: yours, then the shipped ones; in each group the latest first.
 
+    One that has your own kernels and nothing else comes last.
     A file among them that is not a sound recording is named in a warning, and left out.
     """
-    return _in_folder(own_folder()) + _in_folder(SHIPPED)
+    return sorted(_in_folder(own_folder()) + _in_folder(SHIPPED), key=lambda recording: recording.has_only_own)
 
 
 def load_recording(source: str | os.PathLike[str] | None = None, *, own: bool = True) -> Recording:

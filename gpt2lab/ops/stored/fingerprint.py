@@ -160,8 +160,7 @@ def source_hash(variant: Variant) -> str:
 
 def variant_headers(variant: Variant) -> Headers:
     """The lab's and the user's headers that its source includes, directly or not."""
-    file = f"{variant.op}/{variant.name}.cu"
-    return headers_of(variant.source or "", file, tuple(sorted(variant.settings.items())))
+    return headers_of(variant.source or "", variant.file, tuple(sorted(variant.settings.items())))
 
 
 @lru_cache(maxsize=256)

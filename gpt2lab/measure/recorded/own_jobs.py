@@ -1,0 +1,165 @@
+"""Measures a user's own kernels for a recording: each by itself, and then in the whole model."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpt2lab.checkpoints.config import Config
+from gpt2lab.errors import KernelError, LabError
+from gpt2lab.measure.kernel.benchmark import time_case
+from gpt2lab.measure.kernel.case import Case, case_for, precision_for
+from gpt2lab.measure.kernel.check import check_on_each_device
+from gpt2lab.measure.kernel.sweep import configurations, sweep_case
+from gpt2lab.measure.kernel.traffic import traffic_many
+from gpt2lab.measure.recorded.jobs import Job, footprint_here
+from gpt2lab.measure.recorded.own import (
+    Figures,
+    ModelRow,
+    OwnKernel,
+    OwnModels,
+    code_hash,
+    companions,
+    key_of,
+    main_case,
+)
+from gpt2lab.measure.results import Traffic
+from gpt2lab.measure.whole_model.phases import time_decode, time_prefill
+from gpt2lab.model.decoders import GRAPH
+from gpt2lab.model.model import Model, random_model
+from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.ops.catalogue import op_of
+from gpt2lab.ops.stored.fingerprint import variant_headers
+from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.detection import gpu
+
+_TOKENS, _POSITION, _STEPS = 1024, 256, 32
+
+_Result = TypeVar("_Result")
+
+
+def own_jobs(kernels: Sequence[Variant], progress: bool) -> list[Job]:
+    """A model runs in one precision, so the kernels of each have a job of their own, after theirs."""
+    measured: dict[Variant, OwnKernel] = {}
+
+    def kernel(variant: Variant) -> OwnKernel:
+        measured[variant] = _measure_kernel(variant, progress)
+        return measured[variant]
+
+    def models(precision: str) -> OwnModels:
+        right = {each: found for each, found in measured.items() if found.figures and found.precision == precision}
+        return _measure_models(right, precision)
+
+    precisions = dict.fromkeys(precision_for(each, None) for each in kernels)
+    jobs = [Job("own_kernel", key_of(each), partial(kernel, each)) for each in kernels]
+    return jobs + [Job("own_models", precision, partial(models, precision)) for precision in precisions]
+
+
+def _measure_kernel(variant: Variant, progress: bool) -> OwnKernel:
+    main, op = main_case(variant), op_of(variant)
+    headers = {
+        Path(name).name: text
+        for name, text in variant_headers(variant).texts.items()
+        if name[0] in "./" or Path(name).is_absolute()
+    }
+    checks = [
+        dataclasses.replace(each, message=_without_folders(each.message, variant))
+        for each in check_on_each_device(variant)
+    ]
+    kernel = OwnKernel(
+        op=variant.op,
+        variant=variant.name,
+        precision=main.precision,
+        code=code_hash(main, gpu().architecture),
+        sources={Path(variant.file).name: variant.source or "", **headers},
+        checks=tuple(each if each else dataclasses.replace(each, error=1.0) for each in checks),  # JSON has no NaN
+    )
+    if not all(checks):
+        return kernel
+
+    shapes = [shape for shape in map(op.shape, op.real_shapes) if not why_not_at(variant, shape)] or [main.shape]
+    others = [each for each in companions(variant) if main.precision in each.precisions and not why_not_on(each, gpu())]
+    cases = [
+        case_for(each, shape, main.precision)
+        for shape in shapes
+        for each in (variant, *others)
+        if not why_not_at(each, shape)
+    ]
+    notes: list[str] = []
+    figures = list(_figures(cases, [case for case in cases if case.shape == main.shape], notes))
+    has_choices = any(len(values) > 1 for values in variant.parameters.values())
+    sweep = _recorded(sweep_case(main, configurations(variant, None), progress=progress)) if has_choices else None
+    if sweep:
+        rows = (
+            dataclasses.replace(row, failure=row.failure and _without_folders(row.failure, variant))
+            for row in sweep.rows
+        )
+        sweep = dataclasses.replace(sweep, rows=tuple(rows))
+    said = tuple(_without_folders(note, variant) for note in notes)
+    return dataclasses.replace(kernel, figures=tuple(figures), sweep=sweep, notes=said)
+
+
+def _figures(cases: list[Case], counted: list[Case], notes: list[str]) -> Iterator[Figures]:
+    traffic: dict[str, Traffic] = {}
+    try:
+        traffic = {str(case): _recorded(each) for case, each in zip(counted, traffic_many(counted), strict=True)}
+    except LabError as error:
+        notes.append(f"There are no counters: {error}")
+    for case in cases:
+        try:
+            benchmark = _recorded(time_case(case))
+        except KernelError as error:
+            notes.append(f"{case} has no time: {error}")
+            continue
+        code = code_hash(case, gpu().architecture)
+        yield Figures(code=code, benchmark=benchmark, traffic=traffic.get(str(case)), footprint=footprint_here(case))
+
+
+def _measure_models(kernels: dict[Variant, OwnKernel], precision: str) -> OwnModels:
+    fastest, notes = random_model(Config(), device="cuda", precision=precision).using(decoder=GRAPH.name), []
+
+    def fits(*variants: Variant) -> bool:
+        try:
+            fastest.using(None, **{each.op: each for each in variants})
+        except LabError as error:
+            notes.append(f"The model cannot have {' with '.join(map(key_of, variants))}: {error}")
+            return False
+        return True
+
+    usable = [each for each in kernels if fits(each)]
+    best: dict[str, Variant] = {}
+    for each in sorted(usable, key=lambda each: kernels[each].figures[0].benchmark.microseconds):
+        if each.op not in best and fits(*best.values(), each):
+            best[each.op] = each
+    start = fastest.using(None, **{op: op_of(each).variants[0] for op, each in best.items()})
+
+    def row(model: Model, variants: Sequence[Variant]) -> ModelRow:
+        model = model.using(None, **{each.op: each for each in variants})
+        prefill = time_prefill(model, 1, _TOKENS)
+        decode = min(time_decode(model, 1, _POSITION, _STEPS) for _ in range(2))  # the first compiles
+        return ModelRow(kernels=tuple(map(key_of, variants)), prefill_microseconds=prefill, decode_microseconds=decode)
+
+    singles = [(each,) for each in usable if each.op in best]
+    groups = [(), *singles, *itertools.combinations(best.values(), 2), tuple(best.values())]
+    return OwnModels(
+        precision=precision,
+        tokens=_TOKENS,
+        codes={key_of(each): kernel.code for each, kernel in kernels.items()},
+        rows=tuple(row(start, group) for group in dict.fromkeys(groups)),
+        fastest=row(fastest, ()),
+        notes=tuple(notes),
+    )
+
+
+def _recorded(result: _Result) -> _Result:
+    changes: dict[str, Any] = {"origin": "recorded"}
+    return dataclasses.replace(result, **changes)  # type: ignore[type-var]
+
+
+def _without_folders(message: str, variant: Variant) -> str:
+    """A recording is handed in, and its author's folders are private."""
+    return message.replace(variant.file, Path(variant.file).name).replace(
+        str(Path(variant.file).absolute().parent), "."
+    )
