@@ -20,7 +20,8 @@ from gpt2lab.measure.kernel.case import precision_for
 from gpt2lab.ops.catalogue import OPS, op_named
 from gpt2lab.ops.formulas import evaluate, names_in
 from gpt2lab.ops.op import Op
-from gpt2lab.ops.variant import Constraint, Fusion, Shape, Variant
+from gpt2lab.ops.variant import FLOAT32, Constraint, Fusion, Shape, Variant
+from gpt2lab.runtime.kernel_names import kernels_in
 
 MARK = "// gpt2lab:"
 _MARKED_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
@@ -96,7 +97,7 @@ def read_draft(source: str, default_name: str = "mine", *, path: str | None = No
         parent=parent.parent if task else options.like,
         source=source,
         path=path,
-        precisions=(precision_for(start, options.precision),),
+        precisions=(precision_for(start, options.precision or _declared_precision(op, start, source)),),
         parameters=_parameters(op, start, contract),
         fast_math=options.fast_math,
         tf32=options.tf32 or start.tf32,
@@ -111,6 +112,14 @@ def read_draft(source: str, default_name: str = "mine", *, path: str | None = No
             f"one of: {names}."
         )
     return Draft(_bound_by(variant, op, contract), parent, task)
+
+
+def _declared_precision(op: Op, start: Variant, source: str) -> str | None:
+    """float32, if the op has arrays that would be halves and no kernel takes any but floats and ints."""
+    pointers = [each for kernel in kernels_in(source).values() for each in kernel.parameters if "*" in each]
+    has_halves = any(array.dtype not in ("float32", "int32", "uint64") for array in op.arrays)
+    is_float = pointers and all(re.search(r"\b(float[24]?|int)\b", each) for each in pointers)
+    return FLOAT32.name if has_halves and is_float and FLOAT32.name in start.precisions else None
 
 
 def _bound_by(variant: Variant, op: Op, contract: Contract) -> Variant:

@@ -220,7 +220,7 @@ def recorded(
         if variant is not None and shipped(variant) is None:
             raise LabError(
                 f"{variant.op}/{variant.name} is your own variant, so timing it needs a GPU, and {reason}. "
-                "No recording holds this figure of it as it is now: on a GPU, `gpt2lab record --kernels FILE` makes one."
+                "No recording holds this figure of it as it is now. `gpt2lab record --kernels FILE` makes one."
             )
         raise LabError(
             f"No recording holds {what}, so it needs a GPU, and {reason}. "

@@ -67,8 +67,9 @@ class Call:
         parents = (
             each for each in self._op.variants if each.name in (self._use.variant.parent, self._use.variant.name)
         )
-        for declared in filter(None, (kernels_in(each.source or "").get(kernel) for each in parents)):
-            if len(declared.parameters) == len(arguments):
+        for theirs in (kernels_in(each.source or "") for each in parents):
+            declared = theirs.get(kernel) or next(iter(theirs.values()), None)  # the user may have renamed it
+            if declared and len(declared.parameters) == len(arguments):
                 return declared.parameters
         names = {id(value): name for name, value in vars(self).items()}
         return [

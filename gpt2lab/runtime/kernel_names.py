@@ -44,11 +44,13 @@ def instance(source: str, name: str, defines: Mapping[str, Any]) -> tuple[str, d
     A template's parameter takes the define of its name, and a type with no such define is `Real`.
     """
     plain, bracket, given = name.partition("<")
-    declared = kernels_in(source).get(plain.strip().rpartition("::")[2]) if "template" in source else None
-    if declared is None or not declared.template:
+    kernels = kernels_in(source) if "template" in source else {}
+    if not any(each.template for each in kernels.values()):
         return name, dict(defines)
     taken = {name_of(each) for match in _TEMPLATE.findall(source) for each in split_at_commas(match)}
     macros = {key: value for key, value in defines.items() if key not in taken}
+    if not (declared := kernels.get(plain.strip().rpartition("::")[2])) or not declared.template:
+        return name, macros
     if bracket:
         return (
             f"{plain}<{re.sub(r'[A-Za-z_][A-Za-z_0-9]*', lambda word: str(defines.get(word[0], word[0])), given)}",

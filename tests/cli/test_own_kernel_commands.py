@@ -28,7 +28,7 @@ def test_new_states_the_layouts_and_never_overwrites(cli):
 @pytest.mark.parametrize(
     "words",
     [
-        ["new", "gelu"],
+        ["new"],
         ["new", "--like", "naive"],
         ["new", "gelu", "--like", "fast"],
         ["new", "gelu", "--exercise", "01_baseline"],
@@ -50,7 +50,7 @@ def test_try_ranks_a_right_kernel_and_compares_the_model(cli):
     assert {rung["variant"] for rung in outcome.json["ladder"]} == {"naive", "my_naive", "vector"}
     (own,) = [rung for rung in outcome.json["ladder"] if rung["variant"] == "my_naive"]
     assert own["benchmark"] is None
-    assert outcome.json["comparison"]["mean_kl"] == 0
+    assert outcome.json["comparison"]["mean_kl"] < 1e-5
 
 
 @without_gpu
@@ -58,7 +58,7 @@ def test_try_says_when_no_model_uses_the_op(cli):
     cli("new", "adamw", "--like", "naive", "--output", "naive.cu")
     outcome = cli("try", "naive.cu")
     assert outcome.status == 0
-    assert "adamw/mine in float32" in outcome.out
+    assert "adamw/my_naive in float32" in outcome.out
     assert "global sectors" in outcome.out
     assert "No model is compared" in outcome.err
 

@@ -4,10 +4,10 @@ import pytest
 
 import gpt2lab
 from gpt2lab.course import ranking
+from gpt2lab.course.inherited import Inherited
 from gpt2lab.course.kernel_files import MARK, read_draft
 from gpt2lab.measure.kernel import benchmark, check
 from gpt2lab.measure.kernel.case import case_for
-from gpt2lab.ops.formulas import Reshaped
 
 GELU = gpt2lab.variant("gelu", "naive")
 MINE = GELU.replace(name="mine", source=GELU.source + "\n")
@@ -38,7 +38,7 @@ def test_a_right_kernel_passes_on_both(sent_to_gpu):
     "changes",
     [
         {"source": GELU.source + '\n#if __CUDA_ARCH__ < 900\n#error "Hopper only"\n#endif\n'},
-        {"launch": Reshaped(GELU.launch, shared_bytes="200000")},
+        {"launch": Inherited(GELU.launch, shared_bytes="200000")},
     ],
     ids=["a newer architecture", "more shared memory"],
 )
@@ -49,7 +49,7 @@ def test_the_gpu_alone_judges_what_the_emulator_cannot_start(sent_to_gpu, change
 
 
 def test_a_shape_that_the_emulator_cannot_start_does_not_excuse_the_others(sent_to_gpu):
-    greedy_at_one_row = Reshaped(BLOCK.launch, shared_bytes="200000 // M")
+    greedy_at_one_row = Inherited(BLOCK.launch, shared_bytes="200000 // M")
     verdict = gpt2lab.check(RACY.replace(launch=greedy_at_one_row))
     assert (verdict.passed, verdict.device) == (False, "emulator")
     assert verdict.shape["M"] > 1

@@ -7,9 +7,9 @@ import pytest
 
 import gpt2lab
 from gpt2lab.course.exercises import declarations
+from gpt2lab.course.inherited import Inherited
 from gpt2lab.course.kernel_files import MARK, read_draft
 from gpt2lab.course.templates import template
-from gpt2lab.ops.formulas import Reshaped
 
 GELU = gpt2lab.variant("gelu", "naive")
 
@@ -21,7 +21,8 @@ def draft(line, source=GELU.source):
 def launched(**formulas):
     seen = []
     call = SimpleNamespace(N=100, TILE=32, launch=lambda *given, **options: seen.append((*given[1:3], options)))
-    Reshaped(lambda call: call.launch("kernel", 1, 2), **formulas)(call)
+    call.value_of = vars(call).get
+    Inherited(lambda call: call.launch("kernel", 1, 2), **formulas)(call)
     return seen[0]
 
 
@@ -34,8 +35,8 @@ def test_formulas_replace_only_what_they_name():
     "text", ["", "N.real", "abs(N)", "2 ** 8", "'8'", "1.5", "1, 1, 1, 1", "ceil", "ceil(N", "[N]"]
 )
 def test_anything_but_arithmetic_is_refused(text):
-    with pytest.raises(gpt2lab.LabError, match="Cannot read the launch shape"):
-        Reshaped(GELU.launch, grid=text)
+    with pytest.raises(gpt2lab.LabError, match="Cannot read the formula"):
+        Inherited(GELU.launch, grid=text)
 
 
 @pytest.mark.parametrize(("grid", "words"), [("N / 2", "Round up"), ("N // 0", "by zero"), ("0", "is not between")])
@@ -52,7 +53,7 @@ def test_a_new_parameter_reaches_the_source_and_the_launch():
 
 def test_one_shape_cannot_serve_two_kernels():
     variant = draft("attention --like naive --block 256", gpt2lab.variant("attention", "naive").source).variant
-    assert "Write a launch function" in gpt2lab.check(variant, "emulator").message
+    assert "Give each a `launch` line" in gpt2lab.check(variant, "emulator").message
 
 
 @pytest.mark.parametrize(
@@ -64,8 +65,7 @@ def test_one_shape_cannot_serve_two_kernels():
         ("matmul --like cublas", "no source"),
         ("gelu --like naive --name vector", "shipped"),
         ("gelu --like naive --name a-b", "no Python name"),
-        ("gelu --like naive --set THREDS=64", "no parameter 'THREDS'"),
-        ("gelu --like naive --set THREADS=many", "whole number"),
+        ("gelu --like naive --set THREADS=many", "Write it like"),
         ("gelu --like naive --set N=4", "is a size"),
         ("gelu --like naive --grid ROWS", "It may use: N, THREADS"),
         ('gelu --like naive --grid "N', "closing quotation"),

@@ -35,6 +35,7 @@ from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.detection import gpu
 
+_MOST_FLOPS = 10**11  # which leaves out the head's matmul, whose reference alone takes long
 _TOKENS, _POSITION, _STEPS = 1024, 256, 32
 
 _Result = TypeVar("_Result")
@@ -79,7 +80,8 @@ def _measure_kernel(variant: Variant, progress: bool) -> OwnKernel:
     if not all(checks):
         return kernel
 
-    shapes = [shape for shape in map(op.shape, op.real_shapes) if not why_not_at(variant, shape)] or [main.shape]
+    real = (shape for shape in map(op.shape, op.real_shapes) if op.flops(shape) <= _MOST_FLOPS)
+    shapes = [shape for shape in real if not why_not_at(variant, shape)] or [main.shape]
     others = [each for each in companions(variant) if main.precision in each.precisions and not why_not_on(each, gpu())]
     cases = [
         case_for(each, shape, main.precision)

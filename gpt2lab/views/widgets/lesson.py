@@ -52,9 +52,10 @@ class Comparer(Measuring):
         self._metric.value = metric
         self._counted: set[object] = set()
         self._notes = widgets.HTML()
-        # Where the GPU can run none of the variants, the widget starts on a recording.
-        able = (source for _, source in self._source.options if lesson.has_times(source))
-        self._source.value = next(able, self._source.value)
+        # Where the GPU can run none of the variants, the widget starts on a recording: if possible one of your own.
+        able = [source for _, source in self._source.options if lesson.has_times(source)]
+        with_own = (source for source in able if lesson.has_times(source, only_own=True))
+        self._source.value = next(with_own, next(iter(able), self._source.value))
         self._start([list(self._toggles.values()), [self._shape, self._metric, self._source]], self._notes)
 
     def _redraw(self) -> None:

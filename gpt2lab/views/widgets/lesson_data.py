@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from gpt2lab.errors import LabError
 from gpt2lab.measure.instruments import roofline
-from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, changed_settings, teaching_case
+from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, changed_settings, shipped, teaching_case
 from gpt2lab.measure.kernel.nsight import NsightError
 from gpt2lab.measure.kernel.traffic import emulated_traffic
 from gpt2lab.measure.model_results import ModelTime
@@ -66,8 +66,9 @@ class Lesson:
         """What the source can time. If that is nothing, the first shape stays, for its traffic."""
         return self._once(("choices", source), lambda: self._choices(source))
 
-    def has_times(self, source: Source) -> bool:
-        return any(not source.why_not(case) for each in self.choices(source) for case in self._cases(each).values())
+    def has_times(self, source: Source, *, only_own: bool = False) -> bool:
+        cases = (case for each in self.choices(source) for case in self._cases(each).values())
+        return any(not source.why_not(case) for case in cases if not (only_own and shipped(case.variant)))
 
     def row(self, source: Source, choice: Choice, label: str) -> Row:
         """A variant's times. Its traffic comes from `traffic`, for all the variants at once."""
