@@ -26,7 +26,8 @@ _TENSOR_MAP = "#pragma once\ntypedef struct alignas(64) CUtensorMap_st { long lo
 _CUB_PARTS = re.compile(r"^#\s*include <cub/(?:block/|warp/|thread/|util_ptx|util_type).*\n", re.MULTILINE)
 _C_HEADERS = ("assert.h", "float.h", "limits.h", "math.h", "memory.h", "stddef.h", "stdint.h", "stdio.h", "stdlib.h")
 _IN_PRELUDE = ("cassert", "cmath", "cstdlib")  # libcu++'s own would clash with CUDA's functions of the same names
-_ERROR = re.compile(r"^(.+?)\((\d+)\): (?:catastrophic )?error.*", re.MULTILINE)
+_ERROR = re.compile(r"^(.+?)\((\d+)\): (?:catastrophic )?error(?!: static assertion).*", re.MULTILINE)
+_CHANGED_MACRO = re.compile(r"#\s*(?:define|undef)\s+(\w+)")
 _UNKNOWN = re.compile(r'identifier "(\w+)" is undefined|"(\w+)" is not a type|name followed by "::"|no member "(\w+)"')
 
 
@@ -36,6 +37,8 @@ class Ordinary:
     def __init__(self, source: str, file: str, headers: Mapping[str, str], macros: Mapping[str, object]) -> None:
         self._file, self._macros = file, macros
         self._texts = {**headers, file: source}
+        changed = {name for text in self._texts.values() for name in _CHANGED_MACRO.findall(text)}
+        self._shields = {name: value for name, value in macros.items() if name not in changed}
         self._marks = device_words(self._texts.values())
         uses_std = any(re.search(r"\bstd\b", text) for text in self._texts.values())
         prelude = f"#define GPT2LAB_USES_STD {int(uses_std)}\n{STANDARD_NAMES}"
@@ -109,9 +112,9 @@ class Ordinary:
         return name
 
     def _shielded(self, text: str) -> str:
-        """A library may use a name such as WARPS for something of its own."""
-        before = "".join(f"#undef {name}\n" for name in self._macros)
-        return before + text + "".join(f"#define {name} {value}\n" for name, value in self._macros.items())
+        """A library may use a name such as WARPS for something of its own. One that the source changes is left be."""
+        before = "".join(f"#undef {name}\n" for name in self._shields)
+        return before + text + "".join(f"#define {name} {value}\n" for name, value in self._shields.items())
 
 
 def _find(path: str) -> Path:

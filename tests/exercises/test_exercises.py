@@ -7,8 +7,8 @@ import pytest
 
 import gpt2lab
 from gpt2lab.course.exercises import declarations, edited
+from gpt2lab.course.inherited import Inherited
 from gpt2lab.files import NOTEBOOKS
-from gpt2lab.ops.formulas import Reshaped
 
 SOLUTIONS = tomllib.loads(Path(__file__).with_name("solutions.toml").read_text(encoding="utf-8"))
 SYMPTOMS = {
@@ -29,7 +29,7 @@ def solved(name):
     return starter.replace(
         name="answer",
         source=edited(starter.source, solution.get("edits", [])),
-        launch=Reshaped(starter.launch, **solution.get("launch", {})),
+        launch=Inherited(starter.launch, **solution.get("launch", {})),
         **solution.get("settings", {}),
     )
 

@@ -63,9 +63,12 @@ def test_conflicts_and_mistakes_are_named(model, settings, message):
         model.using(**settings)
 
 
-def test_choosing_a_kernel_on_cpu_names_the_emulator(tiny):
-    with pytest.raises(gpt2lab.LabError, match="emulator"):
-        tiny.using(matmul="naive")
+def test_cpu_leaves_a_chosen_kernel_to_the_emulator(tiny):
+    chosen = tiny.using(layernorm="warp")
+    assert (chosen.plan.prefill["layernorm"], chosen.plan.prefill["matmul"]) == ("warp", "numpy")
+    assert chosen.logits([1, 2, 3]) == pytest.approx(tiny.logits([1, 2, 3]), abs=1e-4)
+    with pytest.raises(gpt2lab.LabError, match="needs a GPU"):
+        tiny.using(matmul="wgmma")
 
 
 def test_a_graph_with_no_gpu_says_what_it_does(tiny):

@@ -159,6 +159,7 @@ def test_null_pointers_constants_and_fast_math():
         (kernel("y[i] = N;", "constexpr int N = 3 2;"), "k", r'N was passed over.*\(1\): error: expected a ";"'),
         (kernel("", '#include "common.h"'), "k", "Put common.h beside the file"),
         (kernel("at::Half h;", "#include <torch/types.h>"), "k", "torch/types.h.*plain pointers"),
+        (kernel("", 'static_assert(sizeof(int) == 2, "too wide");'), "k", "too wide"),
         (kernel("if (i) {"), "k", "not closed"),
         (kernel("y[i] = 1; } y[0] = 2;"), "k", "does not compile"),
         (kernel(""), "other", "Its kernels are: k"),
