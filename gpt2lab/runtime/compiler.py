@@ -19,7 +19,7 @@ from gpt2lab.files import KERNELS
 from gpt2lab.runtime import disk_cache, shipped
 from gpt2lab.runtime.headers import Headers
 from gpt2lab.runtime.kernel_names import instance, kernels_in
-from gpt2lab.runtime.ordinary import PRELUDE, STANDARD_NAMES, Ordinary
+from gpt2lab.runtime.ordinary import PRELUDE, RULES, Ordinary
 from gpt2lab.runtime.shipped import Request
 from gpt2lab.runtime.signature import PROBE, Parameter, probe_expression, read_parameters
 from gpt2lab.runtime.toolkit import (
@@ -155,7 +155,7 @@ def compiled_outputs(request: Request) -> dict[str, Any]:
     source, name, file, headers = request.source, request.name, request.file, dict(request.headers)
     name, macros = instance(source, name, dict(request.defines))
     options = _options(source, headers, request.architecture, tuple(macros.items()))
-    asked = source, PROBE, STANDARD_NAMES, name, file, headers, options, nvrtc_version()
+    asked = source, PROBE, RULES, name, file, headers, options, nvrtc_version()
     key = hashlib.sha256(repr(asked).encode()).hexdigest()
     if outputs := disk_cache.read(key):
         return outputs

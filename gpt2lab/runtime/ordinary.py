@@ -9,12 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpt2lab.files import DATA
+from gpt2lab.runtime import host_code
 from gpt2lab.runtime.host_code import device_words, without_host_code
 from gpt2lab.runtime.source_text import includes_of, renamed
 from gpt2lab.runtime.toolkit import include_folders, library_folders
 
 PRELUDE = "gpt2lab/prelude.h"
-STANDARD_NAMES = (DATA / "standard_names.cuh").read_text(encoding="utf-8")
+_STANDARD_NAMES = (DATA / "standard_names.cuh").read_text(encoding="utf-8")
+# All that decides what becomes of a source here. The compile cache must follow it.
+RULES = _STANDARD_NAMES, *(Path(file).read_bytes() for file in (__file__, host_code.__file__))
 
 _HOST_LIBRARY = re.compile(
     r"(torch|ATen|c10|pybind11|thrust|nvtx3|cub/device|cutlass/util)/|cub/util_(allocator|debug)"
@@ -41,7 +44,7 @@ class Ordinary:
         self._shields = {name: value for name, value in macros.items() if name not in changed}
         self._marks = device_words(self._texts.values())
         uses_std = any(re.search(r"\bstd\b", text) for text in self._texts.values())
-        prelude = f"#define GPT2LAB_USES_STD {int(uses_std)}\n{STANDARD_NAMES}"
+        prelude = f"#define GPT2LAB_USES_STD {int(uses_std)}\n{_STANDARD_NAMES}"
         self._stand_ins = {PRELUDE: self._shielded(prelude), **dict.fromkeys(_C_HEADERS, "")}
         self._passed_over: list[str] = []  # headers
         self._blanked: dict[str, str] = {}  # NVRTC's first complaint of each name of the host code
