@@ -12,7 +12,7 @@ EVERY_BUILD = [
     for variant in gpt2lab.variants()
     for precision in variant.precisions
     for architecture in CARDS
-    if not why_not_on(variant, ShapeDevice(architecture, compiles=True))
+    if variant.source and not why_not_on(variant, ShapeDevice(architecture, compiles=True))
 ]
 
 
