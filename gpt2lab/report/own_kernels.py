@@ -7,16 +7,25 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpt2lab.errors import LabError
 from gpt2lab.measure.instruments import traffic
 from gpt2lab.measure.kernel.case import Case, case_for, first_allowed
 from gpt2lab.measure.kernel.check import check_on_each_device
-from gpt2lab.measure.recorded.own import ModelRow, OwnKernel, OwnModels, code_hash, companions, key_of, main_case
+from gpt2lab.measure.recorded.own import (
+    ModelRow,
+    OwnKernel,
+    OwnModels,
+    code_hash,
+    companions,
+    key_of,
+    main_case,
+    own_sources,
+)
 from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.recorded.store import load_recording, recordings
 from gpt2lab.measure.results import Sweep
 from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import op_of
+from gpt2lab.ops.stored.fingerprint import listing_device
 from gpt2lab.ops.variant import Variant
 from gpt2lab.report.document import (
     Analysis,
@@ -32,6 +41,8 @@ from gpt2lab.report.document import (
     code,
 )
 from gpt2lab.report.tables import Cells, number, percent, settings_text
+from gpt2lab.runtime.device import Device
+from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.views import sweep_map
 
 _COUNTERS = ("load sectors", "store sectors", "shared load wavefronts", "bank conflicts", "DRAM MB read", "L2 hit rate")
@@ -67,7 +78,7 @@ def report(kernels: Sequence[Variant], recording: Recording | None) -> list[Part
         Heading(2, "The whole model"),
         *_models(kernels, recording),
         Heading(2, "How to reproduce it"),
-        Commands(f"gpt2lab record {files}    # on the GPU\ngpt2lab report report.pdf {files}"),
+        Commands(f"# On the GPU:\ngpt2lab record {files}\n# Anywhere:\ngpt2lab report report.pdf {files}"),
     ]
 
 
@@ -95,6 +106,9 @@ def _kernel(variant: Variant, recording: Recording | None) -> Iterator[Part]:
         yield Paragraph(Marked(f"This kernel {why}, so it has no times. On the GPU, run `gpt2lab record --kernels`."))
         stored = None
     yield from _source(variant)
+    for header, text in list(own_sources(variant).items())[1:]:
+        yield Paragraph(f"Its header {header}:")
+        yield Listing(text.strip("\n"), "cuda")
 
     yield Heading(3, "Correctness")
     checks = stored.checks if stored else check_on_each_device(variant, "emulator")
@@ -128,25 +142,24 @@ def _source(variant: Variant) -> Iterator[Part]:
     yield Listing("\n".join(lines) or "Nothing in its source.", "diff")
 
 
-def _beside(main: Case) -> dict[str, Case]:
-    """It and the shipped kernels that take its shape, by what each is to it."""
-    variant, first, cases = main.variant, main.op.variants[0], {}
-    for each in companions(variant):
-        if main.precision in each.precisions and not why_not_at(each, main.shape):
-            roles = [
-                role for role, holds in [("baseline", each is first), ("parent", each.name == variant.parent)] if holds
-            ]
-            cases[f"{each.name} ({' and '.join(roles) or 'the lab'})"] = case_for(each, main.shape, main.precision)
-    return cases | {variant.name: main}
+def _beside(main: Case, device: Device) -> dict[str, Case]:
+    """It and its companions, each with what it is."""
+    roles = [("baseline", main.op.variants[0].name), ("parent", main.variant.parent)]
+    cases = {}
+    for case in companions(main, device):
+        role = " and ".join(role for role, name in roles if name == case.variant.name) or "the lab's best"
+        cases[f"{case.variant.name} ({role})"] = case
+    return cases | {main.variant.name: main}
 
 
 def _measured(variant: Variant, stored: OwnKernel, recording: Recording) -> Iterator[Part]:
     main, cells, op, name = main_case(variant), Cells(recording), op_of(variant), key_of(variant)
+    card = listing_device(recording.architecture)
     yield Heading(3, "Time")
     rows = []
     shapes = {label: shape for label in op.real_shapes if not why_not_at(variant, shape := op.shape(label))}
     for label, shape in (shapes or {op.describe(main.shape): main.shape}).items():
-        cases = _beside(case_for(variant, shape, main.precision))
+        cases = _beside(case_for(variant, shape, main.precision), card)
         times = {
             each: found.microseconds for each, case in cases.items() if (found := recording.find("benchmark", case))
         }
@@ -159,7 +172,7 @@ def _measured(variant: Variant, stored: OwnKernel, recording: Recording) -> Iter
         yield Table(f"{name} times", rows)
     yield Heading(3, "Counters")
     yield Paragraph(f"At {op.describe(main.shape)}. The waits are shares of a warp's cycles.")
-    cases = {label: case for label, case in _beside(main).items() if recording.find("benchmark", case)}
+    cases = {label: case for label, case in _beside(main, card).items() if recording.find("benchmark", case)}
     for what, columns in ("counters", _COUNTERS), ("resources", _RESOURCES):
         table = Table(
             f"{name} {what}", [{"Kernel": label, **cells.row(columns, case)} for label, case in cases.items()]
@@ -193,11 +206,8 @@ def _sweep(name: str, sweep: Sweep | None) -> Iterator[Part]:
 def _emulated(variant: Variant) -> Iterator[Part]:
     op, rows = op_of(variant), []
     small = first_allowed(variant, [op.teaching_shape, *reversed(op.awkward_shapes), *op.large_shapes])
-    for label, case in _beside(small).items():
-        try:
-            counts = traffic(case.variant, "emulator", shape=case.shape, precision=case.precision)
-        except LabError:  # one of Hopper's, beside it
-            continue
+    for label, case in _beside(small, Emulator()).items():
+        counts = traffic(case.variant, "emulator", shape=case.shape, precision=case.precision)
         columns = "global_load_sectors", "global_store_sectors", "atomics", "shared_load_wavefronts", "bank_conflicts"
         rows.append({"Kernel": label, **{each.replace("_", " "): number(getattr(counts, each)) for each in columns}})
     yield Heading(3, "Counts")

@@ -1,13 +1,16 @@
 """What a recording keeps of a user's own kernels. Their source is kept as text, and is never compiled or run."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from gpt2lab.measure.kernel.case import Case, first_allowed
+from gpt2lab.measure.kernel.case import Case, case_for, first_allowed
 from gpt2lab.measure.kernel.check import Check
 from gpt2lab.measure.results import Benchmark, Footprint, Sweep, Traffic
+from gpt2lab.ops.call import first_suited, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import op_of
-from gpt2lab.ops.stored.fingerprint import Listing, listing_device, variant_program
+from gpt2lab.ops.stored.fingerprint import Listing, listing_device, variant_headers, variant_program
 from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.device import Device
 
 OWN_KINDS = ("own_kernel", "own_models")
 
@@ -28,7 +31,7 @@ class OwnKernel:
     variant: str
     precision: str
     code: str  # what `code_hash` gave for its main case
-    sources: dict[str, str]  # its file and its own headers, by their names alone
+    sources: dict[str, str]  # what `own_sources` gave
     checks: tuple[Check, ...]
     figures: tuple[Figures, ...] = ()  # its own and those of the shipped kernels beside it; none if it is wrong
     sweep: Sweep | None = None
@@ -73,8 +76,21 @@ def code_hash(case: Case, architecture: str) -> str:
     return Listing.of([variant_program(case.variant, case.shape, case.precision, device)], architecture).source_hash
 
 
-def companions(variant: Variant) -> list[Variant]:
-    """The shipped kernels that it is set beside: the baseline's, its parent, and those that `fastest` may take."""
-    op = op_of(variant)
-    names = {op.variants[0].name, variant.parent, *op.fastest}
-    return [each for each in op.variants if each.name in names and each.name != variant.name]
+def companions(case: Case, device: Device) -> list[Case]:
+    """The shipped kernels that it is set beside: the baseline's, its parent, and the one that `fastest` takes."""
+    op, shape, precision = case.op, case.shape, case.precision
+    able = {
+        each.name: each
+        for each in op.variants
+        if precision in each.precisions and not (why_not_on(each, device) or why_not_at(each, shape))
+    }
+    best = first_suited([able[name] for name in op.fastest if name in able], shape, device)
+    names = {op.variants[0].name, case.variant.parent, best and best.name}
+    return [case_for(each, shape, precision) for name, each in able.items() if name in names]
+
+
+def own_sources(variant: Variant) -> dict[str, str]:
+    """Its file and its own headers, by their names alone."""
+    texts = variant_headers(variant).texts
+    headers = {Path(name).name: text for name, text in texts.items() if name[0] == "." or Path(name).is_absolute()}
+    return {Path(variant.file).name: variant.source or "", **headers}

@@ -24,14 +24,14 @@ from gpt2lab.measure.recorded.own import (
     companions,
     key_of,
     main_case,
+    own_sources,
 )
 from gpt2lab.measure.results import Traffic
 from gpt2lab.measure.whole_model.phases import time_decode, time_prefill
 from gpt2lab.model.decoders import GRAPH
 from gpt2lab.model.model import Model, random_model
-from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import op_of
-from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.detection import gpu
 
@@ -60,11 +60,6 @@ def own_jobs(kernels: Sequence[Variant], progress: bool) -> list[Job]:
 
 def _measure_kernel(variant: Variant, progress: bool) -> OwnKernel:
     main, op = main_case(variant), op_of(variant)
-    headers = {
-        Path(name).name: text
-        for name, text in variant_headers(variant).texts.items()
-        if name[0] in "./" or Path(name).is_absolute()
-    }
     checks = [
         dataclasses.replace(each, message=_without_folders(each.message, variant))
         for each in check_on_each_device(variant)
@@ -74,7 +69,7 @@ def _measure_kernel(variant: Variant, progress: bool) -> OwnKernel:
         variant=variant.name,
         precision=main.precision,
         code=code_hash(main, gpu().architecture),
-        sources={Path(variant.file).name: variant.source or "", **headers},
+        sources=own_sources(variant),
         checks=tuple(each if each else dataclasses.replace(each, error=1.0) for each in checks),  # JSON has no NaN
     )
     if not all(checks):
@@ -82,13 +77,8 @@ def _measure_kernel(variant: Variant, progress: bool) -> OwnKernel:
 
     real = (shape for shape in map(op.shape, op.real_shapes) if op.flops(shape) <= _MOST_FLOPS)
     shapes = [shape for shape in real if not why_not_at(variant, shape)] or [main.shape]
-    others = [each for each in companions(variant) if main.precision in each.precisions and not why_not_on(each, gpu())]
-    cases = [
-        case_for(each, shape, main.precision)
-        for shape in shapes
-        for each in (variant, *others)
-        if not why_not_at(each, shape)
-    ]
+    own = [case_for(variant, shape, main.precision) for shape in shapes]
+    cases = [each for case in own for each in (case, *companions(case, gpu()))]
     notes: list[str] = []
     figures = list(_figures(cases, [case for case in cases if case.shape == main.shape], notes))
     has_choices = any(len(values) > 1 for values in variant.parameters.values())
