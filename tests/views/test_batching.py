@@ -39,7 +39,17 @@ def test_every_control_redraws():
     assert [trace.name for trace in canvas.figure.data[1:]] == ["finished: 4", "being written: 1", "waiting: 0"]
 
 
-def test_every_recorded_batch_lies_above_its_floor():
-    weights, cache, steps = views.plot_batches(measure.load_recording("H100", own=False)).data
-    assert steps.x == ("1", "8", "32", "256")
-    assert all(step > first + second for first, second, step in zip(weights.y, cache.y, steps.y, strict=True))
+@pytest.mark.parametrize("recorded", [{}, {1: 100.0, 32: 400.0}])
+def test_batches_show_their_floors_and_the_steps_that_were_recorded(recorded, monkeypatch):
+    recording = measure.load_recording("H100", own=False)
+    workloads = {
+        f"decode batch {rows}": measure.WorkloadTime(microseconds=time, spread=0, gpu=recording.gpu, origin="recorded")
+        for rows, time in recorded.items()
+    }
+    monkeypatch.setattr(type(recording), "workloads", workloads)
+    figure = views.plot_batches(recording)
+    weights, cache, *steps = figure.data
+    assert 80 < weights.y[0] == weights.y[-1] < 90
+    assert cache.y[-1] == pytest.approx(256 * cache.y[0])
+    assert [step.text for step in steps] == [("100 µs, 10.0 k tokens/s", "400 µs, 80.0 k tokens/s")] * bool(recorded)
+    assert ("no step recorded" in figure.layout.title.subtitle.text) == (not recorded)

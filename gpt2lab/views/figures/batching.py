@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
-from gpt2lab.measure.recorded.recording import NotRecordedError, Recording
+from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.whole_model.phases import NEW_TOKENS, PROMPT
 from gpt2lab.ops.op import is_whole
 from gpt2lab.ops.variant import FLOAT16
@@ -19,7 +19,7 @@ from gpt2lab.views import style
 from gpt2lab.views.figures.kv_cache import cache_use
 from gpt2lab.views.still import Canvas
 
-_DECODE = "decode batch "
+_BATCHES = 1, 8, 32, 256
 _POLICIES = {"static": "Static batches", "continuous": "Continuous batching"}
 _MOST_REQUESTS = 4096
 
@@ -120,33 +120,29 @@ def _slots_figure(plan: Schedule, now: int, last: int) -> go.Figure:
 
 
 def plot_batches(recording: Recording) -> go.Figure:
-    """A recorded decode step against its number of rows, over the time that its bytes need."""
+    """The time that a decode step's bytes need, by its number of rows, under the steps that were recorded."""
     if not isinstance(recording, Recording):
         raise LabError(f"plot_batches takes what measure.load_recording returns, not a {type(recording).__name__}.")
-    named = {name.removeprefix(_DECODE): time for name, time in recording.workloads.items() if name.startswith(_DECODE)}
-    if len(named) < 2:
-        raise NotRecordedError("The recording has no times of batches. Run: gpt2lab record --part workloads")
-    rows = sorted(map(int, named))
-    times, labels = [named[str(count)].microseconds for count in rows], [f"{count:,}" for count in rows]
     use, bytes_a_microsecond = cache_use(Config(), FLOAT16.name, 1, 0), 1e3 * recording.ceilings.gigabytes_per_second
     row_bytes = use.token_bytes * (PROMPT + NEW_TOKENS // 2)
 
     figure = style.empty_figure(x="Rows in the batch", y="Time of a step (µs)")
     for name, sizes, colour in [
-        ("floor: reading the weights", [use.weight_bytes] * len(rows), style.DARK),
-        ("floor: reading the KV cache", [count * row_bytes for count in rows], style.colour("graph")),
+        ("floor: reading the weights", [use.weight_bytes] * len(_BATCHES), style.DARK),
+        ("floor: reading the KV cache", [rows * row_bytes for rows in _BATCHES], style.colour("graph")),
     ]:
-        figure.add_bar(x=labels, y=[size / bytes_a_microsecond for size in sizes], name=name, marker_color=colour)
-    texts = [
-        f"{time:,.0f} µs, {style.amount(1e6 * count / time)} tokens/s" for count, time in zip(rows, times, strict=True)
-    ]
-    look = {"mode": "markers+text", "textposition": "top center", "marker": {"size": 11, "color": style.RED}}
-    figure.add_scatter(x=labels, y=times, text=texts, name="a step", cliponaxis=False, **look)
-    finding = (
-        f"{rows[1]} rows take {times[1] / times[0]:.1f} times as long as {rows[0]}. "
-        f"From {use.weight_bytes / row_bytes:.0f} rows on, the cache outweighs the weights"
-    )
-    origin = f"{style.origin(named.values())}. The floors are computed, at the card's measured copy rate."
+        floors = [size / bytes_a_microsecond for size in sizes]
+        figure.add_bar(x=[str(rows) for rows in _BATCHES], y=floors, name=name, marker_color=colour)
+
+    steps = {rows: time for rows in _BATCHES if (time := recording.workloads.get(f"decode batch {rows}"))}
+    if steps:
+        times = {str(rows): step.microseconds for rows, step in steps.items()}
+        texts = [f"{time:,.0f} µs, {style.amount(1e6 * int(rows) / time)} tokens/s" for rows, time in times.items()]
+        look = {"mode": "markers+text", "textposition": "top center", "marker": {"size": 11, "color": style.RED}}
+        figure.add_scatter(x=list(times), y=list(times.values()), text=texts, name="a step", cliponaxis=False, **look)
+    finding = f"From {use.weight_bytes / row_bytes:.0f} rows on, the KV cache outweighs the weights"
+    measured = style.origin(steps.values()) if steps else f"{recording.gpu}, with no step recorded"
+    origin = f"{measured}. The floors are computed, at the card's measured copy rate."
     figure.update_layout(title=style.title(finding, origin), barmode="stack", legend_traceorder="normal")
-    figure.update_layout(xaxis_type="category", yaxis={"range": [0, 1.15 * max(times)], "tickformat": ","})
+    figure.update_layout(xaxis_type="category", yaxis_tickformat=",")
     return figure
