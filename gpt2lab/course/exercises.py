@@ -70,7 +70,8 @@ class Exercise:
         except LabError as error:
             return self._verdict(False, str(error))
 
-        text = f"{variant.op}/{variant.name} is right on all {len(self.shapes) + len(large)} shapes, in the emulator."
+        checked = f"all {len(self.shapes) + len(large)}" if passed else f"the first {len(self.shapes)}"
+        text = f"{variant.op}/{variant.name} is right on {checked} shapes, in the emulator."
         text += f" At {self._budget_shape}:" if self.budget else ""
         for count, most in self.budget.items():
             spent = getattr(counted, count)

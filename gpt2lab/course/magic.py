@@ -18,7 +18,7 @@ from gpt2lab.views.still import Html
 _FRAME = f"{FRAME};padding:8px 12px"
 _MESSAGE = (
     "font:12px/1.45 monospace;white-space:pre-wrap;word-break:normal;"
-    "margin:0 0 6px;padding:2px 8px;background:#fff;border-left:4px solid"
+    "margin:0 0 6px;padding:2px 8px;background:#fff;color:inherit;border-left:4px solid"
 )
 _COLOURS = {True: "#009e73", False: "#d55e00"}
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -19,6 +21,12 @@ SECONDS = 90
 NOTEBOOKS = {
     "lesson.ipynb": 'from gpt2lab import views\nviews.compare("matmul", ["tiled", "padded", "swizzled"])',
     "generate.ipynb": 'import gpt2lab\nfrom gpt2lab import views\nviews.Playground(gpt2lab.load("gpt2", "cpu"))',
+    "listings.ipynb": """
+from gpt2lab import views
+%load_ext gpt2lab
+display(views.source("gelu/naive.cu"))
+get_ipython().run_cell_magic("kernel", "gelu --like naive", "not CUDA")
+""",
 }
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH")]
@@ -33,6 +41,9 @@ def lab(tmp_path_factory):
         nbformat.write(
             nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel), folder / name
         )
+    themes = folder / ".state/lab/user-settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings"
+    themes.parent.mkdir(parents=True)
+    themes.write_text('{"adaptive-theme": true}')  # so that a page's colour scheme chooses the theme
     token = secrets.token_hex()
     private = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     environment = {**os.environ, **dict.fromkeys(private, str(folder / ".state")), "JUPYTER_TOKEN": token}
@@ -87,6 +98,23 @@ def test_a_click_on_a_toggle_changes_the_plot(lab, page):
     playwright.expect(names).to_have_text(["tiled", "swizzled"])
     page.get_by_label("Traffic").select_option("DRAM bytes")
     playwright.expect(page.locator(".jp-OutputArea .x2title")).to_have_text("Bytes moved; some writes stay in L2")
+
+
+def test_listings_and_verdicts_are_legible_in_the_dark_theme(lab, page):
+    page.emulate_media(color_scheme="dark")
+    run_first_cell(page, lab("listings.ipynb"))
+    playwright.expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    texts = page.locator(".jp-RenderedHTML pre")
+    playwright.expect(texts).to_have_count(2)
+    for text in texts.all():
+        ink, paper = (brightness(text, name) for name in ("color", "backgroundColor"))
+        assert abs(ink - paper) > 150
+
+
+def brightness(element, name):
+    """Of a colour in its style, from 0 to 255."""
+    colour = element.evaluate("(element, name) => getComputedStyle(element)[name]", name)
+    return statistics.mean(map(int, re.findall(r"\d+", colour)[:3]))
 
 
 def test_a_generation_streams(lab, page):

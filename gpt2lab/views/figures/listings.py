@@ -26,7 +26,8 @@ _CONTEXT = 3  # unchanged lines shown around a change
 _BACKGROUNDS = {"+": "#dcf5e3", "-": "#fde4e1"}
 FRAME = "border:1px solid #d5dae0;border-radius:4px;background:#fff;color:#1f2933;max-width:1000px"
 HEADING = "padding:6px 10px;background:#f3f5f7;border-bottom:1px solid #d5dae0"
-CODE = "margin:0;padding:6px 0;font:12px/1.45 monospace;white-space:pre;overflow-x:auto;background:#fff"
+# JupyterLab gives a <pre> its theme's colour, which may be white, unless it is told to take the frame's.
+CODE = "margin:0;padding:6px 0;font:12px/1.45 monospace;white-space:pre;overflow-x:auto;background:#fff;color:inherit"
 
 _Row = tuple[str, int | None, str, str]  # a sign, the line's number, its markup and its text
 
