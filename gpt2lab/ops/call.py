@@ -9,8 +9,10 @@ from numpy.typing import DTypeLike
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.ops.op import FUSION_KEYS, FusedForm, Op
 from gpt2lab.ops.variant import ELEMENTWISE_FUSIONS, PRECISIONS, Shape, Variant
+from gpt2lab.runtime.cards import CARDS, Card
 from gpt2lab.runtime.compiler import FAST_MATH, CompileError, Defines
 from gpt2lab.runtime.device import Action, Array, Device
+from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.kernel_names import kernels_in
 from gpt2lab.runtime.launch import ArgumentError, Extent, TensorMap, checked_launch
 from gpt2lab.runtime.program import OpUse, Program
@@ -128,13 +130,25 @@ def why_not_on(variant: Variant, device: Device) -> str | None:
         return f'The device "cpu" runs NumPy, not kernels such as {name}. Use device="emulator" to run it with no GPU.'
     if variant.source is None and not device.has_libraries:
         return f"{name} is a library's kernel, with no source to emulate: it needs a GPU."
-    if variant.min_arch > device.capability and device.architecture.startswith("compute_") and not device.has_libraries:
-        return f"{name} needs a GPU of sm_{variant.min_arch}: the emulator lacks its instructions."
     if variant.min_arch > device.capability:
         return f"{name} needs a GPU of sm_{variant.min_arch} or later; {device.description} is sm_{device.capability}."
     if variant.max_arch is not None and variant.max_arch < device.capability:
         return f"{name} runs on no GPU after sm_{variant.max_arch}; {device.description} is sm_{device.capability}."
     return None
+
+
+def emulated_card(*variants: Variant) -> Card:
+    """The card that the emulator stands for when it runs these variants: an A100, or else the first that they claim."""
+    claimed = (card for card in (Emulator.card, *CARDS.values()) if all(_claims(each, card) for each in variants))
+    return next(claimed, Emulator.card)
+
+
+def emulator_for(variant: Variant, *, races: bool = False, count: bool = False) -> Emulator:
+    return Emulator(emulated_card(variant), races=races, count=count)
+
+
+def _claims(variant: Variant, card: Card) -> bool:
+    return variant.min_arch <= card.capability <= (variant.max_arch or card.capability)
 
 
 def why_not_at(variant: Variant, shape: Shape, device: Device | None = None) -> str | None:

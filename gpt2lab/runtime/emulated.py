@@ -14,15 +14,16 @@ from gpt2lab.emulator.kernel import EmulatedKernel, Variables
 from gpt2lab.errors import LabError
 from gpt2lab.files import read_text
 from gpt2lab.limits import owner_of
-from gpt2lab.runtime.cards import CARDS
+from gpt2lab.runtime.cards import CARDS, Card
 from gpt2lab.runtime.compiler import FAST_MATH, Kernel
 from gpt2lab.runtime.device import Action, Array, Device, Launch
 from gpt2lab.runtime.launch import Extent, checked_launch
 
 
 class Emulator(Device):
-    """Has the limits of an A100. Counting traffic costs time, so it is a choice. So is `races`, the search for races
-    and undefined values.
+    """Stands for a card, by default an A100: it has that card's limits, and runs the PTX that is compiled for it.
+
+    Counting traffic costs time, so it is a choice. So is `races`, the search for races and undefined values.
     """
 
     name = "emulator"
@@ -32,7 +33,14 @@ class Emulator(Device):
     capability, multiprocessors, shared_bytes = card.capability, card.multiprocessors, card.block_shared_bytes
     architecture = "compute_80"
 
-    def __init__(self, *, races: bool = False, count: bool = False, trace: Trace | None = None) -> None:
+    def __init__(
+        self, card: Card = card, *, races: bool = False, count: bool = False, trace: Trace | None = None
+    ) -> None:
+        if card != self.card:
+            self.card, self.description = card, f"the emulator of {card.name}"
+            self.capability, self.multiprocessors = card.capability, card.multiprocessors
+            self.shared_bytes = card.block_shared_bytes
+            self.architecture = card.architecture.replace("sm_", "compute_")
         self._races, self._count, self._trace = races, count, trace
         self.counts = Counts()  # of every launch so far
         self._undefined: dict[int, np.ndarray] = {}  # by an allocation's id: bytes whose set bits are undefined in it

@@ -63,7 +63,7 @@ def _separates(instruction: Instruction, kind: str) -> bool:
     name = instruction.name
     if name in ("div", "sqrt", "rcp") and instruction.has("rn"):  # these become branches in the machine code
         return True
-    if name in ("ld", "ldmatrix", "st", "atom", "red"):
+    if name in ("ld", "ldmatrix", "st", "stmatrix", "atom", "red"):
         may_be_shared = not instruction.has("global", "local", "const", "param")
         return may_be_shared and (kind == "st" or not name.startswith("ld"))
     return name in ("bar", "barrier", "mbarrier", "membar", "fence", "cp")

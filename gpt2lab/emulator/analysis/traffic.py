@@ -111,7 +111,9 @@ class TrafficCounter:
         key = "traffic", phase, width, may_pair
         if key not in pointer.memo:
             addresses = by_lane(np.where(pointer.mask, pointer.relative + phase, _IDLE))
-            costs = _sectors(addresses) if region.space == "global" else _wavefronts(addresses, width, may_pair)
+            costs = (
+                sector_counts(addresses) if region.space == "global" else wavefront_counts(addresses, width, may_pair)
+            )
             repeats = len(blocks) * self.warps // math.prod(addresses.shape[:2])
             pointer.memo[key] = costs, *(int(cost.sum()) * repeats for cost in costs)
         costs, total, conflicts = pointer.memo[key]
@@ -174,13 +176,13 @@ def _distinct(units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return units, first
 
 
-def _sectors(addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sector_counts(addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each warp, the number of different sectors that it touches, and no conflicts."""
     sectors = _distinct(addresses // SECTOR)[1].sum(axis=-1)
     return sectors, np.zeros_like(sectors)
 
 
-def _wavefronts(addresses: np.ndarray, width: int, may_pair: bool) -> tuple[np.ndarray, np.ndarray]:
+def wavefront_counts(addresses: np.ndarray, width: int, may_pair: bool) -> tuple[np.ndarray, np.ndarray]:
     """For each warp, its wavefronts and how many of them are conflicts.
 
     A wavefront carries 128 bytes, so 8-byte accesses are served by half-warps and 16-byte ones by quarter-warps. A

@@ -28,7 +28,7 @@ from gpt2lab.emulator.regions import Access, element_type
 
 _LOADS = {"ld", "ldu", "ldmatrix", "wmma", "cp", "atom", "red"}
 _RUN_TWICE = {*_LOADS, "st", "mov", "cvta", "selp", "and", "or", "not", "shl", "shr", "shf", "prmt", "bfe", "bfi"}
-_RUN_TWICE |= {"shfl", "vote", "match", "redux", "bar", "barrier", "mma", "movmatrix"}
+_RUN_TWICE |= {"shfl", "vote", "match", "redux", "bar", "barrier", "mma", "movmatrix", "stmatrix"}
 _NEVER_SET = Origin("a variable that was never set", None)
 
 _Bits = dict[Register, np.ndarray]

@@ -92,7 +92,10 @@ def raw_reader(operand: Operand, dtype: np.dtype) -> Reader:
     return reader(operand, dtype)
 
 
-def special_registers(grid: tuple[int, ...], block: tuple[int, ...], blocks: range) -> dict[str, np.ndarray]:
+def special_registers(
+    grid: tuple[int, ...], block: tuple[int, ...], blocks: range, cluster: tuple[int, ...] = (1, 1, 1)
+) -> dict[str, np.ndarray]:
+    """Blocks are numbered cluster by cluster."""
     threads = np.arange(-(-np.prod(block) // WARP) * WARP).reshape(1, -1, WARP)
     lane = LANE.astype(np.int64)
     below, own = (1 << lane) - 1, 1 << lane
@@ -106,11 +109,21 @@ def special_registers(grid: tuple[int, ...], block: tuple[int, ...], blocks: ran
         "%lanemask_ge": ~below,
         "%lanemask_gt": ~(below | own),
     }
-    for name, index, extents in ("tid", threads, block), ("ctaid", np.array(blocks).reshape(-1, 1, 1), grid):
+    numbers, ranks = np.divmod(np.array(blocks).reshape(-1, 1, 1), np.prod(cluster))
+    clusters = tuple(extent // size for extent, size in zip(grid, cluster, strict=True))
+    values["%cluster_ctarank"], values["%cluster_nctarank"] = compact(ranks), uniform(np.prod(cluster), np.int64)
+    for name, count, index, extents in (
+        ("tid", "ntid", threads, block),
+        ("clusterid", "nclusterid", numbers, clusters),
+        ("cluster_ctaid", "cluster_nctaid", ranks, cluster),
+    ):
         for axis, extent in zip("xyz", extents, strict=True):
             values[f"%{name}.{axis}"] = compact(index % extent)
-            values[f"%n{name}.{axis}"] = uniform(extent, np.int64)
+            values[f"%{count}.{axis}"] = uniform(extent, np.int64)
             index = index // extent
+    for axis, extent, size in zip("xyz", grid, cluster, strict=True):
+        values[f"%ctaid.{axis}"] = values[f"%clusterid.{axis}"] * size + values[f"%cluster_ctaid.{axis}"]
+        values[f"%nctaid.{axis}"] = uniform(extent, np.int64)
     return {name: value.astype(np.uint32) for name, value in values.items()} | {"%globaltimer": UNSET}
 
 

@@ -21,7 +21,7 @@ _PARITY = 1
 _UNSEEN = 2  # a phase has ended, and no wait has noticed yet
 _PENDING_SHIFT, _EXPECTED_SHIFT, _MARK_SHIFT = 2, 22, 42
 _MARK = 0x1BA221
-_SCOPES = "shared shared::cta release acquire cta"
+_SCOPES = "shared shared::cta release acquire relaxed cta cluster"
 
 
 class _Named:
@@ -55,11 +55,11 @@ def _access(instruction: Instruction) -> Access:
     return Access(instruction, "store" if instruction.has("init") else "load", "shared", 8)
 
 
-@decoders.register("mbarrier", "init inval arrive arrive_drop noComplete test_wait parity " + _SCOPES)
+@decoders.register("mbarrier", "init inval arrive arrive_drop noComplete test_wait try_wait parity " + _SCOPES)
 def _mbarrier(instruction: Instruction) -> Action:
     if instruction.has("init", "inval"):
         return _initialise(instruction)
-    if instruction.has("test_wait"):
+    if instruction.has("test_wait", "try_wait"):
         return _test(instruction)
     if not instruction.has("arrive", "arrive_drop"):
         raise UnsupportedError
@@ -117,7 +117,7 @@ def arrive(instruction: Instruction, result: Operand, barrier: Operand, count: O
 
 
 def _test(instruction: Instruction) -> Action:
-    result, barrier, phase = instruction.operands
+    result, barrier, phase = instruction.operands[:3]  # a try_wait may also say how long to sleep
     access, address, read_phase = _access(instruction), address_of(barrier), reader(phase, TYPES["u32"])
 
     def test(batch: Batch) -> None:

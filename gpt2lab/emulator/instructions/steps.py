@@ -45,7 +45,7 @@ def prepare(function: Function) -> list[Step]:
         for name in symbols_in(instruction) - known:
             refused.setdefault(name, instruction)
         try:
-            kind, action, operand = _decode(instruction)
+            kind, action, operand = decode(instruction)
         except UnsupportedError:
             refused.setdefault(instruction.opcode, instruction)
             continue
@@ -67,7 +67,7 @@ def symbols_in(instruction: Instruction) -> set[str]:
     return {leaf.name for leaf in leaves(instruction.operands) if isinstance(leaf, Symbol)}
 
 
-def _decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
+def decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
     name, operands = instruction.name, instruction.operands
     if name in ("bra", "brx"):
         return "branch", _no_action, reader(operands[0], TYPES["u32"]) if operands else None

@@ -1,4 +1,4 @@
-"""Tensor cores: ldmatrix, mma.sync and wmma.
+"""Tensor cores: ldmatrix, stmatrix, mma.sync and wmma.
 
 A fragment is a matrix spread over a warp's registers, one register to a tile of 8 rows. Lane l holds row l // 4 of
 the tile, and the (l % 4)-th quarter of that row: two halves or one tf32 of an operand, two floats of a result.
@@ -47,6 +47,22 @@ def _load_tiles(instruction: Instruction) -> Action:
         batch.write_vector(results, (_transposed(tiles) if instruction.has("trans") else tiles).swapaxes(2, 3))
 
     return load
+
+
+@decoders.register("stmatrix", "sync aligned m8n8 x1 x2 x4 trans shared shared::cta")
+def _store_tiles(instruction: Instruction) -> Action:
+    read_base, offset = address_of(instruction.operands[0])
+    readers = [reader(register, _WORD) for register in leaves(instruction.operands[1])]
+    access, pointing = Access(instruction, "store", "shared", 16), 8 * len(readers) > LANE
+
+    def store(batch: Batch) -> None:
+        values = [read(batch) for read in readers] * (4 // len(readers))
+        tiles = np.ascontiguousarray(by_lane(side_by_side(values)).swapaxes(2, 3))
+        rows = (_transposed(tiles) if instruction.has("trans") else tiles).reshape(*tiles.shape[:2], WARP, 4)
+        mask = batch.mask if len(readers) == 4 else batch.mask & pointing
+        batch.memory.store(access, read_base(batch), offset, mask, rows)
+
+    return store
 
 
 @decoders.register("movmatrix", "sync aligned m8n8 trans")

@@ -14,7 +14,7 @@ from gpt2lab.emulator.regions import WIDEST_ACCESS, Access, slot_of
 
 decoders = Decoders()
 _SPACES = "global shared shared::cta local const param "
-_ORDERING = "weak volatile relaxed acquire release acq_rel sc cta gpu sys gl "
+_ORDERING = "weak volatile relaxed acquire release acq_rel sc cta cluster gpu sys gl "
 _CACHING = "nc ca cg cs lu cv wb wt "
 _ATOMIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -187,7 +187,7 @@ def _sleep(instruction: Instruction) -> Action:
     return sleep
 
 
-@decoders.register("membar fence", _ORDERING)
+@decoders.register("membar fence", _ORDERING + "mbarrier_init")
 def _fence(instruction: Instruction) -> Action:
     """Every write is seen by all threads at once. It is the race detector that holds a kernel to its fences."""
 
@@ -198,7 +198,18 @@ def _fence(instruction: Instruction) -> Action:
     return fence
 
 
-@decoders.register("prefetch label", _SPACES + "L1 L2")
+@decoders.register("prefetch label", _SPACES + "L1 L2 tensormap")
 def _nothing(instruction: Instruction) -> Action:
     """There is no cache."""
+    return lambda batch: None
+
+
+@decoders.register("createpolicy", "fractional range global")
+def _cache_policy(instruction: Instruction) -> Action:
+    return lambda batch: batch.write(instruction.operands[0], uniform(0, np.uint64))
+
+
+@decoders.register("griddepcontrol", "launch_dependents wait")
+def _overlap(instruction: Instruction) -> Action:
+    """A launch has ended before the next one starts."""
     return lambda batch: None

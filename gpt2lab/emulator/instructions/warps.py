@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpt2lab.emulator.instructions.batch import Action, Batch, Decoders, Reader, reader
-from gpt2lab.emulator.lanes import ALL_LANES, EVERYONE, LANE, ballot, by_lane, common_shape, spread
+from gpt2lab.emulator.lanes import ALL_LANES, EVERYONE, LANE, ballot, by_lane, common_shape, compact, spread
 from gpt2lab.emulator.ptx.syntax import TYPES, Instruction, leaves
 
 decoders = Decoders()
@@ -73,6 +73,26 @@ def lanes_without_source(shuffle: Instruction) -> Reader:
 @decoders.register("activemask")
 def _active_mask(instruction: Instruction) -> Action:
     return lambda batch: batch.write(instruction.operands[0], ballot(batch.mask))
+
+
+@decoders.register("elect", "sync")
+def _elect(instruction: Instruction) -> Action:
+    """The lowest lane of the mask is chosen."""
+    leader, is_leader = leaves(instruction.operands[0])
+    read_members = reader(instruction.operands[1], _WORD)
+
+    def elect(batch: Batch) -> None:
+        lane = ((ballot(batch.mask) & read_members(batch)) >> LANE & 1).argmax(axis=2, keepdims=True)
+        batch.write(leader, compact(lane).astype(np.uint32))
+        batch.write(is_leader, compact(lane) == LANE)
+
+    return elect
+
+
+@decoders.register("setmaxnreg", "inc dec sync aligned")
+def _move_registers(instruction: Instruction) -> Action:
+    """PTX has as many registers as it likes."""
+    return lambda batch: None
 
 
 @decoders.register("vote", "sync all any uni ballot")

@@ -50,7 +50,7 @@ class Dataflow:
         polls = {each for each in volatile if each.operands[1] in addresses or each.locations in lines}
         polls |= {each for each in loads if each.has("relaxed", "acquire")}
         for swap in (each for each in code if each.name == "atom" and each.has("cas")):
-            guesses = self._sources([swap.operands[2]])  # a guess that is stale only costs another try
+            guesses = self.sources([swap.operands[2]])  # a guess that is stale only costs another try
             polls |= {each for each in guesses if each.name == "ld" and not each.has("param")}
         return polls
 
@@ -68,7 +68,7 @@ class Dataflow:
         writes = [each for each in code if each.name in ("st", "atom", "red") or each.has("store")]
         writes = [each for each in writes if not each.has("shared", "shared::cta", "local", "param")]
         addresses = [operand for each in writes for operand in each.operands if isinstance(operand, Address)]
-        sources = self._sources(addresses)
+        sources = self.sources(addresses)
         if any(each.name in ("ld", "atom") and each.dtype.itemsize == 8 and not _is_argument(each) for each in sources):
             return None
         operands = leaves((*addresses, *(each.operands for each in sources)))
@@ -77,7 +77,7 @@ class Dataflow:
     def _users_of(self, instructions: Iterable[Instruction]) -> set[Instruction]:
         return {user for each in instructions for register in each.written for user in self._users[register.index]}
 
-    def _sources(self, operands: Iterable[Operand]) -> set[Instruction]:
+    def sources(self, operands: Iterable[Operand]) -> set[Instruction]:
         """The instructions that these values are computed by, back to the loads."""
         found: set[Instruction] = set()
         waiting = [leaf for leaf in leaves(tuple(operands)) if isinstance(leaf, Register)]

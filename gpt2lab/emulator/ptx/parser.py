@@ -59,6 +59,9 @@ def parse(ptx: str, entry: str, source_names: Collection[str]) -> Function:
     function = Function(parameters, {variable.name: variable for variable in variables}, [], 0)
     if bound := re.search(r"\.maxntid([\d\s,]+)", definitions[entry].directives):
         function.most_threads = math.prod(map(int, bound[1].split(",")))
+    if cluster := re.search(r"\.reqnctapercluster([\d\s,]+)", definitions[entry].directives):
+        x, y, z = [*map(int, cluster[1].split(",")), 1, 1][:3]
+        function.cluster = x, y, z
     _Body(function, definitions, files, (entry,), ()).read({}, end=Instruction("exit"))
     return function
 
@@ -227,8 +230,9 @@ class _Body:
         if text[0] == "{" or "|" in text:
             return tuple(map(self._operand, re.findall(r"[^{},|]+", text)))
         if text[0] == "[":
-            base, _, offset = text[1:-1].partition("+")
-            return Address(self._operand(base), int(offset or "0", 0))
+            place, *coordinates = re.findall(r"[^{},]+", text[1:-1])
+            base, _, offset = place.partition("+")
+            return Address(self._operand(base), int(offset or "0", 0), tuple(map(self._operand, coordinates)))
         if text[0] in "-0123456789":
             return _number(text)
         if text == "_":

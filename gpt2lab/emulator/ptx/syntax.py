@@ -5,6 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from gpt2lab.limits import Triple
+
 # A half is kept as its bits, and a pair of them as one word.
 TYPES: dict[str, np.dtype] = {
     **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},
@@ -15,7 +17,7 @@ TYPES: dict[str, np.dtype] = {
     "f64": np.dtype(np.float64),
     "pred": np.dtype(np.bool_),
 }
-_WITHOUT_RESULT = {"st", "red", "bra", "brx", "cp", "nanosleep", "call", "prefetch"}
+_WITHOUT_RESULT = {"bra", "brx", "nanosleep", "call"}
 
 
 class UnsupportedError(Exception):
@@ -40,6 +42,7 @@ class Symbol:
 class Address:
     base: "Operand"
     offset: int
+    coordinates: tuple["Operand", ...] = ()  # of a tile, innermost first, where the base is a tensor map's address
 
 
 # A tuple is a vector {a, b} or a pair a|b. None is the sink "_".
@@ -92,7 +95,7 @@ class Instruction:
     def has_result(self) -> bool:
         if self.name in ("bar", "barrier"):
             return self.has("red")
-        return bool(self.operands) and self.name not in _WITHOUT_RESULT and not self.has("store", "init", "inval")
+        return bool(self.operands) and self.name not in _WITHOUT_RESULT and not isinstance(self.operands[0], Address)
 
     @property
     def is_counted_barrier(self) -> bool:
@@ -105,7 +108,8 @@ class Instruction:
 
     @cached_property
     def read(self) -> list[Register]:
-        return [leaf for leaf in leaves((self.guard, self.operands[self.has_result :])) if isinstance(leaf, Register)]
+        inputs = self.operands[self.has_result and self.name != "wgmma" :]  # a wgmma adds to its result
+        return [leaf for leaf in leaves((self.guard, inputs)) if isinstance(leaf, Register)]
 
 
 @dataclass
@@ -117,10 +121,11 @@ class Function:
     instructions: list[Instruction]
     register_count: int
     most_threads: int | None = None  # of a block, from __launch_bounds__
+    cluster: Triple = (1, 1, 1)  # its blocks, from __cluster_dims__
 
 
 def leaves(operand: Operand) -> list[Operand]:
     """The registers, symbols and numbers in an operand, in order."""
     if isinstance(operand, tuple):
         return [leaf for item in operand for leaf in leaves(item)]
-    return [operand.base] if isinstance(operand, Address) else [operand]
+    return [operand.base, *operand.coordinates] if isinstance(operand, Address) else [operand]
