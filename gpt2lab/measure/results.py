@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpt2lab.emulator.analysis.traffic import LineCounts
 from gpt2lab.ops.catalogue import op_named
@@ -39,6 +39,15 @@ class Benchmark:
         )
 
 
+class SassLine(NamedTuple):
+    """An instruction of the machine code, as Nsight Compute saw it run."""
+
+    offset: int  # in bytes, from the kernel's start
+    text: str
+    executed: int  # by how many warps, each counted as often as it came by
+    samples: int  # how often the profiler found a warp about to issue it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
     """The memory traffic of one use of a variant, over all its launches. None is what the origin cannot tell."""
@@ -66,6 +75,12 @@ class Traffic:
     l2_hit_rate: float | None = None  # from 0 to 1, like the next two
     occupancy: float | None = None  # achieved
     stalls: dict[str, float] | None = None  # the share of its cycles that a warp waits, by reason
+    l1_hit_rate: float | None = None
+    speed_of_light: dict[str, float] | None = None  # the share of its peak rate: compute, memory, l1, l2 and dram
+    eligible_warps: float | None = None  # of one scheduler, in an average cycle: those that are ready to issue
+    issued_warps: float | None = None  # and those that do, which is at most 1
+    ipc: float | None = None  # warp instructions a cycle, on one multiprocessor
+    hot_loop: tuple[SassLine, ...] | None = None  # of the longest launch; a library's kernel has none
 
     def __str__(self) -> str:
         figures = [

@@ -63,3 +63,10 @@ def test_every_figure_is_counted(counted):
     assert 0 < real.l2_hit_rate <= 1
     assert 0 < real.occupancy <= 1
     assert 0.3 < sum(real.stalls.values()) < 1.2
+
+
+def test_a_profile_has_rates_and_the_hot_loop(counted):
+    _, real = counted["with conflicts"]
+    assert 0 <= real.l1_hit_rate <= 1 and all(0 <= share <= 1 for share in real.speed_of_light.values())
+    assert 0 < real.issued_warps <= min(1, real.eligible_warps + 0.01) and 0 < real.ipc <= 4
+    assert {"LDS", "FFMA"} <= {word.partition(".")[0] for line in real.hot_loop for word in line.text.split()}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import gpt2lab
@@ -16,6 +17,8 @@ from gpt2lab.measure import instruments, sources
 from gpt2lab.measure.kernel import nsight, traffic
 from gpt2lab.measure.kernel.case import teaching_case
 from gpt2lab.measure.kernel.nsight import NoCountersError, figures_from, metrics_for, parse_csv
+from gpt2lab.measure.kernel.nsight_sass import hot_loop, parse_source_page
+from gpt2lab.measure.recorded.entries import entry_for
 from gpt2lab.runtime.shapes import ShapeDevice
 
 NAIVE = gpt2lab.variant("matmul", "naive")
@@ -32,14 +35,19 @@ PREAMBLE = f"""#!{sys.executable}
 import pickle, sys
 from pathlib import Path
 option = lambda name: sys.argv[sys.argv.index(name) + 1]
+if "--import" in sys.argv:
+    print(Path(option("--import")).read_text())
+    sys.exit()
 log, job = Path(option("--log-file")), Path(sys.argv[-1])
 """
 COUNTING = """
-rows = ['"ID","Stream","Metric Name","Metric Value"']
+rows, code = ['"ID","Stream","Metric Name","Metric Value"'], []
 for index, case in enumerate(pickle.loads(job.read_bytes())):
     tile = case.variant.settings["TILE"]
     rows += [f'"{index}","{13 + index}","{metric}","{tile}"' for metric in option("--metrics").split(",")]
+    code += ['"Kernel Name","matmul",', '"Address","Source","Instructions Executed"', f'"0x70","EXIT","{tile}"']
 log.write_text("\\n".join(rows))
+Path(option("--export")).write_text("\\n".join(code))
 """
 REFUSING = 'log.write_text("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission"); sys.exit(1)'
 EXPORTING = 'Path(option("--export")).write_text((Path(option("--source-folders")) / "matmul/naive.cu").read_text())'
@@ -88,14 +96,46 @@ def test_counts_add_over_launches_and_rates_are_weighted():
     figures = figures_from([short, long], 90)
     assert (figures["global_load_sectors"], figures["shared_load_wavefronts"], figures["bank_conflicts"]) == (40, 80, 5)
     assert (figures["launches"], figures["l2_hit_rate"], figures["occupancy"]) == (2, 0.5, 0.25)
+    assert (figures["l1_hit_rate"], figures["ipc"], figures["speed_of_light"]["dram"]) == (0.5, 25, 0.25)
     assert "dram_write_bytes" not in figures
+
+
+def source_page(*rows):
+    lines = ['"Kernel Name","f(int, float *)",', '"Address","Source","# Samples","Instructions Executed"']
+    lines += [f'"{0x7F14A3250000 + 16 * at:#x}","{text}","{n}","{runs}"' for at, (text, n, runs) in enumerate(rows)]
+    return "\n".join(lines) + "\n"
+
+
+def test_the_hot_loop_is_the_one_that_runs_most_instructions():
+    loop = [("      LDG.E R4, [R2.64]", 3, "1,000"), ("@P1   CALL 0x20", 0, 0), ("@P0   BRA 0x7f14a3250010", 90, 1000)]
+    page = source_page(("MOV R1, 0x18", 500, 10), *loop, ("SPIN", 0, 1500), ("EXIT", 0, 10)) + source_page(
+        ("NOP", 0, 0)
+    )
+    first, second = parse_source_page(page)
+    assert hot_loop(first) == ((0x10, "LDG.E R4, [R2.64]", 1000, 3), (0x30, "@P0 BRA 0x10", 1000, 90))
+    assert hot_loop(second) is None
+
+
+def test_of_a_long_loop_the_stretch_that_waits_is_kept():
+    [code] = parse_source_page(source_page(*(("FFMA", 7 * (index in (150, 190)), 5) for index in range(300))))
+    assert (len(hot_loop(code)), sum(line.samples for line in hot_loop(code))) == (64, 14)
 
 
 def test_each_case_gets_its_own_counters(ncu):
     ncu(COUNTING)
     results = traffic.traffic_many([teaching_case(NAIVE.replace(TILE=tile)) for tile in (8, 16)])
     assert [(each.origin, each.global_load_sectors) for each in results] == [("counted", 8), ("counted", 16)]
+    assert [each.hot_loop[0].executed for each in results] == [8, 16]
+    stored = entry_for(("traffic", "key"), None, results[0]).data | {"origin": "counted", "gpu": results[0].gpu}
+    assert msgspec.convert(stored, gpt2lab.Traffic) == results[0]
     assert gpt2lab.traffic(NAIVE).shape["M"] == 4096
+
+
+def test_counters_outlive_a_report_with_no_code(ncu):
+    ncu(COUNTING + 'Path(option("--export")).write_text("==ERROR== No source")')
+    with pytest.warns(UserWarning, match="0 of 1 launches.*No source"):
+        [result] = traffic.traffic_many([teaching_case(NAIVE)])
+    assert (result.hot_loop, result.global_load_sectors) == (None, 32)
 
 
 def test_a_refusal_is_one_sentence_and_then_emulated(ncu):

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,9 @@ from typing import Any
 
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.files import real_path, write_files
+from gpt2lab.measure.kernel import nsight_sass
 from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, dry_run, target_for
+from gpt2lab.measure.results import SassLine
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.detection import gpu, why_no_gpu
@@ -28,6 +31,7 @@ _REFUSAL = "ERR_NVGPUCTRPERM"
 _REFUSED = f"The driver keeps the GPU's counters for administrators ({_REFUSAL})"
 _QUOTED_LINES = 8
 _SUFFIX = ".ncu-rep"
+_AS_CSV = "--csv", "--print-units", "base"
 _NUMBER = re.compile(r"-?\d+([^\w-]\d+)*(e[-+]\d+)?")
 _FRACTION = re.compile(r"\d(\D)(\d{1,2}|\d{5,})(e|$)")  # a number's last group has three digits, or in places four
 
@@ -35,8 +39,23 @@ _WAVEFRONTS = "smsp__sass_l1tex_data_pipe_lsu_wavefronts_mem_shared_op"
 # The hardware's own counters of bank conflicts also count waits for other users of the L1 cache. The difference of
 # these two is what the addresses alone cause, as in the emulator.
 _ALL_WAVEFRONTS, _IDEAL_WAVEFRONTS = "memory_l1_wavefronts_shared", "memory_l1_wavefronts_shared_ideal"
-_L2_HITS, _L2_MISSES = "lts__t_sectors_lookup_hit.sum", "lts__t_sectors_lookup_miss.sum"
-_OCCUPANCY = "sm__warps_active.avg.pct_of_peak_sustained_active"
+_HITS_AND_MISSES = {
+    "l1_hit_rate": ("l1tex__t_sectors_lookup_hit.sum", "l1tex__t_sectors_lookup_miss.sum"),
+    "l2_hit_rate": ("lts__t_sectors_lookup_hit.sum", "lts__t_sectors_lookup_miss.sum"),
+}
+_RATES = {
+    "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
+    "eligible_warps": "smsp__warps_eligible.avg.per_cycle_active",
+    "issued_warps": "smsp__issue_active.avg.per_cycle_active",
+    "ipc": "sm__inst_executed.avg.per_cycle_active",
+}
+_SPEED_OF_LIGHT = {
+    "compute": "sm__throughput.avg.pct_of_peak_sustained_elapsed",
+    "memory": "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed",
+    "l1": "l1tex__throughput.avg.pct_of_peak_sustained_elapsed",
+    "l2": "lts__throughput.avg.pct_of_peak_sustained_elapsed",
+    "dram": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
+}
 _WARP_CYCLES = "smsp__warps_active.sum"
 _DURATION = "gpu__time_duration.sum"
 _STALLS = {
@@ -110,15 +129,39 @@ def run_ncu(cases: Sequence[Case], options: Sequence[str], sources: Path | None 
     return command, output
 
 
-def read_counters(cases: Sequence[Case], metrics: Sequence[str]) -> list[list[Counters]]:
-    """For each case, the counters of each of its launches."""
-    _, output = run_ncu(cases, ["--csv", "--print-units", "base", "--metrics", ",".join(metrics)])
-    groups = parse_csv(output)
-    if len(groups) != len(cases):
-        raise NsightError(
-            f"Nsight Compute saw the kernels of {len(groups)} of {len(cases)} cases. {error_summary(output)}"
-        )
-    return groups
+def count(cases: Sequence[Case], capability: int) -> list[dict[str, Any]]:
+    """For each case, the fields of its `Traffic` that the profiler can give."""
+    with tempfile.TemporaryDirectory(prefix="gpt2lab-") as folder:
+        report = Path(folder) / f"report{_SUFFIX}"
+        options = ["--export", str(report), "--page", "details", "--metrics", ",".join(metrics_for(capability))]
+        _, output = run_ncu(cases, [*_AS_CSV, *options])
+        groups = parse_csv(output)
+        if len(groups) != len(cases):
+            raise NsightError(
+                f"Nsight Compute saw the kernels of {len(groups)} of {len(cases)} cases. {error_summary(output)}"
+            )
+        codes = iter(_machine_code(report, sum(map(len, groups))))
+
+    results = []
+    for case, launches in zip(cases, groups, strict=True):
+        timed = [(launch.get(_DURATION, 0), next(codes)) for launch in launches]
+        _, longest = max(timed, key=lambda pair: pair[0])
+        loop = nsight_sass.hot_loop(longest) if case.variant.source else None
+        results.append(figures_from(launches, capability) | {"hot_loop": loop})
+    return results
+
+
+def _machine_code(report: Path, launches: int) -> list[list[SassLine]]:
+    """Of each launch in the report. The counters hold without it, so a failure here only warns."""
+    command = [find_ncu(), "--import", str(report), "--page", "source", "--print-source", "sass", *_AS_CSV]
+    finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+    codes = nsight_sass.parse_source_page(finished.stdout)
+    if len(codes) == launches:
+        return codes
+    said = error_summary(f"{finished.stdout}\n{finished.stderr}")
+    problem = f"Nsight Compute listed the code of {len(codes)} of {launches} launches, so no hot loop is kept. {said}"
+    warnings.warn(problem.strip(), stacklevel=2)
+    return [[] for _ in range(launches)]
 
 
 def parse_csv(output: str) -> list[list[Counters]]:
@@ -166,10 +209,10 @@ def error_summary(output: str) -> str:
 
 
 def metrics_for(capability: int) -> list[str]:
-    """The metrics to ask for. They are few, because the profiler runs a kernel again for each handful."""
-    sums = [metric for metrics in _sums(capability).values() for metric in metrics]
-    others = [_ALL_WAVEFRONTS, _IDEAL_WAVEFRONTS, _L2_HITS, _L2_MISSES, _OCCUPANCY, _WARP_CYCLES, _DURATION]
-    return [*sums, *others, *_STALLS.values()]
+    """The metrics to ask for. Only those that are kept, as the profiler runs a kernel again for each handful."""
+    sums = [metric for metrics in (_sums(capability) | _HITS_AND_MISSES).values() for metric in metrics]
+    others = [_ALL_WAVEFRONTS, _IDEAL_WAVEFRONTS, _WARP_CYCLES, _DURATION, *nsight_sass.METRICS]
+    return [*sums, *others, *_RATES.values(), *_SPEED_OF_LIGHT.values(), *_STALLS.values()]
 
 
 def figures_from(launches: Sequence[Counters], capability: int) -> dict[str, Any]:
@@ -181,17 +224,24 @@ def figures_from(launches: Sequence[Counters], capability: int) -> dict[str, Any
     def total(*metrics: str) -> float:
         return sum(launch[metric] for launch in launches for metric in metrics)
 
+    def mean(metric: str) -> float:
+        """Each launch weighs as much as it lasts. A percentage becomes a share."""
+        weighted = sum(launch[metric] * launch[_DURATION] for launch in launches) / total(_DURATION)
+        return weighted / 100 if ".pct" in metric else weighted
+
     figures: dict[str, Any] = {name: round(total(*parts)) for name, parts in _sums(capability).items() if known(*parts)}
     figures["launches"] = len(launches)
     if known(_ALL_WAVEFRONTS, _IDEAL_WAVEFRONTS):
         figures["bank_conflicts"] = round(total(_ALL_WAVEFRONTS) - total(_IDEAL_WAVEFRONTS))
     elif figures.get("shared_load_wavefronts") == figures.get("shared_store_wavefronts") == 0:
         figures["bank_conflicts"] = 0
-    if known(_L2_HITS, _L2_MISSES) and total(_L2_HITS, _L2_MISSES):
-        figures["l2_hit_rate"] = total(_L2_HITS) / total(_L2_HITS, _L2_MISSES)
-    if known(_OCCUPANCY, _DURATION) and total(_DURATION):
-        weighted = sum(launch[_OCCUPANCY] * launch[_DURATION] for launch in launches)
-        figures["occupancy"] = weighted / total(_DURATION) / 100
+    for name, (hits, misses) in _HITS_AND_MISSES.items():
+        if known(hits, misses) and total(hits, misses):
+            figures[name] = total(hits) / total(hits, misses)
+    if known(_DURATION) and total(_DURATION):
+        figures |= {name: mean(metric) for name, metric in _RATES.items() if known(metric)}
+        if known(*_SPEED_OF_LIGHT.values()):
+            figures["speed_of_light"] = {unit: mean(metric) for unit, metric in _SPEED_OF_LIGHT.items()}
     if known(_WARP_CYCLES, *_STALLS.values()) and total(_WARP_CYCLES):
         figures["stalls"] = {reason: total(metric) / total(_WARP_CYCLES) for reason, metric in _STALLS.items()}
     return figures

@@ -7,7 +7,7 @@ from typing import Any
 from gpt2lab.emulator.analysis.traffic import Counts, Totals
 from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import Case
-from gpt2lab.measure.kernel.nsight import figures_from, metrics_for, read_counters
+from gpt2lab.measure.kernel.nsight import count
 from gpt2lab.measure.results import Traffic
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.catalogue import op_of
@@ -26,10 +26,10 @@ def traffic_many(cases: Sequence[Case]) -> list[Traffic]:
     for case in cases:
         if reason := why_not_on(case.variant, device):
             raise LabError(reason)
-    counted = read_counters(cases, metrics_for(device.capability)) if cases else []
+    counted = count(cases, device.capability) if cases else []
     return [
-        _traffic(case, "counted", gpu=device.description, **figures_from(launches, device.capability))
-        for case, launches in zip(cases, counted, strict=True)
+        _traffic(case, "counted", gpu=device.description, **figures)
+        for case, figures in zip(cases, counted, strict=True)
     ]
 
 

@@ -72,7 +72,11 @@ def sweeps() -> list[tuple[Case, Grid]]:
     return [
         (_case("layernorm/block"), {"THREADS": (32, 64, 128, 256, 512, 1024)}),
         (_case("layernorm/warp"), {"WARPS": (1, 2, 4, 8)}),
+        (_case("softmax/online"), {"WARPS": (1, 2, 4, 8, 16)}),
+        (_case("adamw/naive"), {"THREADS": (128, 256, 512, 1024)}),
+        (_case("adamw/vector"), {"THREADS": (128, 256, 512, 1024)}),
         (_case("gelu/vector"), {"THREADS": (128, 256, 512, 1024), "PACKS": (1, 2, 4)}),
+        (_case("classifier/block"), {"THREADS": (128, 256, 512, 1024)}),
         (_case("matmul/padded", precision="float32"), {"TILE": (16, 32), "UNROLL": (1, 2, 4, 8, 32)}),
         (_case("matmul/register", precision="float32"), {"UNROLL": (1, 4, 8, 16)}),
         (
@@ -275,5 +279,11 @@ def _bandwidth_exhibits() -> list[Exhibit]:
             (*(_case(f"adamw/{name}") for name in ("naive", "lerp", "vector")), _case("adamw/vector", tail)),
             speed=("GB/s", "% of copy", "% of theory"),
             code=("instructions", "registers", "loads in the PTX"),
+        ),
+        Exhibit(
+            "AdamW, where its arrays fit in L2",
+            tuple(_case(f"adamw/{name}", (1 << 20,)) for name in ("naive", "lerp", "vector")),
+            speed=("GB/s", "% of copy"),
+            counters=("DRAM MB read", "DRAM MB written", "achieved occupancy"),
         ),
     ]
