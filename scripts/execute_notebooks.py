@@ -69,6 +69,8 @@ async def execute(notebook: NotebookNode, folder: Path) -> None:
         for output in cell.outputs:
             if WIDGET in output.get("data", {}):
                 outputs += await widget_parts(client, output.data[WIDGET]["model_id"])
+            elif "gpt2lab_stand_in" in output.get("metadata", {}):  # words for a widget whose kernel has gone
+                continue
             elif output.get("name") != "stderr":  # progress bars and warnings belong to one run on one machine
                 outputs.append(output)
         cell.outputs = outputs

@@ -140,7 +140,7 @@ def _compiler() -> str:
 
 def _cutlass() -> str:
     if why_no_compiler():
-        raise LabError("Only the compiler reads its headers, and the same extra brings both.")
+        raise LabError("Only the compiler reads its headers, so install that first.")
     return str(cutlass_folder())
 
 
@@ -190,7 +190,7 @@ def _weights() -> str:
 
 
 def _notebooks() -> str:
-    return _installed("jupyterlab", "ipywidgets", "anywidget", "plotly")
+    return _installed("jupyterlab", "ipywidgets", "plotly")
 
 
 def _peers() -> str:
