@@ -1,5 +1,6 @@
 """`%%kernel` turns a cell of CUDA into a variant, and `%kernel` writes such a cell to start from."""
 
+import builtins
 import html
 from typing import Any
 
@@ -20,11 +21,17 @@ _MESSAGE = (
     "font:12px/1.45 monospace;white-space:pre-wrap;word-break:normal;"
     "margin:0 0 6px;padding:2px 8px;background:#fff;color:inherit;border-left:4px solid"
 )
+_NOT_ALONE = "Copy this into a new cell. Or run the %kernel line alone in a cell, which then turns into this."
 _COLOURS = {True: "#009e73", False: "#d55e00"}
 
 
 @magics_class
 class KernelMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._typed = ""  # the running cell as the user sees it, if this extension was loaded before it began
+        shell.events.register("pre_run_cell", lambda info: setattr(self, "_typed", info.raw_cell or ""))
+
     @no_var_expand
     @line_cell_magic
     def kernel(self, line: str, cell: str | None = None) -> None:
@@ -33,7 +40,7 @@ class KernelMagics(Magics):
             %%kernel OP [options]                    a kernel whose `// gpt2lab:` lines say how it is launched
             %%kernel OP --like VARIANT [options]     a kernel with that variant's arguments and launch
             %%kernel --exercise NAME [options]       an answer to an exercise, which is graded
-            %kernel ...                              with one %: write such a cell, to start from
+            %kernel ...                              with one %, alone in a cell: turn it into such a cell
 
         --name NAME               the variable, and the variant's name (default: mine)
         --precision PRECISION     float16 (the default, if the parent has it) or float32
@@ -44,10 +51,16 @@ class KernelMagics(Magics):
         """
         shell: Any = self.shell
         try:
-            if cell is None:
-                shell.set_next_input(f"%%kernel {line}\n{template(line)}".rstrip())
+            if cell is not None:
+                above, found, _ = self._typed.partition("%%kernel")
+                blank = "\n" * above.count("\n") if found and not above.strip() else ""  # which IPython drops
+                display(_run(read_draft(f"{blank}{MARK} {line}\n{cell}"), shell.user_ns))
+                return
+            starter = f"%%kernel {line}\n{template(line)}".rstrip()
+            if "\n" not in self._typed.strip() and self._typed.lstrip().startswith("%kernel"):
+                shell.set_next_input(starter, replace=True)  # a cell below would be added again by each Run All
             else:
-                display(_run(read_draft(f"{MARK} {line}\n{cell}"), shell.user_ns))
+                display(_panel([(True, starter)], [], [_NOT_ALONE]))
         except LabError as error:
             raise UsageError(str(error)) from None
 
@@ -55,19 +68,25 @@ class KernelMagics(Magics):
 def _run(draft: Draft, variables: dict[str, Any]) -> Html:
     """A wrong kernel is not kept, so that no later cell runs it in the notebook's own CUDA context."""
     variant, name = draft.variant, draft.variant.name
-    if isinstance(variables.get(name), Variant):
-        del variables[name]
+    held = variables.get(name, getattr(builtins, name, variant))
+    if not isinstance(held, Variant):
+        raise LabError(
+            f"The name {name} is taken, by a {type(held).__name__}, and the kernel would replace it. "
+            "Choose another with --name."
+        )
+    variables.pop(name, None)
+    replaced = [] if held.name == name else [f"The variable {name} no longer holds {held.op}/{held.name}."]
     if draft.exercise:
         grade = draft.exercise.grade(variant)
         variables[name] = variant
-        return _panel([(grade.passed, grade.message)], [], [f"The variable {name} holds this answer."])
+        return _panel([(grade.passed, grade.message)], [], [*replaced, f"The variable {name} holds this answer."])
 
     result = try_out(variant)
     if result.passed:
         variables[name] = variant
     kept = f"The variable {name} holds this kernel." if result.passed else "A wrong kernel is kept in no variable."
     verdicts = [(each.passed, each.message) for each in result.checks]
-    return _panel(verdicts, result.rows(), [*result.findings(), kept], name)
+    return _panel(verdicts, result.rows(), [*result.findings(), *replaced, kept], name)
 
 
 def _panel(verdicts: list[tuple[bool, str]], rows: list[dict[str, str]], remarks: list[str], own: str = "") -> Html:

@@ -126,6 +126,8 @@ def ladder(op: Op, cells: Cells) -> Iterator[Block]:
             for name in op.real_shapes:
                 case = timed.get((variant.name, op.describe(op.shape(name))))
                 time, share, stale = cells.row(("us", speed), case).values() if case else ("-", "-", "")
+                if case and op.name == "matmul" and case.precision != "float16" and share != "-":
+                    share += " of float32's"
                 rows[-1][name] = (time if share == "-" else f"{time} ({share})") + (", stale" if stale else "")
         yield Paragraph(f"At each named shape, in float16 where the variant has it, as us ({speed}):")
         yield Table(f"{op.name} shapes", rows)

@@ -1,20 +1,29 @@
 """How views reach the page, live and as still pictures.
 
-A view returns a Plotly figure, an `Html`, or a box of ipywidgets that draws its figures on a `Canvas`. It need do
+A view returns a Plotly figure, an `Html`, or a `Live` box of widgets that draws its figures on a `Canvas`. It need do
 nothing more for its still picture: after each cell, `make notebooks` asks for the `parts` of each widget on show, and
 renders the figures itself. So a kernel needs neither kaleido nor a browser.
 """
 
 import html
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets as widgets
 import plotly.graph_objects as go
+from IPython.display import display
 
 PLOTLY_MIME = "application/vnd.plotly.v1+json"
+_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+_RUN_AGAIN = "These controls need a running kernel. Run this cell to see them and their figure."
+# JupyterLab draws a widget whose kernel has gone as an output with an error for its text, and no element in it.
+_STAND_IN = f"""<style>
+.jp-OutputArea-child:has(.gpt2lab-live) + .jp-OutputArea-child:has(.gpt2lab-stand-in),
+.jp-OutputArea-child:has(+ .jp-OutputArea-child .gpt2lab-stand-in) > .jupyter-widgets:not(:has(*)),
+body:not(:has(.jp-OutputArea-child)):has(.gpt2lab-live) .gpt2lab-stand-in {{ display: none }}
+</style><p class="gpt2lab-stand-in">{_RUN_AGAIN}</p>"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +38,19 @@ class Html:
 
     def _repr_html_(self) -> str:
         return self.markup
+
+
+class Live(widgets.VBox):
+    """The outermost box of a widget. Words follow it on the page, and show only once its kernel has gone."""
+
+    def __init__(self, children: Sequence[widgets.Widget] = (), **options: Any) -> None:
+        super().__init__(children=children, **options)
+        self.add_class("gpt2lab-live")
+
+    def _ipython_display_(self) -> None:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        display({_WIDGET_MIME: view, "text/plain": _RUN_AGAIN}, raw=True)
+        display({"text/html": _STAND_IN, "text/plain": ""}, metadata={"gpt2lab_stand_in": True}, raw=True)
 
 
 class Canvas(widgets.Output):
@@ -57,7 +79,7 @@ def parts(model_id: str) -> str:
 
 
 def _leaves(widget: widgets.Widget) -> Iterator[widgets.Widget]:
-    if getattr(widget.layout, "display", None) == "none":  # the layout of a FigureWidget is Plotly's
+    if widget.layout.display == "none":
         return
     if isinstance(widget, widgets.Box):
         for child in widget.children:
@@ -75,9 +97,8 @@ def _setting(widget: widgets.Widget) -> str | None:
 
 
 def _bundles(widget: widgets.Widget) -> list[dict[str, Any]]:
-    figure = widget.figure if isinstance(widget, Canvas) else widget
-    if isinstance(figure, go.Figure | go.FigureWidget):
-        return [{PLOTLY_MIME: json.loads(figure.to_json())}]
+    if isinstance(widget, Canvas) and widget.figure is not None:
+        return [{PLOTLY_MIME: json.loads(widget.figure.to_json())}]
     if isinstance(widget, widgets.Output):
         return [each.get("data") or {"text/plain": each.get("text", "")} for each in widget.outputs]
     if isinstance(widget, widgets.HTML) and widget.value:

@@ -66,6 +66,10 @@ def colour(name: str) -> str:
     return _COLOURS.get(name, _PALETTE[zlib.crc32(name.encode()) % len(_PALETTE)])
 
 
+def nth_colour(index: int) -> str:
+    return _PALETTE[index % len(_PALETTE)]
+
+
 def plain(text: str) -> str:
     """`text`, spelled so that Plotly finds neither tags nor TeX in it."""
     return html.escape(text, quote=False).replace("$", "&#36;")
@@ -73,7 +77,7 @@ def plain(text: str) -> str:
 
 def title(finding: str, origin: str) -> dict[str, Any]:
     """A figure's title: what it shows, and below that where its numbers come from."""
-    return {"text": plain(finding), "subtitle": {"text": plain(origin)}}
+    return {"text": plain(finding), "subtitle": {"text": plain(origin.strip()).replace("\n", "<br>")}}
 
 
 def empty_figure(*, x: str, y: str) -> go.Figure:

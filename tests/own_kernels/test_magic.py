@@ -11,13 +11,13 @@ GELU = gpt2lab.variant("gelu", "naive")
 
 @pytest.fixture
 def notebook(monkeypatch, tmp_path):
-    """A real IPython shell. `run` gives what a cell displays, and `written` the cells that a magic has written."""
+    """A real IPython shell. `run` gives what a cell displays, and `written` what a magic put in its place."""
     interactive = pytest.importorskip("IPython.core.interactiveshell")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     shell = interactive.InteractiveShell(user_ns={})
     shown, written = [], []
     monkeypatch.setattr("gpt2lab.course.magic.display", shown.append)
-    monkeypatch.setattr(shell, "set_next_input", written.append)
+    monkeypatch.setattr(shell, "set_next_input", lambda text, replace: replace and written.append(text))
     shell.run_line_magic("load_ext", "gpt2lab")
 
     def run(cell):
@@ -51,6 +51,26 @@ def test_an_error_names_the_cells_line_and_stays_text(notebook):
     assert "&lt;b&gt;" in shown.markup
     assert "<b>" not in shown.markup
     assert "mine" not in notebook.variables
+
+
+def test_blank_lines_above_the_magic_count(notebook):
+    assert "mine.cu(4): error" in notebook.run("\n\n%%kernel gelu --like naive\nnot CUDA").text
+
+
+def test_a_starter_never_replaces_other_code(notebook):
+    shown = notebook.run("keep = 1\n%kernel gelu --like naive")
+    assert not notebook.written
+    assert shown.text.startswith("%%kernel gelu --like naive\n") and "alone in a cell" in shown.text
+
+
+@pytest.mark.parametrize("name", ["model", "print"])
+def test_a_kernel_replaces_nothing_but_a_kernel(notebook, name):
+    from IPython.core.error import UsageError
+
+    notebook.variables["model"] = held = object()
+    with pytest.raises(UsageError, match=f"name {name} is taken"):
+        notebook.run(f"%%kernel gelu --like naive --name {name}\n{GELU.source}")
+    assert notebook.variables["model"] is held
 
 
 def test_an_exercise_cell_is_graded(notebook):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 import gpt2lab
@@ -27,15 +29,21 @@ def test_diff_is_against_the_parent_or_for_an_edit_the_shipped_kernel():
 
 def test_a_ladder_shows_each_rung_over_the_first(recorded):
     figure = views.ladder("layernorm")
-    assert figure.layout.xaxis.ticktext == ("naive", "block", "warp", "constant")
-    assert figure.data[0].y == pytest.approx([1, 4 / 3, 2, 4], rel=1e-3)
+    assert figure.layout.yaxis.ticktext == ("<b>layernorm</b>", "naive", "block", "warp", "constant")
+    assert figure.data[0].x == pytest.approx([1, 4 / 3, 2, 4], rel=1e-3)
     assert "constant is 4.00" in figure.layout.title.text and "recorded" in figure.layout.title.subtitle.text
     assert {"matmul", "attention", "adamw"} < {trace.name for trace in views.ladder().data}
 
 
+def test_a_ladder_whose_first_rung_wins_says_so(live, monkeypatch):
+    timed = load_recording().benchmark(gpt2lab.variant("gelu", "naive"))
+    monkeypatch.setattr("gpt2lab.measure.sources.time_case", lambda case: replace(timed, variant=case.variant.name))
+    assert "no later rung is faster than gelu/naive" in views.ladder("gelu").layout.title.text
+
+
 def test_a_live_ladder_and_roofline_leave_out_what_the_card_cannot_run(live):
-    assert "pipelined (fp16)" not in views.ladder("matmul").layout.xaxis.ticktext
-    assert "pipelined (fp16)" in views.ladder("matmul", recording="Fake").layout.xaxis.ticktext
+    assert "pipelined (fp16)" not in views.ladder("matmul").layout.yaxis.ticktext
+    assert "pipelined (fp16)" in views.ladder("matmul", recording="Fake").layout.yaxis.ticktext
     figure = views.roofline([PADDED, gpt2lab.variant("matmul", "pipelined")])
     assert "left out: pipelined" in figure.layout.title.subtitle.text
 

@@ -147,7 +147,7 @@ def test_a_still_has_the_settings_and_the_figure_on_show(recorded):
     assert figure[still.PLOTLY_MIME]["layout"]["title"]["text"].startswith("vector takes")
 
 
-def test_a_still_finds_a_figure_widget_too(tiny):
+def test_a_still_finds_the_playgrounds_figure_too(tiny):
     assert still.PLOTLY_MIME in json.loads(still.parts(views.Playground(tiny).model_id))[-1]
 
 

@@ -139,3 +139,11 @@ def test_names_and_source_stay_text():
 def test_bad_input_is_explained(draw, words):
     with pytest.raises(LabError, match=words):
         draw()
+
+
+def test_hidden_lines_are_counted_and_the_others_keep_their_numbers():
+    warp = gpt2lab.variant("layernorm", "warp")
+    for view in views.source, views.diff:
+        whole, shown = view(warp).text.splitlines(), view(warp, hide=["#include"]).text.splitlines()
+        assert shown[1:] == [line for line in whole[1:] if "#include" not in line] != whole[1:]
+        assert f"({len(whole) - len(shown)} line" in shown[0]

@@ -3,14 +3,15 @@
 import html
 import threading
 import time
+import types
 
 import ipywidgets as widgets
-import plotly.graph_objects as go
 import pytest
+from IPython.core.events import EventManager, available_events
 
 import gpt2lab
 from gpt2lab import LabError, views
-from gpt2lab.views.widgets import playground
+from gpt2lab.views.widgets import background, playground
 
 PROMPT = "One two three"
 COMPARE = "Run both with and without the KV cache"
@@ -23,7 +24,10 @@ class Reader:
         parts = list(leaves(self.playground))
         self.controls = {part.description: part for part in parts if getattr(part, "description", "")}
         self.status, self.text = (part for part in parts if isinstance(part, widgets.HTML))
-        (self.figure,) = (part for part in parts if isinstance(part, go.FigureWidget))
+
+    @property
+    def figure(self):
+        return self.playground.figure
 
     def generate(self, settings=None):
         for label, value in (settings or {}).items():
@@ -32,8 +36,7 @@ class Reader:
         return self.wait()
 
     def wait(self):
-        assert self.playground._busy.acquire(timeout=60)
-        self.playground._busy.release()
+        self.playground._job.wait()
         assert not self.controls["Generate"].disabled
         assert self.controls["Stop"].disabled
         return self.playground.runs
@@ -135,7 +138,7 @@ def test_a_model_keeps_its_own_settings_until_a_preset_is_chosen(tiny):
 def test_without_the_comparison_the_old_line_goes(reader):
     reader.generate()
     assert len(reader.generate({COMPARE: False})) == 1
-    assert [trace.visible for trace in reader.figure.data] == [True, False]
+    assert len(reader.figure.data) == 1
     assert "recompute" not in reader.text.value
 
 
@@ -185,6 +188,29 @@ def test_an_interrupt_stops_a_run_and_frees_the_widget(reader, after_third_token
         reader.playground.run()
     assert len(reader.wait()[0].result.tokens) == 3
     assert "Stopped" in reader.status.value
+
+
+def test_a_cell_that_is_run_stops_a_generation_and_waits_for_it(reader, after_third_token, monkeypatch):
+    shell = types.SimpleNamespace(events=EventManager(None, available_events))
+    monkeypatch.setattr(background, "get_ipython", lambda: shell)
+    midway = threading.Event()
+
+    def dawdle():
+        midway.set()
+        while not reader.playground._job.stopped:
+            time.sleep(0.01)
+
+    after_third_token(dawdle)
+    reader.controls["Generate"].click()
+    assert midway.wait(30)
+    shell.events.trigger("pre_run_cell", None)
+    assert "because a cell was run" in reader.status.value and not reader.controls["Generate"].disabled
+
+
+def test_a_prompt_that_fills_the_context_says_so(reader):
+    reader.generate({"Prompt": " word" * 128})
+    assert "Neither decoder wrote a token: the context is full" in reader.status.value
+    assert "first after" not in reader.text.value
 
 
 def test_an_error_appears_in_words_and_the_prompt_is_kept(reader):

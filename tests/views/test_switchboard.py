@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from gpt2lab import LabError, random_model, views
@@ -28,7 +30,7 @@ def test_every_switch_reaches_the_plan_and_the_time(gpt2):
             assert f"{name}={switch.value!r}".replace("'", "&#x27;") in board._plan.value
             same_prefill = board.times["yours"].prefill_microseconds == baseline.prefill_microseconds
             assert same_prefill == (name in ("decode_attention", "decoder", "fuse", "overlap", "sinks"))
-        switch.value = None
+        switch.value = "-"
     board._preset.value = "fastest"
     assert board.times["yours"] == board.times["fastest"] != baseline
 
@@ -52,8 +54,9 @@ def test_a_conflict_is_shown_in_words_until_it_is_undone(gpt2):
     board = views.switchboard(gpt2, "fastest", gelu="vector")
     board._switches["fuse"].value = True
     assert board.figure is None and "conflicts with fuse=True" in board._status.value
-    board._switches["gelu"].value = None
+    board._switches["gelu"].value = "-"
     assert board.figure is not None and board._status.value == ""
+    assert board._switches["gelu"].label == "-"
 
 
 def test_live_and_recorded_times_are_never_shown_together(live, gpt2):
@@ -67,6 +70,21 @@ def test_generate_writes_with_the_switches(recorded, tiny):
     board = views.switchboard(tiny, window=32)
     board._generate.click()
     assert "one day become" in board._text.value and "NumPy" in board._text.value
+
+
+def test_generate_leaves_a_conflict_on_show_and_writes_nothing(recorded, tiny):
+    board = views.switchboard(tiny, "fastest", gelu="vector", fuse=True)
+    board._generate.click()
+    assert board._generate.disabled and "conflicts" in board._status.value and not board._text.value
+    board._switches["fuse"].value = "-"
+    assert not board._generate.disabled
+
+
+def test_a_fast_bar_is_no_sliver(gpt2):
+    figure = views.switchboard(gpt2).figure
+    low, high = figure.layout.xaxis.range
+    assert figure.layout.xaxis.type == "log" and "log scale" in figure.layout.xaxis.title.text
+    assert (math.log10(min(figure.data[0].x)) - low) / (high - low) > 0.04
 
 
 @pytest.mark.parametrize(("settings", "message"), [({"speed": 11}, "no switch"), ({"window": 7}, "no position")])

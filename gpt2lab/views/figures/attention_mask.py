@@ -11,7 +11,7 @@ from gpt2lab.ops.catalogue import OPS, variant
 from gpt2lab.ops.softmax import visible, visible_pairs
 from gpt2lab.ops.variant import Variant
 from gpt2lab.views import style
-from gpt2lab.views.still import Canvas
+from gpt2lab.views.still import Canvas, Live
 
 SKIPPED, EDGE, WHOLE = range(3)
 _KINDS = {
@@ -66,7 +66,7 @@ def mask_tiles(kernel: Variant, T: int, window: int | None, sinks: int) -> MaskT
     )
 
 
-def attention_mask(T: int = 1024, *, window: int | None = None, sinks: int = 0) -> widgets.VBox:
+def attention_mask(T: int = 1024, *, window: int | None = None, sinks: int = 0) -> Live:
     """A widget of the tiles that `flash` and `flash_simt` load for T tokens. Its `tiles` are the data on show."""
     mask_tiles(variant("attention", "flash"), T, window, sinks)  # bad arguments fail here, before they are options
     windows = sorted({0, 32, 64, 128, 256, 512, window or 0})
@@ -80,7 +80,7 @@ def attention_mask(T: int = 1024, *, window: int | None = None, sinks: int = 0) 
         "sinks": _menu("Sinks", [(str(each), each) for each in sorted({0, 1, 4, 64, 65, sinks})], sinks),
     }
     canvas = Canvas()
-    box = widgets.VBox([widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"}), canvas])
+    box = Live([widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"}), canvas])
 
     def redraw(_change: object = None) -> None:
         name, length, reach, kept = (control.value for control in controls.values())

@@ -184,12 +184,14 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
         orientation="h",
         marker_color=[style.colour(each.variant) for each in benchmarks],
         text=[
-            f"{figures(share)}%: {figures(each.microseconds)} µs, {figures(each.teraflops)} TFLOP/s"
+            f"<b>{figures(share)}%</b>: {figures(each.microseconds)} µs, {figures(each.teraflops)} TFLOP/s"
             for share, each in zip(shares, benchmarks, strict=True)
         ],
-        textposition=["inside" if share > 0.55 * max(100, *shares) else "outside" for share in shares],
+        textposition="none",
         hovertemplate="%{x:.1f}% of cuBLAS<extra></extra>",
     )
+    for place, text in enumerate(figure.data[0].text):  # in the margin, clear of the line
+        figure.add_annotation(text=text, xref="paper", x=1.01, xanchor="left", y=place, showarrow=False)
     figure.add_vline(100, line={"dash": "dash", "width": 1.5}, annotation_text="cuBLAS", annotation_position="top")
     best = max(places, key=shares.__getitem__)
     finding = f"{names[best]} reaches {figures(shares[best])}% of cuBLAS"
@@ -199,6 +201,7 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
     return figure.update_layout(
         title=style.title(finding, benchmark_origin(benchmarks)) | {"y": 1 - 26 / height},
         height=height,
+        margin_r=236,
         xaxis_range=[0, 1.05 * max(100, *shares)],
         yaxis={
             "tickvals": places,

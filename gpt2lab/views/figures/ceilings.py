@@ -1,13 +1,15 @@
 """Kernels against their card's ceilings: each op's variants as a ladder, and any kernels on the roofline."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import plotly.graph_objects as go
+from plotly.subplots import make_subplots
 
 from gpt2lab.errors import LabError
 from gpt2lab.measure.instruments import ceilings_of
-from gpt2lab.measure.instruments import roofline as place
+from gpt2lab.measure.instruments import roofline as on_roofline
 from gpt2lab.measure.kernel.case import ShapeLike, case_for
 from gpt2lab.measure.progress import with_progress
 from gpt2lab.measure.recorded.evidence import rungs
@@ -19,10 +21,13 @@ from gpt2lab.ops.variant import Variant
 from gpt2lab.views import style
 from gpt2lab.views.style import duration, figures, origin, times, with_precision
 
-_GAP = 1.2  # between two ladders, in bars
+_TICKS = 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1000, 10_000
 _DASHES = "Dashes: the roofline, which arrays that stay in L2 can pass."
 
-_SYMBOLS = "circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x", "star", "pentagon", "hexagram"
+_SYMBOLS = (
+    *("circle", "square", "diamond", "triangle-up", "triangle-down", "cross", "x", "star", "pentagon", "hexagram"),
+    *("hourglass", "bowtie", "triangle-left", "triangle-right"),
+)
 
 
 def ladder(op: str | None = None, *, recording: RecordingLike = None) -> go.Figure:
@@ -37,39 +42,29 @@ def ladder(op: str | None = None, *, recording: RecordingLike = None) -> go.Figu
     if not ladders:
         raise LabError(f"The recording has no time of {op or 'any op'}. Choose another, or run `gpt2lab record`.")
 
-    figure = style.empty_figure(x="", y="Times the first rung (log scale)")
-    places, names, start, highest = [], [], 0.0, 1.0
-    for timed in ladders:
-        x = [start + index for index in range(len(timed))]
-        highest = max(highest, _draw_ladder(figure, source, timed, x, alone=op is not None))
-        places += x
-        mixed = len({each.precision for each in timed}) > 1
-        names += [with_precision(each.variant, each.precision) if mixed else each.variant for each in timed]
-        start = x[-1] + 1 + _GAP
-
     first, best = max(((timed[0], _best(timed)) for timed in ladders), key=lambda pair: _speedup(*pair))
     finding = f"{best.op}/{best.variant} is {times(_speedup(first, best))} as fast as {first.op}/{first.variant}"
-    if first.precision != best.precision:
+    if best is first:
+        finding = f"At this shape, no later rung is faster than {first.op}/{first.variant}"
+    elif first.precision != best.precision:
         finding += f", in {best.precision} against {first.precision}"
     shape = f"At {ops[0].describe(first.shape)}" if op else "At GPT-2's sizes"
-    where = f"{shape}; {origin(each for timed in ladders for each in timed)}. {_DASHES}"
-    edge = 0.8 if op else 1.4  # an op's name can be wider than its ladder
-    figure.update_layout(
-        title=style.title(finding if op else f"The longest climb: {finding}", where),
-        height=440 if op else 560,
-        margin={"t": 92},
+    title = style.title(finding, f"{shape}; {origin(each for timed in ladders for each in timed)}.\n{_DASHES}")
+
+    ends = list(itertools.accumulate(len(timed) + 1 for timed in ladders))  # a ladder has a row for its heading
+    split = min(range(len(ends)), key=lambda index: abs(2 * ends[index] - ends[-1])) + 1
+    columns = [column for column in (ladders[:split], ladders[split:]) if column]
+    rows = max(ends[split - 1], ends[-1] - ends[split - 1])
+    figure = make_subplots(cols=len(columns), horizontal_spacing=0.3)
+    for number, column in enumerate(columns, 1):
+        _draw_ladders(figure, source, column, number, rows, with_times=op is not None)
+    return figure.update_layout(
+        template=style.TEMPLATE,
+        title={**title, "y": 1, "pad": {"t": 22}},
+        height=156 + (24 if op else 17) * rows,
+        margin={"t": 100, "r": 140 if op else 70},
         showlegend=False,
-        xaxis={"tickvals": places, "ticktext": names, "tickangle": -35 if op else -60, "showgrid": False},
-        xaxis_range=[-edge, places[-1] + edge],
-        xaxis_tickfont_size=12 if op else 11,
-        yaxis={
-            "type": "log",
-            "range": [-0.3, math.log10(highest) * (1.1 if op else 1.2) + 0.15],
-            "dtick": "D2",
-            "minorloglabels": "complete",
-        },
     )
-    return figure
 
 
 def _is_ladder(op: Op) -> bool:
@@ -91,33 +86,40 @@ def _best(timed: list[Benchmark]) -> Benchmark:
     return min(own or timed, key=lambda each: each.microseconds)
 
 
-def _draw_ladder(figure: go.Figure, source: Source, timed: list[Benchmark], x: list[float], *, alone: bool) -> float:
-    """One op's bars and its ceiling. Returns the greatest height."""
-    speedups = [_speedup(timed[0], each) for each in timed]
-    labels = [
-        f"{times(speedup)}<br>{duration(each.microseconds)}" for each, speedup in zip(timed, speedups, strict=True)
-    ]
-    ceiling = max(speedup / place(each, source.ceilings).share for each, speedup in zip(timed, speedups, strict=True))
-    figure.add_bar(
-        name=timed[0].op,
-        x=x,
-        y=speedups,
-        width=0.82,
-        marker_color=[style.colour(each.variant) for each in timed],
-        text=labels if alone else None,
-        textposition="outside",
-        textfont_size=11,
-        hovertext=[f"{each.variant}<br>{label}" for each, label in zip(timed, labels, strict=True)],
-        hoverinfo="text+name",
+def _draw_ladders(
+    figure: go.Figure, source: Source, ladders: list[list[Benchmark]], column: int, rows: int, *, with_times: bool
+) -> None:
+    """One below the other, each with its ceiling. The figures stand beside the plot, where no line can cross them."""
+    names, lengths, place = [], [], {"row": 1, "col": column}
+    for timed in ladders:
+        names.append(f"<b>{timed[0].op}</b>")
+        y = [len(names) + index for index in range(len(timed))]
+        mixed = len({each.precision for each in timed}) > 1
+        names += [with_precision(each.variant, each.precision) if mixed else each.variant for each in timed]
+        speedups = [_speedup(timed[0], each) for each in timed]
+        ceiling = max(_speedup(timed[0], each) / on_roofline(each, source.ceilings).share for each in timed)
+        lengths += [*speedups, ceiling]
+        labels = [f"{times(_speedup(timed[0], each))}, {duration(each.microseconds)}" for each in timed]
+        colours = [style.colour(each.variant) for each in timed]
+        bars = {"x": speedups, "y": y, "width": 0.8, "marker_color": colours, "hovertext": labels, "hoverinfo": "text"}
+        figure.add_bar(name=timed[0].op, orientation="h", **bars, **place)
+        line = {"color": "black", "width": 1, "dash": "4px,3px"}
+        figure.add_scatter(x=[ceiling] * 2, y=[y[0] - 0.5, y[-1] + 0.5], mode="lines", line=line, name="", **place)
+        axis = "" if column == 1 else column
+        beside = {"xref": f"x{axis} domain", "yref": f"y{axis}", "x": 1, "xanchor": "left", "showarrow": False}
+        for row, label, speedup in zip(y, labels, speedups, strict=True):
+            figure.add_annotation(text=label if with_times else times(speedup), y=row, font_size=12, **beside)
+    ticks = [tick for tick in _TICKS if max(lengths) < 50 or math.log10(tick).is_integer()]
+    figure.update_xaxes(
+        type="log",
+        range=[math.log10(min(lengths)) - 0.3, math.log10(max(lengths)) + 0.1],
+        tickvals=ticks,
+        ticktext=[f"{tick:,}" for tick in ticks],
+        title_text="Times as fast as the first rung (log scale)",
+        **place,
     )
-    line = {"color": "black", "width": 1, "dash": "dash"}
-    figure.add_scatter(x=[x[0] - 0.4, x[-1] + 0.4], y=[ceiling] * 2, mode="lines", line=line, hoverinfo="skip")
-    top = max(ceiling, *speedups)
-    if not alone:
-        text = f"<b>{timed[0].op.replace('_', '<br>')}</b><br>{times(_speedup(timed[0], _best(timed)))}"
-        position = {"x": (x[0] + x[-1]) / 2, "y": math.log10(top), "yanchor": "bottom"}
-        figure.add_annotation(text=text, **position, showarrow=False, font_size=11)
-    return top
+    labelled = {"tickvals": list(range(len(names))), "ticktext": names, "tickfont_size": 12, "ticks": ""}
+    figure.update_yaxes(range=[rows - 0.4, -0.5], showgrid=False, **labelled, **place)
 
 
 def roofline(
@@ -147,7 +149,7 @@ def roofline(
         raise LabError(f'This GPU cannot run {", ".join(apart)}. Pass recording="H100" to see them on that card.')
     card = timed[0].gpu
     ceilings = source.ceilings if source.ceilings.gpu == card else ceilings_of(card)
-    points = [place(each, ceilings) for each in timed if each.gpu == card]
+    points = [on_roofline(each, ceilings) for each in timed if each.gpu == card]
     apart += [each.variant for each in timed if each.gpu != card]
 
     figure = style.empty_figure(x="FLOPs for each byte that must move (log scale)", y="TFLOP/s (log scale)")
@@ -157,22 +159,22 @@ def roofline(
     names, ops = _names(points), list(dict.fromkeys(point.op for point in points))
     for index, (point, name) in enumerate(zip(points, names, strict=True)):
         symbol = _SYMBOLS[(ops.index(point.op) if len(ops) > 1 else index) % len(_SYMBOLS)]
+        colour = style.nth_colour(index) if len(ops) == len(points) > 1 else style.colour(point.variant)
         figure.add_scatter(
             x=[point.intensity],
             y=[point.teraflops],
             name=style.plain(f"{name}: {_percent(point)}"),
-            mode="markers+text" if len(ops) == len(points) else "markers",
-            text=[point.op],
-            textposition="top center" if index % 2 == 0 else "bottom center",
-            marker={"color": style.colour(point.variant), "symbol": symbol, "size": 12},
-            marker_line={"color": "white", "width": 1},
+            mode="markers",
+            marker={"color": colour, "symbol": f"{symbol}-open", "size": 11, "line_width": 2},  # so that none is hidden
         )
     left_out = f" Not run on this card, so left out: {', '.join(apart)}." if apart else ""
     cached = " Arrays that stay in L2 can pass the memory roof." if any(each.share > 1 for each in points) else ""
     figure.update_layout(
-        title=style.title(_finding(points, names), f"{origin(points)}.{cached}{left_out}"),
-        height=460,
-        margin={"t": 92},
+        title=style.title(_finding(points, names), f"{origin(points)}.\n{(cached + left_out).strip()}"),
+        title_y=1,
+        title_pad_t=22,
+        height=max(460, 250 + 20 * len(points)),
+        margin={"t": 100},
         legend={
             "orientation": "v",
             "x": 1.01,
@@ -188,15 +190,15 @@ def roofline(
 
 
 def _draw_roofs(figure: go.Figure, ceilings: Ceilings, left: float, right: float) -> None:
+    """The legend names the roofs, as it does the kernels: words in the plot would lie across one or the other."""
     slope = ceilings.gigabytes_per_second / 1e3
-    look = {"showarrow": False, "xanchor": "right", "yanchor": "bottom", "font": {"size": 12}}
-    for precision, peak in ceilings.teraflops.items():
-        x, y = [left, peak / slope, right], [left * slope, peak, peak]
-        figure.add_scatter(x=x, y=y, mode="lines", line={"color": "#1f2933", "width": 1.5}, showlegend=False, name="")
-        text = f"{precision} cuBLAS: {figures(peak)} TFLOP/s"
-        figure.add_annotation(text=text, x=math.log10(0.98 * right), y=math.log10(peak), **look)
-    text = f"copy: {ceilings.gigabytes_per_second:,.0f} GB/s"
-    figure.add_annotation(text=text, x=math.log10(8), y=math.log10(8 * slope), **look)
+    look = {"mode": "lines", "legendrank": 2000, "line_color": "#1f2933", "line_width": 1.5}
+    corner = max(ceilings.teraflops.values()) / slope
+    name = f"a copy: {ceilings.gigabytes_per_second:,.0f} GB/s"
+    figure.add_scatter(x=[left, corner], y=[left * slope, corner * slope], name=name, **look)
+    for (precision, peak), dash in zip(ceilings.teraflops.items(), itertools.cycle(["dash", "dot"])):
+        name = f"{precision} cuBLAS: {figures(peak)} TFLOP/s"
+        figure.add_scatter(x=[peak / slope, right], y=[peak, peak], name=name, line_dash=dash, **look)
 
 
 def _names(points: Sequence[Roofline]) -> list[str]:

@@ -10,7 +10,7 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.model_results import DecodeStudy
 from gpt2lab.ops.op import is_whole
 from gpt2lab.views import style
-from gpt2lab.views.still import Canvas
+from gpt2lab.views.still import Canvas, Live
 from gpt2lab.views.style import BLUE, GREY, duration, figures, origin, times
 
 _TOKEN = "Time for a token (µs)"
@@ -103,7 +103,7 @@ def _bars(timed: Mapping[str, float], notes: Mapping[str, str], colours: list[st
     )
 
 
-def sm_timeline(study: DecodeStudy, *, layer: int = 0) -> widgets.VBox:
+def sm_timeline(study: DecodeStudy, *, layer: int = 0) -> Live:
     """A widget with a row for each SM, over one layer, the head or the whole token. Its `figure` is the figure."""
     _check_study(study)
     count = len(study.stopwatch.stages)
@@ -114,7 +114,7 @@ def sm_timeline(study: DecodeStudy, *, layer: int = 0) -> widgets.VBox:
     parts |= {"the head and sampling": range(count - 2, count), "the whole token": range(count)}
     menu = widgets.Dropdown(description="Show", options=list(parts), value=f"layer {layer}")
     canvas = Canvas()
-    box = widgets.VBox([menu, canvas])
+    box = Live([menu, canvas])
 
     def redraw(_change: object = None) -> None:
         box.figure = _figure(study, menu.value, parts[menu.value])

@@ -94,35 +94,20 @@ def plot_decoders(runs: Sequence[DecoderRun]) -> go.Figure:
     """Plot what `time_decoders` returned. Runs of one decoder from prompts of several lengths join into one line."""
     if not isinstance(runs, Sequence) or not all(isinstance(run, DecoderRun) for run in runs):
         raise LabError("plot_decoders takes the list of runs that time_decoders returns.")
-    figure = blank_plot(len(_lines(runs)))
-    redraw(figure, runs)
-    return figure
-
-
-def blank_plot(lines: int) -> go.Figure:
-    """The axes, with room for so many lines."""
-    figure = style.empty_figure(x="Length of the sequence so far (tokens)", y="Time for the next token (ms)")
-    figure.update_layout(showlegend=True, hovermode="x unified", yaxis_rangemode="tozero")
-    figure.add_traces([go.Scatter(mode="lines+markers", marker_size=5, yhoverformat=".3~r") for _ in range(lines)])
-    redraw(figure, [])
-    return figure
-
-
-def redraw(figure: go.Figure, runs: Sequence[DecoderRun]) -> None:
-    """Put `runs` into the figure's traces and hide the spare ones. A live figure gets it all as one message."""
     lines = _lines(runs)
-    with figure.batch_update():
-        for trace, line in zip(figure.data, lines, strict=False):
-            trace.update(
-                x=list(line.milliseconds),
-                y=list(line.milliseconds.values()),
-                name=style.plain(_LEGENDS.get(line.decoder, line.decoder) + line.where),
-                line_color=style.colour(line.decoder + line.where),
-                visible=True,
-            )
-        for trace in figure.data[len(lines) :]:
-            trace.update(x=[], y=[], visible=False)
-        figure.layout.title.update(style.title(_finding(lines), _origin(runs)))
+    figure = style.empty_figure(x="Length of the sequence so far (tokens)", y="Time for the next token (ms)")
+    for line in lines:
+        figure.add_scatter(
+            x=list(line.milliseconds),
+            y=list(line.milliseconds.values()),
+            name=style.plain(_LEGENDS.get(line.decoder, line.decoder) + line.where),
+            mode="lines+markers",
+            line_color=style.colour(line.decoder + line.where),
+            marker_size=5,
+            yhoverformat=".3~r",
+        )
+    title = style.title(_finding(lines), _origin(runs))
+    return figure.update_layout(title=title, showlegend=True, hovermode="x unified", yaxis_rangemode="tozero")
 
 
 def _lines(runs: Sequence[DecoderRun]) -> list[_Line]:

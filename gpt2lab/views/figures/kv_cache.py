@@ -16,7 +16,7 @@ from gpt2lab.model.model import Model
 from gpt2lab.ops.op import is_whole
 from gpt2lab.ops.variant import FLOAT16, FLOAT32
 from gpt2lab.views import style
-from gpt2lab.views.still import Canvas
+from gpt2lab.views.still import Canvas, Live
 
 _PROMPTS = 128, 40, 300, 75, 210, 16, 160, 260  # the lengths of a made-up batch, repeated as often as it takes
 _STEPS = 512
@@ -54,7 +54,7 @@ def cache_use(config: Config, precision: str, batch: int, step: int) -> CacheUse
     )
 
 
-def cache_filling() -> widgets.VBox:
+def cache_filling() -> Live:
     """A widget of a batch's KV cache, step by step, beside the bytes that a step reads. Its `use` is the data."""
     narrow = {"width": "220px"}
     step = widgets.IntSlider(description="Step", value=192, min=0, max=_STEPS, step=16, continuous_update=False)
@@ -65,7 +65,7 @@ def cache_filling() -> widgets.VBox:
     precision = widgets.Dropdown(description="Precision", options=[FLOAT16.name, FLOAT32.name], layout=narrow)
     controls = [step, batch, size, precision]
     canvas = Canvas()
-    box = widgets.VBox([widgets.HBox(controls, layout={"flex_flow": "row wrap"}), canvas])
+    box = Live([widgets.HBox(controls, layout={"flex_flow": "row wrap"}), canvas])
 
     def redraw(_change: object = None) -> None:
         box.use = cache_use(Config.named(size.value), precision.value, batch.value, step.value)

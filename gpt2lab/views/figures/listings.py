@@ -19,6 +19,7 @@ from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.compiler import project_headers
 from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.program import Program
+from gpt2lab.views import style
 from gpt2lab.views.figures import panels
 from gpt2lab.views.still import Html
 
@@ -27,30 +28,43 @@ _BACKGROUNDS = {"+": "#dcf5e3", "-": "#fde4e1"}
 FRAME = "border:1px solid #d5dae0;border-radius:4px;background:#fff;color:#1f2933;max-width:1000px"
 HEADING = "padding:6px 10px;background:#f3f5f7;border-bottom:1px solid #d5dae0"
 # JupyterLab gives a <pre> its theme's colour, which may be white, unless it is told to take the frame's.
-CODE = "margin:0;padding:6px 0;font:12px/1.45 monospace;white-space:pre;overflow-x:auto;background:#fff;color:inherit"
+# The type shrinks a little to fit a line of 120 characters to the frame. A line that is still too long wraps.
+CODE = (
+    "margin:0;padding:6px 0;font:12px/1.45 monospace;font-size:clamp(11px,1.29cqw,12px);"
+    "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere;background:#fff;color:inherit"
+)
+_SHORT = 100  # a line of this many characters, with its margin, is taken to fit
 
+_Strings = str | Sequence[str]
 _Row = tuple[str, int | None, str, str]  # a sign, the line's number, its markup and its text
 
 _HOT_CONTEXT = 2  # lines shown around one that touches memory
 _COLUMNS = "  sectors  wavefronts  conflicts  line"
 
 
-def source(variant: Variant | str, *, only: str | Sequence[str] | None = None) -> Html:
+def source(variant: Variant | str, *, only: _Strings | None = None, hide: _Strings = ()) -> Html:
     """The kernel, highlighted, with its line numbers. `only` names functions or structs, its own or its headers'.
 
     In place of a variant it takes the name of a file in kernels/, such as "megakernel/mailbox.cuh".
+    A line that contains any string of `hide` is left out.
     """
     if isinstance(variant, str):
-        return _file(variant, only)
+        lines = _file(variant)
+        name, file, idea = variant, variant, f"{len(lines)} lines"
+    else:
+        lines, name, idea = _lines(variant), _name(variant), variant.idea
+        file = f"{variant.op}/{variant.name}.cu"
     if only is not None:
-        lines, name = _lines(variant), f"{variant.op}/{variant.name}"
-        return _excerpts(name, f"{name}.cu", lines, only)
-    rows = [(" ", number, *line) for number, line in enumerate(_lines(variant), 1)]
-    return _listing(_name(variant), variant.idea, rows)
+        name = name.partition(" ")[0]
+        return _listing(name, *_excerpts(name, file, lines, only), hide)
+    return _listing(name, idea, [(" ", number, *line) for number, line in enumerate(lines, 1)], hide)
 
 
-def diff(variant: Variant, *, against: Variant | None = None) -> Html:
-    """What changed since the variant's parent, or since `against`. Line numbers are those of `variant`."""
+def diff(variant: Variant, *, against: Variant | None = None, hide: _Strings = ()) -> Html:
+    """What changed since the variant's parent, or since `against`. Line numbers are those of `variant`.
+
+    A line that contains any string of `hide` is left out.
+    """
     op = op_of(variant)
     if against is None:
         names = [each.name for each in op.variants]
@@ -70,21 +84,19 @@ def diff(variant: Variant, *, against: Variant | None = None) -> Html:
                 rows += [("-", None, *line) for line in old[old_start:old_end]]
             rows += [(" " if change == "equal" else "+", index + 1, *new[index]) for index in range(start, end)]
     heading = f"{_name(against)} → {_name(variant)}"
-    return _listing(heading, variant.idea if rows else "The sources are the same.", rows)
+    return _listing(heading, variant.idea if rows else "The sources are the same.", rows, hide)
 
 
-def _file(name: str, only: str | Sequence[str] | None) -> Html:
+def _file(name: str) -> list[tuple[str, str]]:
     known = sorted(path.relative_to(KERNELS).as_posix() for path in KERNELS.glob("*/*.cu*"))
     if name not in known:
         nearest = " or ".join(map(repr, difflib.get_close_matches(name, known, n=2, cutoff=0)))
         raise LabError(f"There is no kernel file {name!r}. Pass a variant, or a file's name such as {nearest}.")
-    lines = _highlighted(read_text(KERNELS / name))
-    if only is not None:
-        return _excerpts(name, name, lines, only)
-    return _listing(name, f"{len(lines)} lines", [(" ", number, *line) for number, line in enumerate(lines, 1)])
+    return _highlighted(read_text(KERNELS / name))
 
 
-def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: str | Sequence[str]) -> Html:
+def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: _Strings) -> tuple[str, list[_Row]]:
+    """Where they come from, and their rows."""
     names = [only] if isinstance(only, str) else only
     if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
         raise LabError(f"only must be the name of a function or struct, or a list of them, not {names!r}.")
@@ -100,7 +112,7 @@ def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: str 
         rows += [(" ", None, "⋮", "...")] if rows else []
         rows += [(" ", index + 1, *files[file][index]) for index in span]
         used.append(file)
-    return _listing(title, f"From {', '.join(dict.fromkeys(used))}", rows)
+    return f"From {', '.join(dict.fromkeys(used))}", rows
 
 
 def _definition(name: str, lines: list[tuple[str, str]]) -> range:
@@ -138,16 +150,36 @@ def _highlighted(source: str) -> list[tuple[str, str]]:
     return list(zip(markup.split("\n"), text.split("\n"), strict=False))
 
 
-def _listing(name: str, idea: str, rows: Iterable[_Row]) -> Html:
+def _listing(name: str, idea: str, rows: Sequence[_Row], hide: _Strings) -> Html:
+    hidden = [hide] if isinstance(hide, str) else hide
+    if not (isinstance(hidden, Sequence) and all(each and isinstance(each, str) for each in hidden)):
+        raise LabError(f"hide must be a list of strings, each a part of the lines to leave out, not {hide!r}.")
+    shown = [row for row in rows if not any(each in row[3] for each in hidden)]
+    if len(shown) < len(rows):
+        idea += f" ({style.counted(len(rows) - len(shown), 'line')} hidden)"
     markup, text = [], [f"{name}: {idea}"]
-    for sign, number, code, plain in rows:
+    for sign, number, code, plain in shown:
         margin = f"{number or '':>4} {sign} "
-        line = f'<span style="color:#8792a0">{margin}</span>{code}'
-        markup.append(f'<span style="background:{_BACKGROUNDS[sign]}">{line} </span>' if sign != " " else line)
+        line = f'<span style="color:#5f6b78">{margin}</span>{code}'
+        line = f'<span style="background:{_BACKGROUNDS[sign]}">{line}</span>' if sign != " " else line
+        markup.append(_hanging(line, margin, plain))
         text.append(margin + plain)
     heading = f'<div style="{HEADING}"><b>{html.escape(name)}</b><br>{html.escape(idea)}</div>'
-    listing = f'<pre style="{CODE}">' + "\n".join(markup) + "</pre>"
-    return Html(f'<div class="tex2jax_ignore mathjax_ignore" style="{FRAME}">{heading}{listing}</div>', "\n".join(text))
+    return Html(_framed(heading, markup), "\n".join(text))
+
+
+def _framed(heading: str, lines: Iterable[str]) -> str:
+    listing = f'<pre style="{CODE}">' + "\n".join(lines) + "</pre>"
+    css = f"{FRAME};container-type:inline-size"
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{css}">{heading}{listing}</div>'
+
+
+def _hanging(markup: str, margin: str, code: str) -> str:
+    """If the line wraps, the rest stands further in than its code, and clear of the margin."""
+    if len(margin + code) <= _SHORT:
+        return markup
+    indent = 0.6 * (len(margin) + len(code) - len(code.lstrip()) + 4)
+    return f'<span style="display:inline-block;padding-left:{indent:.0f}em;text-indent:-{indent:.0f}em">{markup}</span>'
 
 
 def hot_lines(variant: Variant, *, shape: ShapeLike | None = None, precision: str | None = None) -> Html:
@@ -167,9 +199,8 @@ def hot_lines(variant: Variant, *, shape: ShapeLike | None = None, precision: st
         rows += _rows(sources.get(file, ""), {each.line: each for each in lines if each.file == file}, most)
     note = "Emulated. The darker a line, the more sectors and wavefronts it takes; orange if it has bank conflicts."
     heading = f'<div style="{HEADING}"><b>{html.escape(str(case))}</b><br>{note}</div>'
-    listing = f'<pre style="{CODE};font-family:monospace">' + "\n".join(markup for markup, _ in rows) + "</pre>"
     return Html(
-        f'<div class="tex2jax_ignore mathjax_ignore" style="{FRAME}">{heading}{listing}</div>',
+        _framed(heading, (markup for markup, _ in rows)),
         "\n".join([f"{case}, emulated", *(text for _, text in rows)]),
     )
 
@@ -199,7 +230,7 @@ def _rows(source: str, hot: Mapping[int, LineCounts], most: int) -> Iterator[tup
             markup = (
                 f'<span style="background:rgba({colour},{0.07 + 0.33 * _weight(counts) / most:.2f})">{markup}</span>'
             )
-        yield markup, margin + texts.get(line, "")
+        yield _hanging(markup, margin, texts.get(line, "")), margin + texts.get(line, "")
 
 
 def _sectors(counts: LineCounts) -> int:

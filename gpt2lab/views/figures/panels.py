@@ -1,5 +1,6 @@
 """Figures made of several panels: of horizontal bars, or of heat maps of the emulator's accesses."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from gpt2lab.views import style
 from gpt2lab.views.style import duration, origin, time_unit, times
 
 _BAR, _ABOVE, _BELOW, _TITLE = 26, 50, 54, 76  # pixels: a bar, a panel's heading, its axis, the figure's title
+_SLIVER = 40  # times as short as the longest bar
 
 _TOP, _BOTTOM = 116, 56  # pixels above and below the panels of a heat map
 
@@ -34,6 +36,17 @@ class Panel:
     origin: str
     axis: str
     bars: Sequence[Bar]
+
+    @property
+    def scale(self) -> dict[str, Any]:
+        """Its x axis, with room for the bars' texts. It is logarithmic where the shortest bar would be a sliver."""
+        values = [bar.value for bar in self.bars if bar.value]
+        marks = [*values, *(bar.floor for bar in self.bars if bar.floor)] or [1]
+        if not values or max(values) < _SLIVER * min(values):
+            return {"range": [0, 1.75 * max(marks)], "title": {"text": style.plain(self.axis)}}
+        low, high = math.log10(min(marks)) - 0.5, math.log10(max(marks))
+        title = {"text": style.plain(f"{self.axis}, log scale")}
+        return {"type": "log", "range": [low, low + 1.75 * (high - low)], "nticks": 6, "title": title}
 
 
 def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:
@@ -57,13 +70,14 @@ def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:
         for column, panel in enumerate(pair):
             number = 2 * row + column + 1
             x, y = (f"{axis}{number if number > 1 else ''}" for axis in "xy")
-            longest = max((max(bar.value or 0, bar.floor or 0) for bar in panel.bars), default=0) or 1
             layout[f"xaxis{number}"] = {
+                **panel.scale,
                 "anchor": y,
                 "domain": columns[column],
-                "range": [0, 1.55 * longest],
                 "exponentformat": "SI",
-                "title": {"text": style.plain(panel.axis), "font": {"size": 12}, "standoff": 6},
+                "minexponent": 4,
+                "title_font_size": 12,
+                "title_standoff": 6,
                 "automargin": False,
             }
             layout[f"yaxis{number}"] = {
@@ -92,6 +106,8 @@ def _traces(panel: Panel, x: str, y: str) -> list[dict[str, object]]:
     """The bars, the floors, and then the labels, which stand clear of both."""
     bars = panel.bars
     shared = {"y": list(range(len(bars))), "xaxis": x, "yaxis": y}
+    scale = panel.scale
+    start = 10 ** scale["range"][0] if "type" in scale else 0
     return [
         {
             **shared,
@@ -115,7 +131,7 @@ def _traces(panel: Panel, x: str, y: str) -> list[dict[str, object]]:
             **shared,
             "type": "scatter",
             "mode": "text",
-            "x": [max(bar.value or 0, bar.floor or 0) for bar in bars],
+            "x": [max(bar.value or start, bar.floor or start) for bar in bars],
             "text": ["\N{NO-BREAK SPACE}" + style.plain(bar.text) for bar in bars],
             "textposition": "middle right",
             "textfont": {"size": 12},

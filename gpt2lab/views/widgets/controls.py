@@ -12,11 +12,11 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.sources import sources
 from gpt2lab.views import style
 from gpt2lab.views.figures.decoder_runs import DecoderRun
-from gpt2lab.views.still import Canvas
+from gpt2lab.views.still import Canvas, Live
 from gpt2lab.views.style import figures
 
-_MUTED = "color: var(--jp-ui-font-color2, #5f6b78)"
-_ERROR = "color: var(--jp-error-color1, #c62828)"
+_MUTED = "color: var(--jp-ui-font-color2, GrayText)"
+_ERROR = "color: #a61b1b; background: #fdeceb; padding: 2px 8px"  # with its own background, for either theme
 _ENDINGS = {"eos": "ended by the model", "context": "the context is full"}
 
 
@@ -34,6 +34,9 @@ def transcript(prompt: str, decoders: Sequence[str], runs: Sequence[DecoderRun])
 def agreement(first: DecoderRun, second: DecoderRun) -> str:
     """Whether two finished runs wrote the same tokens, in words."""
     ours, theirs = first.result.tokens, second.result.tokens
+    if not ours and not theirs:
+        why = _ENDINGS.get(first.result.finish_reason or "")
+        return "Neither decoder wrote a token" + (f": {why}." if why else ".")
     if ours == theirs:
         return "Both decoders wrote the same tokens."
     shared = next((index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
@@ -57,7 +60,9 @@ def _summary(run: DecoderRun | None) -> str:
     if run is None:
         return ""
     result = run.result
-    parts = [f"{len(result.tokens):,} new", f"first after {figures(1e3 * result.seconds_to_first_token)} ms"]
+    parts = [f"{len(result.tokens):,} new"]
+    if result.tokens:
+        parts.append(f"first after {figures(1e3 * result.seconds_to_first_token)} ms")
     if run.step_seconds:
         parts.append(f"then {figures(result.tokens_per_second)} tokens/s")
     if result.finish_reason in _ENDINGS:
@@ -67,11 +72,11 @@ def _summary(run: DecoderRun | None) -> str:
 
 def _block(markup: str, css: str, role: str = "none") -> str:
     """The two classes keep MathJax 2 and 3 from reading dollars and backslashes as TeX."""
-    css = f"white-space: pre-wrap; overflow-wrap: anywhere; line-height: 1.5; {css}"
+    css = f"white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere; line-height: 1.5; {css}"
     return f'<div class="tex2jax_ignore mathjax_ignore" role="{role}" style="{css}">{markup}</div>'
 
 
-class Measuring(widgets.VBox):
+class Measuring(Live):
     """A subclass makes its controls, writes `_redraw`, and calls `_start`."""
 
     def __init__(self) -> None:
@@ -103,11 +108,15 @@ class Measuring(widgets.VBox):
     def _answer(self, _change: object = None) -> None:
         if not self._busy:  # a redraw may itself move a control
             with self._in_words():
-                self._redraw()
+                try:
+                    self._redraw()
+                except BaseException:
+                    self._canvas.draw(None)  # the old figure no longer answers the controls
+                    raise
 
     @contextmanager
     def _in_words(self) -> Iterator[None]:
-        """A callback's traceback reaches nobody. The old figure goes, because it no longer answers the controls."""
+        """A callback's traceback reaches nobody."""
         self._busy = True
         try:
             yield
@@ -115,7 +124,6 @@ class Measuring(widgets.VBox):
         except (Exception, KeyboardInterrupt) as error:
             words = str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"
             self._status.value = message(words, error=True)
-            self._canvas.draw(None)
             if not isinstance(error, LabError):
                 raise
         finally:

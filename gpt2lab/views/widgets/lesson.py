@@ -1,5 +1,7 @@
 """The lesson widget: toggle variants and shapes, and see time, traffic and the whole model's speed."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +12,7 @@ import plotly.graph_objects as go
 from gpt2lab.errors import LabError
 from gpt2lab.measure.results import Traffic
 from gpt2lab.ops.catalogue import op_named
-from gpt2lab.ops.variant import Variant
+from gpt2lab.ops.variant import PRECISIONS, Variant
 from gpt2lab.views import style
 from gpt2lab.views.figures.panels import Bar, Panel, model_panels, panels, times_panel
 from gpt2lab.views.style import amount, duration, origin, times, with_precision
@@ -32,7 +34,8 @@ def compare(
 
     `shapes` is a list of shapes, or a dict of them by label; by default GPT-2's own. Of those, a recording offers the
     ones that it holds. `precision` keeps to one precision. `traffic` is the count shown first: "global sectors",
-    "shared wavefronts", "bank conflicts" or "DRAM bytes", by default the first in which the variants differ.
+    "shared wavefronts", "bank conflicts", "DRAM bytes" (those read) or "DRAM writes", by default the first in which the
+    variants differ.
     """
     if traffic not in (None, *METRICS):
         raise LabError(f"traffic must be one of {', '.join(map(repr, METRICS))}, not {traffic!r}.")
@@ -90,8 +93,8 @@ class Comparer(Measuring):
 
 
 def _toggle(label: str, variant: Variant) -> widgets.ToggleButton:
-    layout = {"width": "auto", "border_bottom": f"3px solid {style.colour(variant.name)}"}
-    return widgets.ToggleButton(True, description=label, tooltip=variant.idea, layout=layout)
+    layout = {"width": "auto", "border": f"2px solid {style.colour(variant.name)}"}
+    return widgets.ToggleButton(value=True, description=label, tooltip=variant.idea, layout=layout)
 
 
 class Metric(NamedTuple):
@@ -107,6 +110,15 @@ class Metric(NamedTuple):
         return sum(filter(None, counts)) + 2 * (atomic or 0)  # an atomic both reads and writes
 
 
+def _least_read(traffic: Traffic) -> float:
+    """Each input once. Writes have no such floor in DRAM, because a launch can end with them still in L2."""
+    op, precision = op_named(traffic.op), PRECISIONS[traffic.precision]
+    shape, sizes = op.shape(traffic.shape), Counter[str]()
+    for array in op.arrays_at(shape).values():
+        sizes[array.role] += math.prod(array.shape_at(shape)) * array.dtype_at(shape, precision).itemsize
+    return min(sizes["in"] + sizes["inout"], traffic.least_bytes - sizes["out"])  # a mask or a table is read in part
+
+
 METRICS = {
     "global sectors": Metric(
         "32-byte sectors, loaded and stored",
@@ -115,11 +127,8 @@ METRICS = {
     ),
     "shared wavefronts": Metric("Wavefronts, loaded and stored", ("shared_load_wavefronts", "shared_store_wavefronts")),
     "bank conflicts": Metric("Wavefronts beyond the ideal number", ("bank_conflicts",)),
-    "DRAM bytes": Metric(
-        "Bytes moved; some writes stay in L2",
-        ("dram_read_bytes", "dram_write_bytes"),
-        lambda traffic: traffic.least_bytes,
-    ),
+    "DRAM bytes": Metric("Bytes read from DRAM", ("dram_read_bytes",), _least_read),
+    "DRAM writes": Metric("Bytes written; others stay in L2", ("dram_write_bytes",)),
 }
 
 

@@ -1,6 +1,5 @@
 """The generation widget: controls, streaming text and a live plot, over `stream_decoders`."""
 
-import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -13,13 +12,12 @@ from gpt2lab.errors import LabError
 from gpt2lab.model.decoders import CACHED, RECOMPUTE
 from gpt2lab.model.model import Model
 from gpt2lab.model.settings import DECODERS, PRESETS
-from gpt2lab.views.figures.decoder_runs import DecoderRun, blank_plot, count_prompt, redraw, stream_decoders
+from gpt2lab.views.figures.decoder_runs import DecoderRun, count_prompt, plot_decoders, stream_decoders
+from gpt2lab.views.still import Canvas, Live
+from gpt2lab.views.widgets.background import Job
 from gpt2lab.views.widgets.controls import agreement, message, transcript
 
 _TEXT_SECONDS, _PLOT_SECONDS = 0.15, 1.5  # between redraws, which the browser may do on the model's own cores
-_WIDTH = 900  # in pixels: a live figure does not follow the width of its box
-
-
 _REST_PER_SECOND_OF_WORK = 20
 
 
@@ -39,7 +37,7 @@ class Throttle:
             self._due = end + max(self._seconds, _REST_PER_SECOND_OF_WORK * (end - start))
 
 
-class Playground(widgets.VBox):
+class Playground(Live):
     """Type a prompt, watch its continuation stream, and see each token's time with and without the KV cache."""
 
     def __init__(
@@ -52,8 +50,7 @@ class Playground(widgets.VBox):
             raise LabError(f"max_new_tokens must be from 1 to {model.config.context}, not {max_new_tokens!r}.")
         self._models, preset = _models_on_offer(model)
         self._runs: dict[str, DecoderRun] = {}
-        self._busy = threading.Lock()
-        self._stopping = threading.Event()
+        self._job = Job()
 
         self._prompt = widgets.Textarea(prompt, rows=2, **_labelled("Prompt", width="auto"))
         self._options = {
@@ -72,34 +69,38 @@ class Playground(widgets.VBox):
         self._stop = widgets.Button(description="Stop", icon="stop", disabled=True)
         self._status = widgets.HTML(message("Press Generate."), layout={"flex": "1", "margin": "6px 0 0 12px"})
         self._text = widgets.HTML(transcript(prompt, self._decoders(), []))
-        self._figure = go.FigureWidget(blank_plot(lines=2).update_layout(width=_WIDTH))
+        self._canvas = Canvas(plot_decoders([]))
 
         self._preset.observe(self._follow_preset, "value")
-        self._generate.on_click(self._start)
-        self._stop.on_click(lambda _: self._stopping.set())
-        super().__init__(self._rows(), layout={"max_width": f"{_WIDTH + 4}px"})
+        self._generate.on_click(lambda _: self._job.start(lambda: self._work(in_background=True)))
+        self._stop.on_click(lambda _: self._job.stop())
+        super().__init__(self._rows(), layout={"max_width": "1000px"})
 
     @property
     def runs(self) -> list[DecoderRun]:
         """The data on show, as `time_decoders` would return it."""
         return list(self._runs.values())
 
+    @property
+    def figure(self) -> go.Figure | None:
+        """The figure on show."""
+        return self._canvas.figure
+
     def run(self) -> None:
         """Generate as the button does, but wait for the end. An interrupt stops it; an error is shown and raised."""
-        if not self._busy.acquire(blocking=False):
+        if not self._job.run(lambda: self._work(in_background=False)):
             raise LabError("This playground is already generating. Press Stop, or wait for it to finish.")
-        self._work(in_background=False)
 
     def close(self) -> None:
-        if stopping := getattr(self, "_stopping", None):  # also called on a widget whose arguments were refused
-            stopping.set()
+        if job := getattr(self, "_job", None):  # also called on a widget whose arguments were refused
+            job.stop()
         super().close()
 
     def _rows(self) -> list[widgets.Widget]:
         temperature, top_k, top_p, max_new_tokens, seed = self._options.values()
         self._run_both.layout.margin = "2px 2px 2px 100px"
         columns = [
-            widgets.VBox([temperature, top_k, top_p, seed], layout={"flex": "1 1 340px"}),
+            widgets.VBox([temperature, top_k, top_p, seed], layout={"flex": "1 1 300px"}),
             widgets.VBox([max_new_tokens, self._preset, self._decoder, self._run_both], layout={"flex": "1 1 500px"}),
         ]
         return [
@@ -107,7 +108,7 @@ class Playground(widgets.VBox):
             widgets.HBox(columns, layout={"flex_flow": "row wrap", "margin": "6px 0"}),
             widgets.HBox([self._generate, self._stop, self._status], layout={"margin": "0 0 10px 0"}),
             self._text,
-            self._figure,
+            self._canvas,
         ]
 
     def _follow_preset(self, _change: object) -> None:
@@ -119,15 +120,9 @@ class Playground(widgets.VBox):
         opposite = (RECOMPUTE if DECODERS[chosen].keeps_cache else CACHED).name
         return [chosen, opposite] if self._run_both.value else [chosen]
 
-    def _start(self, _button: object) -> None:
-        """Work on another thread, because the kernel hears no click on Stop until this callback has returned."""
-        if self._busy.acquire(blocking=False):
-            threading.Thread(target=self._work, kwargs={"in_background": True}, daemon=True).start()
-
     def _work(self, *, in_background: bool) -> None:
-        """One press of Generate, from locking the buttons to freeing them. The caller has taken `_busy`."""
+        """One press of Generate, from locking the buttons to freeing them."""
         try:
-            self._stopping.clear()
             self._generate.disabled, self._stop.disabled = True, not in_background
             self._status.value = message("Generating..." + ("" if in_background else " Interrupt the kernel to stop."))
             self._status.value = message(self._stream())
@@ -141,7 +136,6 @@ class Playground(widgets.VBox):
                 raise
         finally:
             self._generate.disabled, self._stop.disabled = False, True
-            self._busy.release()
 
     def _stream(self) -> str:
         """Draw the runs as they grow, and return how they ended, in words."""
@@ -153,7 +147,7 @@ class Playground(widgets.VBox):
             self._text.value = transcript(prompt, decoders, self.runs)
 
         def draw_plot() -> None:
-            redraw(self._figure, self.runs)
+            self._canvas.draw(plot_decoders(self.runs))
 
         self._runs = {}
         draw_text()
@@ -163,8 +157,8 @@ class Playground(widgets.VBox):
             with closing(stream_decoders(self._models[self._preset.value], prompt, decoders, **options)) as updates:
                 for run in updates:
                     self._runs[run.decoder] = run
-                    if self._stopping.is_set():
-                        return "Stopped."
+                    if self._job.stopped:
+                        return self._job.stopped
                     now_and_then(draw_text)
                     rarely(draw_plot)
         finally:

@@ -32,7 +32,12 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
 }
 _WITHOUT_KERNELS = "decoder", "window", "sinks"  # the settings that mean something to NumPy
 _PROMPT, _NEW_TOKENS = "Alan Turing theorized that computers would one day become", 32
-_PRE = '<pre style="margin:4px 0;font-size:12px;line-height:1.4;white-space:pre-wrap">{}</pre>'
+_MENU = "264px", "116px"  # the widths of a switch and of its label: three fit a row at 1280 pixels
+_UNSET = "-"  # a Dropdown whose value is None goes blank
+_PRE = (
+    '<pre class="tex2jax_ignore mathjax_ignore" style="margin:4px 0;font-size:12px;line-height:1.4;'
+    'white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere">{}</pre>'
+)
 
 
 def switchboard(model: Model, preset: str = "baseline", **settings: Any) -> "Switchboard":
@@ -59,15 +64,15 @@ class Switchboard(Measuring):
         self.times: dict[str, ModelTime] = {}
         self._model = model.using(window=None, sinks=None, alignment=None)
         self._known: dict[tuple[Source, str], ModelTime] = {}
-        self._preset = dropdown("preset", PRESETS, "280px", "128px")
+        self._preset = dropdown("preset", list(PRESETS), *_MENU)
         self._preset.value = preset
         self._switches = {}
         for name, values in _SETTINGS.items():
-            options = [("-", None), *((str(value), value) for value in values)]
-            self._switches[name] = dropdown(name, options, "280px", "128px")
-            self._switches[name].value = settings.get(name)
+            options = [(_UNSET, _UNSET), *((str(value), value) for value in values)]
+            self._switches[name] = dropdown(name, options, *_MENU)
+            self._switches[name].value = settings.get(name, _UNSET)
         self._plan, self._text = widgets.HTML(), widgets.HTML()
-        self._generate = widgets.Button(description="Generate", icon="play", disabled=model.tokenizer is None)
+        self._generate = widgets.Button(description="Generate", icon="play", layout={"flex": "none"})
         self._generate.on_click(self._write)
         rows = [[self._preset, self._source], list(self._switches.values())]
         self._start(rows, self._plan, widgets.HBox([self._generate, self._text]))
@@ -75,12 +80,14 @@ class Switchboard(Measuring):
     @property
     def settings(self) -> dict[str, Any]:
         """The switches that are set, as keywords of `Model.using`."""
-        return {name: switch.value for name, switch in self._switches.items() if switch.value is not None}
+        return {name: switch.value for name, switch in self._switches.items() if switch.value != _UNSET}
 
     def _redraw(self) -> None:
         self.times, self._plan.value, self._text.value = {}, "", ""
         source, preset = self._source.value, self._preset.value
-        plan = self._using(source, preset, self.settings).plan  # conflicts show before anything is timed
+        self._generate.disabled = True  # for as long as the switches conflict
+        plan = self._using(source, preset, self.settings).plan
+        self._generate.disabled = self._model.tokenizer is None
         wanted = {"baseline": ("baseline", {}), "yours": (preset, self.settings), "fastest": ("fastest", {})}
         self.times = {name: self._time(source, name, *each) for name, each in wanted.items()}
 
@@ -99,6 +106,8 @@ class Switchboard(Measuring):
 
     def _write(self, _button: object) -> None:
         """Greedy, so that a change of text is the settings' doing."""
+        if self._generate.disabled:  # a click may be on its way while a switch moves
+            return
         with self._in_words():
             self._say("Generating...")
             if self._model.device == "cpu":
