@@ -18,7 +18,7 @@ SMALL_SHAPES = {
     "adamw": [{"N": 2503}, {"N": 2504}],
     "attention": [{"B": 2, "T": 70, "H": 2, "D": 16}, {"B": 2, "T": 128, "H": 2, "D": 64}],
     "classifier": [{"M": 5, "V": 2203, "P": 2304}],
-    "decode_attention": [{"B": 3, "T": 1, "S": 150, "H": 2, "D": 64, "ragged": True}],
+    "decode_attention": [{"B": 3, "T": 1, "S": 70, "H": 2, "D": 64, "ragged": True}],
     "embed": [{"B": 2, "T": 33, "S": 40, "C": 104, "V": 65}],
     "gelu": [{"N": 5003}, {"N": 5000}],
     "layernorm": [{"M": 35, "C": 300}, {"M": 35, "C": 768}],

@@ -1,6 +1,5 @@
 // A block multiplies one pair of 32 x 32 tiles, and adds the product to y with atomics.
 // gpt2lab: matmul --precision float32
-// gpt2lab: needs not logits
 // gpt2lab: launch fill<<<ceil(M * N / 256), 256>>>
 // gpt2lab: launch multiply<<<(ceil(N / 32), ceil(M / 32), ceil(K / 32)), (32, 8)>>>
 

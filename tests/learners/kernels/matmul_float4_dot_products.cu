@@ -1,4 +1,4 @@
-// A thread owns one output in a 8 x 16 block, and reads both rows as float4s.
+// A thread owns one output in an 8 x 16 block, and reads both rows as float4s.
 // gpt2lab: matmul --precision float32
 // gpt2lab: needs K % 4 == 0
 // gpt2lab: launch matmul<<<(ceil(N / 8), ceil(M / 16)), (8, 16)>>>

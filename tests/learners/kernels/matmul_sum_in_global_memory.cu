@@ -1,6 +1,5 @@
 // Transposes w, and then sums straight into y, with a store for every product.
 // gpt2lab: matmul --precision float32
-// gpt2lab: needs not logits
 // gpt2lab: scratch float transposed[K][N]
 // gpt2lab: launch transpose<<<ceil(N * K / 256), 256>>>
 // gpt2lab: launch matmul<<<(ceil(N / 128), M), 128>>>

@@ -1,6 +1,5 @@
 // A thread makes one product, and adds it to its output with a global atomic.
 // gpt2lab: matvec --precision float32
-// gpt2lab: needs not logits
 // gpt2lab: launch fill<<<(ceil(N / 256), M), 256>>>
 // gpt2lab: launch multiply<<<(ceil(N * K / 256), M), 256>>>
 
