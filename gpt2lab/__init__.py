@@ -8,9 +8,9 @@ from gpt2lab.course.exercises import Exercise, Grade, exercise
 from gpt2lab.course.kernel_files import load_variant
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.measure.comparison import Comparison, compare
-from gpt2lab.measure.instruments import benchmark, traffic
+from gpt2lab.measure.instruments import benchmark, estimate, traffic
 from gpt2lab.measure.kernel.check import Check, check
-from gpt2lab.measure.results import Benchmark, Traffic
+from gpt2lab.measure.results import Benchmark, Estimate, Traffic
 from gpt2lab.model.continuation import Generation
 from gpt2lab.model.generation import Stream
 from gpt2lab.model.model import Model, load, random_model
@@ -28,6 +28,7 @@ __all__ = [
     "Comparison",
     "Config",
     "DeviceLogits",
+    "Estimate",
     "Exercise",
     "Generation",
     "Grade",
@@ -44,6 +45,7 @@ __all__ = [
     "check",
     "compare",
     "emulate",
+    "estimate",
     "exercise",
     "load",
     "load_variant",

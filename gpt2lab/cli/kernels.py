@@ -1,4 +1,4 @@
-"""The commands for single kernels: `list`, `check`, `profile` and `sweep`."""
+"""The commands for single kernels: `list`, `check`, `estimate`, `profile` and `sweep`."""
 
 import argparse
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from gpt2lab.cli.common import (
     show_table,
 )
 from gpt2lab.errors import LabError
-from gpt2lab.measure.instruments import sweep
+from gpt2lab.measure.estimate.rates import PUBLISHED
+from gpt2lab.measure.instruments import estimate, sweep
 from gpt2lab.measure.kernel.check import check, checking_device
 from gpt2lab.measure.kernel.nsight import profile
 from gpt2lab.ops.catalogue import variants
@@ -82,6 +83,28 @@ def _run_check(arguments: argparse.Namespace) -> int:
     return 0 if passed == len(verdicts) else 1
 
 
+def _register_estimate(commands: Commands) -> None:
+    parser = add_command(
+        commands, "estimate", _run_estimate, "estimate a kernel's time and its bottleneck, with no GPU"
+    )
+    parser.add_argument("kernel", metavar="OP=VARIANT", help="such as matmul=tiled, or a FILE.cu of your own")
+    add_shape(parser, "by default the op's first")
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: float16, if the variant has it")
+    parser.add_argument(
+        "--gpu", default="H100", help=f"one of {', '.join(PUBLISHED)}, or a recorded card (default: H100)"
+    )
+    add_json(parser)
+
+
+def _run_estimate(arguments: argparse.Namespace) -> int:
+    result = estimate(named_variant(arguments.kernel), arguments.shape, arguments.precision, arguments.gpu)
+    if arguments.json:
+        show_json(asdict(result) | {"bottleneck": result.bottleneck})
+    else:
+        show(str(result))
+    return 0
+
+
 def _register_profile(commands: Commands) -> None:
     parser = add_command(
         commands, "profile", _run_profile, "save Nsight Compute's report of a kernel, with its source lines"
@@ -117,6 +140,7 @@ def _register_sweep(commands: Commands) -> None:
     )
     add_shape(parser, "by default the op's first")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: float16 if the variant has it")
+    parser.add_argument("--gpu", help="estimate the times for this card, such as T4, in place of measuring them")
     parser.add_argument("--save", action="store_true", help="let the preset `fastest` use the winner on this GPU")
     add_json(parser)
 
@@ -127,6 +151,7 @@ def _run_sweep(arguments: argparse.Namespace) -> int:
         shape=arguments.shape,
         precision=arguments.precision,
         parameters=_grid(arguments.parameter) or None,
+        gpu=arguments.gpu,
         save=arguments.save,
     )
     best = result.best
@@ -158,5 +183,6 @@ def _numbers(text: str, flag: str) -> list[int]:
 def register(commands: Commands) -> None:
     _register_list(commands)
     _register_check(commands)
+    _register_estimate(commands)
     _register_profile(commands)
     _register_sweep(commands)

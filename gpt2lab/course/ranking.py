@@ -1,11 +1,13 @@
 """A user's kernel, checked, counted and ranked among its op's shipped variants."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from gpt2lab.errors import LabError
+from gpt2lab.measure.estimate.estimator import estimate_case
 from gpt2lab.measure.instruments import benchmark, traffic
 from gpt2lab.measure.kernel.case import ShapeLike, case_for, first_allowed
 from gpt2lab.measure.kernel.check import Check, check_on_each_device, checking_device
@@ -14,13 +16,15 @@ from gpt2lab.measure.kernel.traffic import why_not_emulated
 from gpt2lab.measure.progress import with_progress
 from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.recorded.store import recordings
-from gpt2lab.measure.results import Benchmark
-from gpt2lab.ops.call import why_not_at, why_not_on
+from gpt2lab.measure.results import Benchmark, Estimate
+from gpt2lab.measure.sources import EstimatedSource
+from gpt2lab.ops.call import emulator_for, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.variant import Variant
-from gpt2lab.runtime.cards import CARDS, card_named
+from gpt2lab.runtime.cards import CARDS
 from gpt2lab.runtime.detection import why_no_gpu
+from gpt2lab.runtime.shapes import ShapeDevice
 
 _SLOW_TO_COMPILE = "cutlass"
 _Items = tuple[tuple[str, Any], ...]
@@ -34,13 +38,14 @@ class Rung:
     bank_conflicts: int | None = None
     atomics: int | None = None
     benchmark: Benchmark | None  # live on a GPU; else recorded
+    estimate: Estimate | None = None  # with no GPU, or for another card
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking:
     variant: Variant
     checks: tuple[Check, ...]  # the emulator's, then the GPU's
-    rungs: tuple[Rung, ...] = ()  # none for a wrong kernel. Fastest first if it was timed, and else in ladder order
+    rungs: tuple[Rung, ...] = ()  # none for a wrong kernel. Fastest first, if it was timed or estimated
     notes: tuple[str, ...] = ()
     counted_at: str = ""  # the shape of the emulated counts
     resources: Resources | None = None
@@ -53,9 +58,14 @@ class Ranking:
         def cell(number: float | None, form: str = ",") -> str:
             return "-" if number is None else format(number, form)
 
+        def estimated(rung: Rung) -> dict[str, str]:
+            time, limit = (rung.estimate.microseconds, rung.estimate.bottleneck) if rung.estimate else (None, "-")
+            return {"estimated us": cell(time, ",.1f"), "bound by": limit}
+
         return [
             {
                 "variant": rung.variant,
+                **(estimated(rung) if any(each.estimate for each in self.rungs) else {}),
                 "us": cell(rung.benchmark.microseconds if rung.benchmark else None, ",.1f")
                 + (" (stale)" if rung.benchmark and rung.benchmark.stale else ""),
                 "global sectors": cell(rung.sectors),
@@ -79,9 +89,18 @@ class Ranking:
             if parent and parent.benchmark:
                 ratio = parent.benchmark.microseconds / own.benchmark.microseconds
                 lines.append(f"It is {ratio:.2f} times as fast as {parent.variant}.")
+        if guess := own.estimate:
+            guesses = [rung.estimate.microseconds for rung in self.rungs if rung.estimate]
+            lines.append(f"By estimated time it is {_place(guess.microseconds, guesses)}.")
+            if parent and parent.estimate:
+                ratio = parent.estimate.microseconds / guess.microseconds
+                lines.append(f"By their estimates it is {ratio:.3g} times as fast as {parent.variant}.")
+            lines += [
+                guess.explanation,
+                *(f"  {each.share:.0%} at line {each.line}: {each.text}" for each in guess.lines),
+            ]
+            lines.append(f"Estimates: {guess.gpu}, at {op.describe(guess.shape)}. {guess.error}")
         if own.sectors is not None:
-            sectors = [rung.sectors for rung in self.rungs if rung.sectors is not None]
-            lines.append(f"By fewest global sectors it is {_place(own.sectors, sectors)}.")
             if own.atomics:
                 lines.append("Its atomics count as a load and a store each. Those on one address also take turns.")
             lines.append(f"Counts: emulated, at {self.counted_at}.")
@@ -99,11 +118,12 @@ def try_out(
 ) -> Ranking:
     """The emulator goes first even where there is a GPU: it finds races, and names the line of a fault.
 
-    `shape` is checked besides the default ones, and takes their place for times, counts and resources, which are those
-    of the card `gpu`: by default this one, or an H100.
+    `shape` is checked besides the default ones, and takes their place for times, counts and resources. Estimates and
+    resources are those of the card `gpu`: by default this one, which needs no estimates, or an H100.
     """
     op, no_gpu, rungs, notes = op_of(variant), why_no_gpu(), [], _unused_parameters(variant)
-    architecture, asked = gpu and card_named(gpu).architecture, None if shape is None else case_for(variant, shape)
+    source = EstimatedSource(gpu or "H100") if gpu or no_gpu else None
+    asked = None if shape is None else case_for(variant, shape)
     checks = check_on_each_device(variant)
     if all(checks) and asked and no_gpu and why_not_emulated(asked):
         notes.append(
@@ -118,22 +138,30 @@ def try_out(
     timed = asked or first_allowed(variant, [*op.real_shapes, *small])
     counted = asked if asked and not why_not_emulated(asked) else first_allowed(variant, small)
     recording = next((each for each in recordings() if each.find("benchmark", timed)), None) if no_gpu else None
-    for each in with_progress(_ladder(variant, timed.precision, timed.shape), "ranking", progress):
-        emulated = not why_not_on(each, checking_device("emulator")) and not why_not_at(each, counted.shape)
+    for each in with_progress(_ladder(variant, timed.precision, timed.shape, source), "ranking", progress):
+        emulated = not why_not_on(each, emulator_for(each)) and not why_not_at(each, counted.shape)
         is_counted = emulated and (each is not variant or checks[0].device == "emulator")
         shapes = tuple(timed.shape.items()), tuple(counted.shape.items()) if is_counted else None
         try:
-            rungs.append(_rung(each, timed.precision, *shapes, tuple(variant_headers(each).texts.items()), recording))
+            rung = _rung(each, timed.precision, *shapes, tuple(variant_headers(each).texts.items()), recording)
         except LabError as error:
             if each is variant:
                 raise
             notes.append(f"{each.name} is left out: {error}")
-    if not no_gpu:
-        rungs.sort(key=lambda rung: rung.benchmark.microseconds if rung.benchmark else 0)
-    elif not next(rung for rung in rungs if rung.variant == variant.name).benchmark:
-        notes.append(f"Timing your kernel needs a GPU, and {no_gpu}")
+            continue
+        try:
+            rung = replace(rung, estimate=source and estimate_case(replace(timed, variant=each), source.rates))
+        except LabError as error:
+            notes += [f"{each.name} has no estimate: {error}"] * (each.source is not None)
+        rungs.append(rung)
+    own = next(rung for rung in rungs if rung.variant == variant.name)
+    if own.estimate or own.benchmark:
+        times = {rung.variant: rung.estimate if own.estimate else rung.benchmark for rung in rungs}
+        rungs.sort(key=lambda rung: time.microseconds if (time := times[rung.variant]) else math.inf)
+    if no_gpu and not own.benchmark:
+        notes.append(f"Measuring its time needs a GPU, and {no_gpu}")
     try:
-        used = resources(variant, architecture=architecture, shape=timed.shape)
+        used = resources(variant, architecture=source and source.rates.card.architecture, shape=timed.shape)
     except LabError as error:
         used = None
         notes.append(f"It cannot run on that card at {op.describe(timed.shape)}: {error}")
@@ -157,9 +185,9 @@ def _unused_parameters(variant: Variant) -> list[str]:
     return [f"{name} is set, and nothing uses it." for name in unused]
 
 
-def _ladder(variant: Variant, precision: str, shape: dict[str, Any]) -> list[Variant]:
+def _ladder(variant: Variant, precision: str, shape: dict[str, Any], source: EstimatedSource | None) -> list[Variant]:
     """The shipped variants that can stand beside it here, with the user's after its parent, or else last."""
-    device, ladder = checking_device("auto"), []
+    device, ladder = ShapeDevice(source.rates.card) if source and why_no_gpu() else checking_device("auto"), []
     for each in op_of(variant).variants:
         runs = precision in each.precisions and not why_not_on(each, device) and not why_not_at(each, shape)
         if each.name == variant.parent:

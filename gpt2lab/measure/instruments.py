@@ -5,15 +5,16 @@ from typing import Any
 
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
+from gpt2lab.measure.estimate.estimator import checked_estimate
 from gpt2lab.measure.kernel.benchmark import live_ceilings, time_case
 from gpt2lab.measure.kernel.case import ShapeLike, case_for, shipped, teaching_case
 from gpt2lab.measure.kernel.nsight import NoCountersError, NsightError
-from gpt2lab.measure.kernel.sweep import configurations, save_winner, sweep_case
 from gpt2lab.measure.kernel.traffic import emulated_traffic, least_traffic, traffic_many, why_not_emulated
 from gpt2lab.measure.model_results import Ablation, DecodeStudy
 from gpt2lab.measure.recorded.recording import NotRecordedError, Recording
-from gpt2lab.measure.results import Benchmark, Ceilings, Grid, Roofline, Sweep, Traffic
-from gpt2lab.measure.sources import first_recorded, recorded, why_not_live
+from gpt2lab.measure.results import Benchmark, Ceilings, Estimate, Grid, Roofline, Sweep, Traffic
+from gpt2lab.measure.sources import first_recorded, rates_for, recorded, why_not_live
+from gpt2lab.measure.sweeping import configurations, estimated_sweep, save_winner, sweep_case
 from gpt2lab.measure.whole_model.ablation import ablate
 from gpt2lab.measure.whole_model.decode_study import study, why_no_study
 from gpt2lab.model.model import Model, random_model
@@ -45,6 +46,23 @@ def benchmark(
     return time_case(case)
 
 
+def estimate(
+    variant: Variant,
+    shape: ShapeLike | None = None,
+    precision: str | None = None,
+    gpu: str = "H100",
+    *,
+    l2: str | None = None,
+    alignment: int | None = None,
+) -> Estimate:
+    """The time that a kernel would take on a card, with its bottleneck. It needs no GPU, and takes any shape.
+
+    `gpu` is "T4", "A100", "A40", "RTX 4090", "H100", "H200", "RTX 5090", or part of the name of a card that you have
+    recorded. The other arguments are those of `benchmark`. A kernel of your own is first checked at one small shape.
+    """
+    return checked_estimate(case_for(variant, shape, precision, alignment, l2=l2), rates_for(gpu))
+
+
 def traffic(
     variant: Variant,
     device: str = "auto",
@@ -56,7 +74,8 @@ def traffic(
     """Count a kernel's sectors, wavefronts and bank conflicts, and on a GPU its DRAM bytes, cache hits and stalls.
 
     On a GPU, Nsight Compute counts, by default at the op's first real shape. With no GPU or no counters the emulator
-    does, by default at the teaching shape; what it cannot run comes from a recording, or else is modelled.
+    does, by default at the teaching shape. A shape that is too large for it comes from a recording, or else is
+    estimated for an H100.
     `origin` says which it was. `alignment` starts every array at an odd multiple of that many bytes.
     """
     op_of(variant)  # refuses what is no variant
@@ -79,9 +98,11 @@ def traffic(
 
     case = teaching_case(variant, shape, precision, alignment)
     if reason := why_not_emulated(case):
-        obstacles.append(reason)
         options: dict[str, Any] = {"shape": shape, "precision": precision, "alignment": alignment}
-        result = first_recorded(lambda recording: recording.traffic(variant, **options)) or least_traffic(case)
+        found = first_recorded(lambda recording: recording.traffic(variant, **options))
+        if variant.source is None:
+            obstacles.append(reason)
+        result = found or (least_traffic(case) if variant.source is None else estimate(variant, **options).traffic)
     else:
         result = emulated_traffic(case)
     if obstacles:
@@ -95,6 +116,7 @@ def sweep(
     shape: ShapeLike | None = None,
     precision: str | None = None,
     parameters: Grid | None = None,
+    gpu: str | None = None,
     save: bool = False,
     progress: bool = True,
 ) -> Sweep:
@@ -102,17 +124,19 @@ def sweep(
 
     `parameters` gives the values to try in place of those; a parameter that it leaves out keeps its value.
     With `save`, the preset `fastest` uses the winner on this GPU from then on.
-    With no GPU that runs the variant, the result is the recorded sweep.
+    With no GPU that runs the variant, the result is the recorded sweep, or else one that is estimated for an H100.
+    With `gpu`, it is estimated for that card.
     """
     case = case_for(variant, shape, precision)
     grid = configurations(variant, parameters)
     if save and shipped(variant) is None:
         raise LabError(f"`fastest` never uses an edited {variant.op}/{variant.name}, so its winner cannot be saved.")
-    if reason := why_not_live(variant):
+    if reason := why_not_live(variant) if gpu is None else "this one is estimated. Leave out `gpu`.":
         if save:
             raise LabError(f"A winner is saved for the GPU that ran the sweep, and {reason}")
         options: dict[str, Any] = {"shape": shape, "precision": precision, "parameters": parameters}
-        return recorded(lambda recording: recording.sweep(variant, **options), f"this sweep of {case}", reason, variant)
+        found = first_recorded(lambda recording: recording.sweep(variant, **options)) if gpu is None else None
+        return found or estimated_sweep(case, grid, rates_for("H100" if gpu is None else gpu), progress=progress)
     result = sweep_case(case, grid, progress=progress)
     if save:
         save_winner(case, result)

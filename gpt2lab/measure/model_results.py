@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.checkpoints.config import Config
+from gpt2lab.measure.results import Printed
 
 STAGE_SUFFIX = ": decoder/megakernel"  # ends the label of a span that is a stage of the megakernel
 TICK_NANOSECONDS = 10  # finer than the GPU's clock
@@ -20,7 +21,7 @@ class PhaseTime:
     """A whole model's time for a prefill or for a decode step, or the reason why it has none."""
 
     microseconds: float | None
-    origin: str  # "live", "recorded", or "modelled" from a recording's kernel times
+    origin: str  # "live", "recorded", "modelled" from a recording's kernel times, or "estimated"
     gpu: str
     stale: bool = False
     why_none: str | None = None
@@ -60,7 +61,7 @@ class Span:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timeline:
+class Timeline(Printed):
     """The launches of one prefill, or of one step of decode, in order."""
 
     model: str
@@ -174,7 +175,7 @@ class Form:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeStudy:
+class DecodeStudy(Printed):
     """Times are the microseconds of a token at batch 1, through `generate`: `new_tokens` after a `prompt`."""
 
     config: Config

@@ -1,10 +1,9 @@
-"""A whole model's time from a recording: as it was measured, or modelled from the times of its kernels.
+"""A whole model's time with no GPU: as it was recorded, modelled from its kernels' recorded times, or estimated.
 
-A modelled time is the sum of the kernels' recorded times, corrected by what that sum misses in the most similar model
-that was measured. Where a sum would mislead, there is no time, and the result says why.
+A modelled time is that of the most similar model that was measured, with the kernels in which the two differ exchanged.
+Failing that, it is the sum of all its kernels. Where a sum would mislead, there is no time, and the result says why.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,21 +13,22 @@ from typing import Any, NamedTuple
 
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
-from gpt2lab.measure.kernel.case import shipped
+from gpt2lab.measure.estimate.estimator import checked_estimate
+from gpt2lab.measure.estimate.rates import Rates
+from gpt2lab.measure.kernel.case import Case, shipped
 from gpt2lab.measure.model_results import Ablation, PhaseTime
 from gpt2lab.measure.recorded.recording import NotRecordedError, Recording
 from gpt2lab.measure.results import Benchmark
 from gpt2lab.measure.whole_model.timeline import model_named
 from gpt2lab.model.model import Model, shapes_only
-from gpt2lab.ops.catalogue import OPS
-from gpt2lab.ops.variant import PRECISIONS, Shape
+from gpt2lab.ops.catalogue import OPS, op_of
+from gpt2lab.ops.variant import Shape
 from gpt2lab.runtime.cards import CARDS
+from gpt2lab.runtime.program import OpUse, Program
 from gpt2lab.runtime.shapes import ShapeDevice
 
-_ROW_SIZES = "B", "T", "M"  # they decide whether a kernel fills the GPU, so a time is never scaled along them
-_LEAST_SCALE = 1 / 4  # with less work than this share of a benchmark's, a kernel is bound by something else
-_ELEMENTWISE = "embed", "gelu", "residual"  # on a single row, these take no longer than any launch does
-_HOST_MICROSECONDS = 10  # Python launches a kernel in about half of this, so shorter ones leave the GPU waiting
+_MOST_REMOVED = 1  # of a modelled time. Where more is taken away from a measured one, its errors swamp what is left
+_HOST_MICROSECONDS = 5  # for Python to launch a kernel
 
 
 class Workload(NamedTuple):
@@ -44,9 +44,6 @@ class _Use(NamedTuple):
     variant: str
     settings: tuple[tuple[str, int], ...]
     shape: tuple[tuple[str, Any], ...]
-
-
-_KernelTimes = dict[_Use, tuple[float, bool]]  # the microseconds of all its launches, and whether they are stale
 
 
 @dataclass
@@ -65,21 +62,32 @@ class _Run:
         return self.model.config, self.workload, decoder, overlap
 
     @cached_property
-    def uses(self) -> Counter[_Use]:
+    def program(self) -> Program:
         phase, batch, tokens = self.workload
         model = self.model.without_weights()
-        program = model.prefill_program(batch, tokens) if phase == "prefill" else model.step_program(batch, tokens)
+        return model.prefill_program(batch, tokens) if phase == "prefill" else model.step_program(batch, tokens)
+
+    def shape_of(self, use: OpUse) -> dict[str, Any]:
+        """That of a benchmark that does the same work: its cache is full, and it has sinks only with a window."""
+        shape = dict(use.shape)
+        if use.op == "decode_attention" and self.workload.phase == "decode":
+            shape["S"] = self.workload.tokens
+        return shape | ({"sinks": 0} if "sinks" in shape and shape["window"] is None else {})
+
+    @cached_property
+    def uses(self) -> Counter[_Use]:
         uses = Counter[_Use]()
-        for use in program.uses:
-            op, variant, shape = use.op, use.variant, use.shape
+        for use in self.program.uses:
+            op, variant, shape = use.op, use.variant, self.shape_of(use)
             if variant is None or shipped(variant) is None:
-                raise NotRecordedError(f"This model's {op} is not a shipped kernel, so its time needs a GPU.")
+                raise NotRecordedError(f"This model's {op} is not a shipped kernel, so no recording has it.")
             uses[_Use(op, variant.name, tuple(variant.settings.items()), tuple(shape.items()))] += 1
         return uses
 
     def does_the_same_as(self, other: "_Run") -> bool:
         def settings(model: Model) -> tuple[object, ...]:
-            return model.precision, model.planner.window, model.planner.sinks, model.planner.alignment
+            planner = model.planner
+            return model.precision, _mask({"window": planner.window, "sinks": planner.sinks}), planner.alignment
 
         alike = self.launching == other.launching and settings(self.model) == settings(other.model)
         return alike and self.uses == other.uses
@@ -102,7 +110,6 @@ class RecordedModels:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._benchmarks = [each for each in recording.benchmarks if each.alignment is None]
-        self._launch_microseconds = min((each.microseconds for each in self._benchmarks), default=0)
         self._measured = [*self._ablation_runs(), *self._timeline_runs()]
 
     def measured(self, model: Model, workload: Workload) -> PhaseTime | None:
@@ -119,75 +126,66 @@ class RecordedModels:
         """It never draws on a measurement of this same model, so the two can be held against each other."""
         run, gpu = _Run(model, workload), self._recording.gpu
         try:
-            times = self._kernel_times(run)
+            _refuse_if_no_sum(run)
+            for reference in sorted(self._references(run), key=lambda each: (each.uses - run.uses).total()):
+                with suppress(NotRecordedError):
+                    (added, stale), (removed, also) = map(
+                        self._sum, (run.uses - reference.uses, reference.uses - run.uses), [model.precision] * 2
+                    )
+                    assert reference.time and reference.time.microseconds
+                    if removed < _MOST_REMOVED * (time := reference.time.microseconds + added - removed):
+                        return PhaseTime(time, "modelled", gpu, stale or also or reference.time.stale)
+            time, stale = self._sum(run.uses, model.precision)
         except NotRecordedError as error:
             return PhaseTime(None, "modelled", gpu, why_none=str(error))
-        total, stale = _total(times), any(stale for _, stale in times.values())
-        if references := list(self._references(run)):
-            measured, others = min(references, key=lambda each: _difference(times, each[1]))
-            missed = (measured.microseconds or 0) - _total(others)
-            most = self._launch_microseconds * run.uses.total()  # more than this is due to the reference's own kernels
-            total += max(-min(most, total / 2), min(missed, most))
-            stale |= measured.stale
-        return PhaseTime(total, "modelled", gpu, stale)
+        return PhaseTime(time, "modelled", gpu, stale)
 
     def all_measured(self) -> list[tuple[Model, Workload, PhaseTime]]:
         return [(run.model, run.workload, run.time) for run in self._measured if run.time]
 
-    def _references(self, run: _Run) -> Iterator[tuple[PhaseTime, _KernelTimes]]:
-        """The other measured models that launch their kernels as this one does, with their kernels' times."""
+    def _references(self, run: _Run) -> Iterator[_Run]:
+        """The other measured models that launch their kernels as this one does."""
         for each in self._measured:
-            if each.time and each.launching == run.launching and not run.does_the_same_as(each):
-                with suppress(NotRecordedError):
-                    yield each.time, self._kernel_times(each)
+            if (
+                each.launching == run.launching
+                and each.model.precision == run.model.precision
+                and not run.does_the_same_as(each)
+            ):
+                yield each
 
-    def _kernel_times(self, run: _Run) -> _KernelTimes:
-        model = run.model
-        decoder = model.decoder() if run.workload.phase == "decode" else None
-        if model.planner.alignment is not None:
-            raise NotRecordedError("No model was recorded with this alignment, so its time needs a GPU.")
-        if decoder and decoder.persistent:
-            raise NotRecordedError(
-                "This megakernel was not recorded, and is no sum of kernels. Choose the decoder graph."
-            )
-        if decoder and any(use.op == "matmul" for use in run.uses):
-            raise NotRecordedError("A decode step that uses matmul cannot be modelled. Choose a matvec.")
-        times = {}
-        for use, count in run.uses.items():
-            microseconds, stale = self._kernel_time(use, model.precision)
+    def _sum(self, uses: Counter[_Use], precision: str) -> tuple[float, bool]:
+        """The microseconds, and whether any of them are stale."""
+        total, stale = 0.0, False
+        for use, count in uses.items():
+            benchmark = self._benchmark(use, precision)
+            total, stale = total + count * benchmark.microseconds, stale or benchmark.stale
             if use.op == "softmax":  # the attention that runs it was recorded with the first softmax inside
                 first = OPS[use.op].variants[0]
                 inside = use._replace(variant=first.name, settings=tuple(first.settings.items()))
-                microseconds -= self._kernel_time(inside, model.precision)[0]
-            times[use] = count * microseconds, stale
-        if decoder and not decoder.replays_graph and _total(times) < _HOST_MICROSECONDS * run.uses.total():
-            raise NotRecordedError("Python's launches bound this step, which no sum shows. Choose the decoder graph.")
-        return times
+                total -= count * self._benchmark(inside, precision).microseconds
+        return total, stale
 
-    def _kernel_time(self, use: _Use, precision: str) -> tuple[float, bool]:
-        """From the nearest benchmark that the same thing bounds. Only the time beyond a bare launch is scaled."""
+    def _benchmark(self, use: _Use, precision: str) -> Benchmark:
+        """At the same sizes and with the same mask. It may lack a fused neighbour, which costs little."""
         op, shape = OPS[use.op], dict(use.shape)
-        wanted = use.op, use.variant, dict(use.settings), precision
-        own = [each for each in self._benchmarks if (each.op, each.variant, each.settings, each.precision) == wanted]
-        launch = self._launch_microseconds
-
-        def work(of: Shape) -> int:
-            itemsize = PRECISIONS[precision].activations.itemsize
-            return op.flops(of) if op.name in ("matmul", "attention") else op.least_bytes(of, itemsize)
-
-        def is_alike(other: Shape) -> bool:
-            same_rows = all(shape[size] == other[size] for size in op.sizes if size in _ROW_SIZES)
-            return same_rows and _mask(shape) == _mask(other) and work(shape) >= _LEAST_SCALE * work(other)
-
-        def distance(each: Benchmark) -> tuple[float, int]:
-            sizes = sum(abs(math.log(shape[size] / each.shape[size])) for size in op.sizes)
-            return sizes, sum(shape.get(name) != each.shape.get(name) for name in op.options)
-
-        if nearest := min((each for each in own if is_alike(each.shape)), key=distance, default=None):
-            return launch + (nearest.microseconds - launch) * work(shape) / work(nearest.shape), nearest.stale
-        if use.op in _ELEMENTWISE and any(each.microseconds * work(shape) < launch * work(each.shape) for each in own):
-            return launch, False
-        raise NotRecordedError(f"{use.op}/{use.variant} was not recorded in {precision} near {op.describe(shape)}.")
+        wanted = use.op, use.variant, dict(use.settings), precision, [shape[size] for size in op.sizes], _mask(shape)
+        alike = [
+            each
+            for each in self._benchmarks
+            if each.op == use.op
+            and (
+                each.op,
+                each.variant,
+                each.settings,
+                each.precision,
+                [each.shape[size] for size in op.sizes],
+                _mask(each.shape),
+            )
+            == wanted
+        ]
+        if not alike:
+            raise NotRecordedError(f"{use.op}/{use.variant} was not recorded in {precision} at {op.describe(shape)}.")
+        return min(alike, key=lambda each: sum(shape.get(name) != each.shape.get(name) for name in op.options))
 
     def _ablation_runs(self) -> Iterator[_Run]:
         try:
@@ -217,13 +215,33 @@ def _mask(shape: Shape) -> tuple[int, int] | None:
     return None if shape.get("window") is None else (shape["window"], shape["sinks"])
 
 
-def _total(times: _KernelTimes) -> float:
-    return sum(microseconds for microseconds, _ in times.values())
+def _refuse_if_no_sum(run: _Run) -> None:
+    if run.model.planner.alignment is not None:
+        raise NotRecordedError("No model was recorded with this alignment.")
+    if run.workload.phase == "decode" and run.model.decoder().persistent:
+        raise NotRecordedError("This megakernel was not recorded, and is no sum of kernels. Choose the decoder graph.")
+    if run.workload.phase == "decode" and not run.model.decoder().replays_graph:
+        raise NotRecordedError("Python's launches may bound this step, which no sum shows. Choose the decoder graph.")
 
 
-def _difference(first: _KernelTimes, second: _KernelTimes) -> float:
-    """The microseconds of the kernels that only one of two models runs."""
-    return sum(abs((first | second)[use][0]) for use in first.keys() ^ second.keys())
+def estimated_phase(model: Model, workload: Workload, rates: Rates) -> PhaseTime:
+    """The sum of the kernels' estimates, as if none overlapped. A step that Python launches takes at least its time."""
+    run, decoder = _Run(model, workload), model.decoder() if workload.phase == "decode" else None
+    try:
+        if decoder and decoder.persistent:
+            raise LabError("The megakernel is no sum of kernels, so it has no estimate. Choose the decoder graph.")
+        uses = Counter((use.variant, tuple(run.shape_of(use).items())) for use in run.program.uses)
+        total = 0.0
+        for (variant, shape), count in uses.items():
+            op = op_of(variant)
+            case = Case(variant, dict(shape), model.precision, model.planner.alignment, "cold" if op.cold else "warm")
+            total += count * checked_estimate(case, rates).microseconds
+            if op.name == "softmax":  # the estimate of the attention that runs it has the first softmax inside
+                total -= count * checked_estimate(replace(case, variant=op.variants[0]), rates).microseconds
+    except LabError as error:
+        return PhaseTime(None, "estimated", rates.gpu, why_none=str(error))
+    launching = _HOST_MICROSECONDS * len(run.program.steps) if decoder and not decoder.replays_graph else 0
+    return PhaseTime(max(total, launching), "estimated", rates.gpu)
 
 
 def _ablation_times(result: Ablation) -> list[tuple[str, dict[str, Any], float, float]]:

@@ -9,10 +9,18 @@ from gpt2lab.emulator.analysis.traffic import LineCounts
 from gpt2lab.ops.catalogue import op_named
 
 Grid = Mapping[str, Sequence[int]]  # the values to try for each parameter of a sweep
+_BAR = 40  # characters
+
+
+class Printed:
+    """A notebook shows it as `print` does."""
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
+class Benchmark(Printed):
     """The time of one use of a variant, with all its launches."""
 
     op: str
@@ -49,7 +57,7 @@ class SassLine(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traffic:
+class Traffic(Printed):
     """The memory traffic of one use of a variant, over all its launches. None is what the origin cannot tell."""
 
     op: str
@@ -57,7 +65,7 @@ class Traffic:
     shape: dict[str, Any]
     precision: str
     alignment: int | None = None
-    origin: str  # "counted" by Nsight Compute, "emulated", or "modelled", which gives least_bytes alone
+    origin: str  # "counted" by Nsight Compute, "emulated", "estimated", or "modelled", which gives least_bytes alone
     gpu: str | None = None
     stale: bool = False
     least_bytes: int  # each input read and each output written once
@@ -68,8 +76,8 @@ class Traffic:
     shared_store_wavefronts: int | None = None
     bank_conflicts: int | None = None
     global_atomic_sectors: int | None = None  # each is read and written, in L2
-    atomics: int | None = None  # one for each thread's, in global or shared memory; only if emulated
-    lines: tuple[LineCounts, ...] | None = None  # the counts above for each source line, if emulated
+    atomics: int | None = None  # one for each thread's, in global or shared memory; if emulated or estimated
+    lines: tuple[LineCounts, ...] | None = None  # the counts above for each source line, if emulated or estimated
     dram_read_bytes: int | None = None  # each launch starts with empty caches
     dram_write_bytes: int | None = None  # without what is still in L2 when a launch ends
     l2_hit_rate: float | None = None  # from 0 to 1, like the next two
@@ -102,6 +110,52 @@ class Traffic:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LineShare:
+    """A source line's part in a limit."""
+
+    file: str
+    line: int
+    text: str
+    share: float  # from 0 to 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Printed):
+    """The time that one use of a variant would take on a card. Set it beside other estimates, not measured times."""
+
+    op: str
+    variant: str
+    settings: dict[str, int]
+    shape: dict[str, Any]
+    precision: str
+    l2: str
+    alignment: int | None
+    microseconds: float
+    limits: dict[str, float]  # the microseconds that each resource alone would take, the longest first
+    explanation: str  # the bottleneck, in a sentence
+    lines: tuple[LineShare, ...]  # that feed the bottleneck, the largest first
+    traffic: Traffic
+    gpu: str
+    error: str  # how far such estimates are known to be off
+    origin: str = "estimated"
+
+    @property
+    def bottleneck(self) -> str:
+        return next(iter(self.limits))
+
+    def __str__(self) -> str:
+        shape, longest = op_named(self.op).describe(self.shape), self.limits[self.bottleneck]
+        bars = [
+            f"  {name:<22}{time:>12,.1f} us  {'#' * round(_BAR * time / longest)}"
+            for name, time in self.limits.items()
+            if _BAR * time >= longest / 2
+        ]
+        lines = [f"  {each.share:>4.0%}  {each.file}:{each.line}: {each.text}" for each in self.lines]
+        title = f"{self.op}/{self.variant} in {self.precision} at {shape}: {self.microseconds:,.1f} us"
+        return "\n".join([f"{title}; {self.origin}, {self.gpu}", *bars, self.explanation, *lines, self.error])
+
+
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
     """What the compiler made of a variant's main launch, which is the one with the most threads."""
 
@@ -116,12 +170,15 @@ class Footprint:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepRow:
-    """One configuration. If it failed it has a reason and no time; if it did not compile, nothing else either."""
+    """One configuration. If it failed it has a reason and no time; if it did not compile, nothing else either.
+
+    In an estimated sweep, no row has `microseconds`.
+    """
 
     settings: dict[str, int]
     microseconds: float | None = None
     spread: float | None = None
-    predicted_microseconds: float | None = None  # modelled, whatever the sweep's origin
+    predicted_microseconds: float | None = None  # before it was timed
     registers: int | None = None  # a thread
     spill_bytes: int | None = None
     shared_bytes: int | None = None  # a block
@@ -132,7 +189,7 @@ class SweepRow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep:
+class Sweep(Printed):
     """A variant's time at each combination of its parameters' values."""
 
     op: str
@@ -143,16 +200,20 @@ class Sweep:
     gpu: str
     origin: str = "live"
     stale: bool = False
+    prediction_origin: str = "estimated"  # or "modelled", by a formula, in a recording of version 1
+
+    def time_of(self, row: SweepRow) -> float | None:
+        """What the rows are ranked by: the measured time, or in an estimated sweep the estimate."""
+        return row.predicted_microseconds if self.origin == "estimated" else row.microseconds
 
     @property
     def best(self) -> SweepRow | None:
         """The fastest configuration; None if every one failed."""
-        timed = [row for row in self.rows if row.microseconds]
-        return min(timed, key=lambda row: row.microseconds or 0, default=None)
+        return min(filter(self.time_of, self.rows), key=lambda row: self.time_of(row) or 0, default=None)
 
     @property
     def rank_correlation(self) -> float | None:
-        """Spearman's, of prediction and result: 1 if the formula orders them all rightly. None if it cannot be told."""
+        """Spearman's, of prediction and result: 1 if they are in the same order. None if it cannot be told."""
         pairs = [(row.predicted_microseconds, row.microseconds) for row in self.rows]
         timed = [(predicted, measured) for predicted, measured in pairs if predicted and measured]
         try:
@@ -165,16 +226,19 @@ class Sweep:
 
         varied = [name for name in self.rows[0].settings if len({row.settings[name] for row in self.rows}) > 1]
         varied = varied or list(self.rows[0].settings)
+        is_timed = self.origin != "estimated"
         table = [
             [
                 *(row.settings[name] for name in varied),
-                *(row.microseconds, row.predicted_microseconds, row.registers, row.spill_bytes, row.instructions),
+                *[row.microseconds] * is_timed,
+                *(row.predicted_microseconds, row.registers, row.spill_bytes, row.instructions),
                 *(row.occupancy, row.waves),
             ]
-            for row in sorted(self.rows, key=lambda row: row.microseconds or 0)
+            for row in sorted(self.rows, key=lambda row: self.time_of(row) or 0)
             if row.failure is None
         ]
-        headers = [*varied, "us", "modelled us", "registers", "spill bytes", "instructions", "occupancy", "waves"]
+        times = [*["us"] * is_timed, f"{self.prediction_origin} us"]
+        headers = [*varied, *times, "registers", "spill bytes", "instructions", "occupancy", "waves"]
         title = (
             f"{self.op}/{self.variant} at {op_named(self.op).describe(self.shape)} in {self.precision}; "
             f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
@@ -188,7 +252,7 @@ class Sweep:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ceilings:
+class Ceilings(Printed):
     """A card's limits: as measured, and in theory at its highest clocks. TFLOP/s are by precision."""
 
     gpu: str
@@ -207,7 +271,7 @@ class Ceilings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Roofline:
+class Roofline(Printed):
     """A kernel's place under the measured ceilings."""
 
     op: str

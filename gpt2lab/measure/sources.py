@@ -1,31 +1,36 @@
-"""Where a figure comes from: this machine's GPU, else a recording, else a model built on a recording.
+"""Where a figure comes from: this machine's GPU, else a recording, else an estimate.
 
 This is the only place that chooses. The instruments and the views show what it returns.
 """
 
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import TypeVar
 
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
+from gpt2lab.measure.estimate.estimator import checked_estimate, why_no_estimate
+from gpt2lab.measure.estimate.probes import live_rates
+from gpt2lab.measure.estimate.rates import PUBLISHED, Rates, published
 from gpt2lab.measure.kernel.benchmark import live_ceilings, time_case
 from gpt2lab.measure.kernel.case import Case, shipped
 from gpt2lab.measure.kernel.traffic import traffic_many
 from gpt2lab.measure.model_results import ModelTime, PhaseTime, Timeline
-from gpt2lab.measure.modelled import RecordedModels, Workload, weightless_model
+from gpt2lab.measure.modelled import RecordedModels, Workload, estimated_phase, weightless_model
 from gpt2lab.measure.recorded.recording import NotRecordedError, Recording
 from gpt2lab.measure.recorded.store import load_recording, recordings
-from gpt2lab.measure.results import Benchmark, Ceilings, Traffic
+from gpt2lab.measure.results import Benchmark, Ceilings, Estimate, Traffic
 from gpt2lab.measure.whole_model.phases import time_decode, time_prefill
 from gpt2lab.measure.whole_model.timeline import model_named, timeline
-from gpt2lab.model.model import Model, random_model
+from gpt2lab.model.model import Model, random_model, shapes_only
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.detection import gpu, why_no_gpu
+from gpt2lab.runtime.shapes import ShapeDevice
 
 RecordingLike = Recording | str | os.PathLike[str] | None
 
@@ -150,10 +155,8 @@ class RecordedSource(Source):
 
     def time_model(self, model: Model, batch: int = 4, tokens: int = _TOKENS, position: int | None = None) -> ModelTime:
         """By default at the sizes that the kernels were recorded at."""
-        context = model.config.context
-        tokens, position = min(tokens, context), position or min(_POSITION, context // 2)
-        prefill = self._time_phase(model, Workload("prefill", batch, tokens))
-        decode = self._time_phase(model, Workload("decode", 1, position))
+        prefill, decode = (self._time_phase(model, each) for each in _workloads(model, batch, tokens, position))
+        tokens = min(tokens, model.config.context)
         return ModelTime(prefill=prefill, decode=decode, batch=batch, tokens=tokens, precision=model.precision)
 
     def measured_time(self, model: Model) -> ModelTime | None:
@@ -179,6 +182,61 @@ class RecordedSource(Source):
     @property
     def _models(self) -> RecordedModels:
         return _recorded_models(self.recording)
+
+
+class EstimatedSource:
+    """Any card's figures, for any kernel with a source. They are never in a ratio with measured ones."""
+
+    def __init__(self, gpu: str = "H100") -> None:
+        self.rates = rates_for(gpu)
+        self.label = f"estimated, {self.rates.gpu}"
+
+    def why_not(self, case: Case) -> str | None:
+        return why_no_estimate(case, self.rates)
+
+    def time(self, case: Case) -> Estimate:
+        """Its `traffic` is at the same shape."""
+        return checked_estimate(case, self.rates)
+
+    def model(self, like: Model | None = None) -> Model:
+        return shapes_only(like.config if like else Config(), ShapeDevice(self.rates.card))
+
+    def time_model(self, model: Model, batch: int = 4, tokens: int = _TOKENS, position: int | None = None) -> ModelTime:
+        """The sum of its kernels' estimates."""
+        prefill, decode = (
+            estimated_phase(model, each, self.rates) for each in _workloads(model, batch, tokens, position)
+        )
+        tokens = min(tokens, model.config.context)
+        return ModelTime(prefill=prefill, decode=decode, batch=batch, tokens=tokens, precision=model.precision)
+
+
+def cards() -> list[str]:
+    """Those that an estimate can be made for: the lab's own, and any other that has been recorded."""
+    known = {rates_for(name).gpu for name in PUBLISHED}
+    return [*PUBLISHED, *(each.gpu for each in _recorded_rates() if each.gpu not in known)]
+
+
+def rates_for(gpu_name: str) -> Rates:
+    """A card's recorded rates, or this machine's if it is that card, or else the published ones."""
+    if not isinstance(gpu_name, str) or not gpu_name.strip():
+        raise LabError(f'A card is named by a str, such as "T4" or "H100", not by {gpu_name!r}.')
+    with suppress(LabError):
+        gpu_name = published(gpu_name).gpu
+    names_it = re.compile(rf"\b{re.escape(gpu_name)}\b", re.IGNORECASE).search
+    if found := next((each for each in _recorded_rates() if names_it(each.gpu)), None):
+        return found
+    return live_rates() if not why_no_gpu() and names_it(gpu().description) else published(gpu_name)
+
+
+def comparable_times(models: Sequence[Model], batch: int, tokens: int, position: int) -> dict[str, list[PhaseTime]]:
+    """With no GPU, by phase: all the models' times from one recording, or else all their estimates for an H100."""
+    candidates: list[RecordedSource | EstimatedSource] = [*recorded_sources(), EstimatedSource()]
+    for source in candidates:
+        times = [source.time_model(each, batch, tokens, position) for each in models]
+        phases = {phase: [getattr(each, phase) for each in times] for phase in ("prefill", "decode")}
+        if found := {phase: row for phase, row in phases.items() if all(each.microseconds for each in row)}:
+            return found
+    return {}
 
 
 def sources() -> list[Source]:
@@ -227,6 +285,19 @@ def recorded(
             "gpt2lab.measure.load_recording() shows what is recorded."
         )
     return found
+
+
+def _workloads(model: Model, batch: int, tokens: int, position: int | None) -> tuple[Workload, Workload]:
+    context = model.config.context
+    return Workload("prefill", batch, min(tokens, context)), Workload(
+        "decode", 1, position or min(_POSITION, context // 2)
+    )
+
+
+def _recorded_rates() -> Iterator[Rates]:
+    for recording in recordings():
+        with suppress(NotRecordedError):
+            yield recording.rates
 
 
 @lru_cache(maxsize=8)

@@ -24,6 +24,10 @@ def inputs(shape: Shape, real: np.dtype, generator: np.random.Generator) -> dict
     return {"tokens": tokens, "starts": starts}
 
 
+def _scattered_tokens(shape: Shape) -> np.ndarray:
+    return np.random.default_rng(0).integers(shape["V"], size=(shape["B"], shape["S"]))
+
+
 def one_thread_per_element(call: Call) -> None:
     _launch(call, call.x.size)
 
@@ -46,7 +50,7 @@ EMBED = Op(
     valid=lambda shape: "T must be at most S" if shape["T"] > shape["S"] else None,
     arrays=[
         ArraySpec("x", "out", "B * T, C", "float32"),
-        ArraySpec("tokens", "in", "B, S", "int32"),
+        ArraySpec("tokens", "in", "B, S", "int32", typical=_scattered_tokens),
         ArraySpec("starts", "in", "B", "int32", "row b embeds the T tokens from position starts[b] on"),
         ArraySpec("wte", "in", "V, C", "weights", "a row a token"),
         ArraySpec("wpe", "in", "S, C", "float32", "a row a position"),

@@ -34,6 +34,7 @@ class ArraySpec:
     only_if: str | None = None  # the option that asks for an optional output
     columns: str | None = None  # the size that counts a row's real columns, where the rest may be left with any value
     is_internal: bool = False  # a model gives it to the shipped kernels alone
+    typical: Callable[[Shape], Any] | None = None  # for an estimate, the values of integers that decide the work
 
     def shape_at(self, shape: Shape) -> tuple[int, ...]:
         return evaluate(self.dimensions, shape.get)

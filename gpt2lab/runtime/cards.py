@@ -1,4 +1,4 @@
-"""The limits and rates of the cards that the lab knows."""
+"""The limits of the cards that the lab knows, and their peak rates."""
 
 import math
 import re
@@ -77,8 +77,8 @@ def card_for(architecture: str) -> Card:
 
 
 def card_named(name: str) -> Card:
-    """By a name such as "H100" or "rtx4090", or by its architecture."""
-    wanted = re.sub(r"[\W_]", "", str(name)).lower()
+    """By a name such as "H100" or "rtx4090", or by its architecture. An H200 has an H100's limits."""
+    wanted = re.sub(r"[\W_]", "", str(name)).lower().replace("h200", "h100")
     for card in CARDS.values():
         words = card.name.lower().split()[1:]
         if wanted in ("".join(words), words[-1], card.architecture.replace("_", ""), f"sm{card.capability}"):

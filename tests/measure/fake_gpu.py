@@ -1,13 +1,17 @@
 """A GPU whose times are made up, so that everything around the timing can be tested with none."""
 
 import types
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gpt2lab import Benchmark, Config, random_model
 from gpt2lab.measure import instruments, sources
-from gpt2lab.measure.kernel import benchmark, sweep
+from gpt2lab.measure import sweeping as sweep
+from gpt2lab.measure.estimate.rates import PUBLISHED
+from gpt2lab.measure.kernel import benchmark
 from gpt2lab.measure.kernel.nsight import _STALLS
 from gpt2lab.measure.kernel.resources import Footprint
 from gpt2lab.measure.modelled import weightless_model
@@ -60,8 +64,10 @@ class FakeGpu:
             patch.setattr(module, "gpu", lambda: self.device)
         for module in instruments, sources, sweep, jobs, own_jobs:
             patch.setattr(module, "time_case", self._time)
-        for module in instruments, sources, sweep, jobs:
+        for module in instruments, sources, jobs:
             patch.setattr(module, "live_ceilings", lambda: CEILINGS)
+        for module in sources, sweep, jobs:
+            patch.setattr(module, "live_rates", lambda: replace(PUBLISHED["H100"], gpu=NAME, origin="live"))
 
     def plug(self, present):
         for module in sources, recorder_module:
@@ -82,7 +88,11 @@ class FakeGpu:
         patch.setattr(recorder_module, "_prepare", lambda group: None)
         patch.setattr(recorder_module, "traffic_many", lambda cases: [counted(case) for case in cases])
         patch.setattr(sweep, "footprint", lambda launches, card: FOOTPRINT)
-        patch.setattr(sweep, "predicted_microseconds", lambda trial, *_: sum(trial.variant.settings.values()) / 7)
+        patch.setattr(
+            sweep,
+            "estimate_case",
+            lambda trial, _: SimpleNamespace(microseconds=sum(trial.variant.settings.values()) / 7),
+        )
         for module in jobs, own_jobs:
             patch.setattr(module, "footprint_here", lambda trial: FOOTPRINT)
         patch.setattr(own_jobs, "traffic_many", lambda cases: [counted(case) for case in cases])

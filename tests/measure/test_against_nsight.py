@@ -34,7 +34,7 @@ def test_sectors_are_exact_and_wavefronts_within_a_tenth(counted, name):
     if name not in counted:
         pytest.skip(why_not_on(EMULATED[name], gpu()))
     case, real = counted[name]
-    emulated = emulated_traffic(case, gpu().multiprocessors)
+    emulated = emulated_traffic(case, gpu().card)
     both = f"\n{emulated}\n{real}"
     # From Hopper on, staged's weights come by the copy engine. The counters see only what warps load and store.
     copied = 2 * case.shape["N"] * case.shape["K"] if name == "matvec/staged" and gpu().capability >= 90 else 0

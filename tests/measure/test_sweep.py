@@ -5,8 +5,8 @@ import types
 import pytest
 
 from gpt2lab import KernelError, LabError, variant
+from gpt2lab.measure import sweeping as sweep_module
 from gpt2lab.measure.instruments import sweep
-from gpt2lab.measure.kernel import sweep as sweep_module
 from gpt2lab.ops.stored.fingerprint import source_hash
 from gpt2lab.ops.stored.winners import save_winner, tuned
 from gpt2lab.runtime.detection import gpu

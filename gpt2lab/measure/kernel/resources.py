@@ -1,4 +1,4 @@
-"""What the compiler makes of a kernel, how many of its blocks fit on a multiprocessor, and the time that predicts."""
+"""What the compiler makes of a kernel, and how many of its blocks fit on a multiprocessor."""
 
 import math
 import re
@@ -8,17 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpt2lab.errors import KernelError
-from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, dry_run, target_for
-from gpt2lab.measure.results import Ceilings, Footprint
-from gpt2lab.ops.variant import FLOAT16, FLOAT32, PRECISIONS, Variant
+from gpt2lab.measure.kernel.case import ShapeLike, case_for, dry_run, target_for
+from gpt2lab.measure.results import Footprint, Printed
+from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.cards import Card
 from gpt2lab.runtime.device import Launch
-
-# Round figures, not fitted to any card.
-_LAUNCH_MICROSECONDS = 1.0
-_L2_OVER_DRAM = 2  # how many times as fast L2 is
-_WARPS_TO_HIDE_LOADS = 32  # resident on a multiprocessor, when each has a load or two in flight
-_WARPS_TO_HIDE_TILES = 8  # when each has a tile's worth, or is doing arithmetic
 
 _LOAD = re.compile(r"\bld\.(global\.nc|global|const|shared)\b")
 
@@ -48,7 +42,7 @@ class LaunchResources:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resources:
+class Resources(Printed):
     """What each launch of a variant takes of a multiprocessor."""
 
     op: str
@@ -121,43 +115,5 @@ def footprint(launches: Sequence[Launch], card: Card) -> Footprint:
     )
 
 
-def predicted_microseconds(case: Case, launches: Sequence[Launch], card: Card, ceilings: Ceilings) -> float:
-    """A formula of bytes and FLOPs, slowed by an uneven last wave and by too few warps.
-
-    It knows nothing of instructions, bank conflicts or pipelining: where it is wrong, look to those.
-    """
-    used = launch_resources(_main(launches), card)
-    blocks = math.prod(used.grid)
-    busiest = math.ceil(blocks / card.multiprocessors)  # the blocks of the multiprocessor that gets most
-    balance = blocks / (busiest * card.multiprocessors)
-    warps = min(max(used.resident_blocks, 1), busiest) * math.ceil(math.prod(used.block) / 32)
-
-    tile_bytes = _tile_bytes(case)
-    memory = max(case.least_bytes, tile_bytes / _L2_OVER_DRAM) / ceilings.gigabytes_per_second / 1e3
-    tensor_cores = "mma.sync" in used.ptx or "wgmma" in used.ptx
-    teraflops = ceilings.teraflops[(FLOAT16 if tensor_cores else FLOAT32).name] / (2 if case.variant.tf32 else 1)
-    arithmetic = case.op.flops(case.shape) / teraflops / 1e6
-    busy = max(
-        memory / min(1, warps / (_WARPS_TO_HIDE_TILES if tile_bytes else _WARPS_TO_HIDE_LOADS)),
-        arithmetic / min(1, warps / _WARPS_TO_HIDE_TILES),
-    )
-    return _LAUNCH_MICROSECONDS * len(launches) + busy / balance
-
-
 def _main(launches: Sequence[Launch]) -> Launch:
     return max(launches, key=lambda launch: math.prod((*launch.grid, *launch.block)))
-
-
-def _tile_bytes(case: Case) -> float:
-    """What a tiled matmul's blocks read through L2: each its rows of x and its rows of W."""
-    settings, shape = case.variant.settings, case.shape
-    rows, columns = (settings.get(name, settings.get("TILE")) for name in ("BLOCK_M", "BLOCK_N"))
-    if case.variant.op != "matmul" or not rows or not columns:
-        return 0
-    return (
-        PRECISIONS[case.precision].activations.itemsize
-        * shape["M"]
-        * shape["N"]
-        * shape["K"]
-        * (1 / rows + 1 / columns)
-    )

@@ -9,8 +9,9 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import Case
 from gpt2lab.measure.kernel.nsight import count
 from gpt2lab.measure.results import Traffic
-from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.call import emulated_card, emulator_for, why_not_on
 from gpt2lab.ops.catalogue import op_of
+from gpt2lab.runtime.cards import Card
 from gpt2lab.runtime.detection import gpu
 from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.program import Program
@@ -33,11 +34,10 @@ def traffic_many(cases: Sequence[Case]) -> list[Traffic]:
     ]
 
 
-def emulated_traffic(case: Case, multiprocessors: int = Emulator.multiprocessors) -> Traffic:
-    """Some variants size their grid by the number of multiprocessors: give a GPU's to get its launches."""
+def emulated_traffic(case: Case, card: Card | None = None) -> Traffic:
+    """A variant's code and its grid may depend on the card: give a GPU's to get its launches."""
     case.refuse_if_too_large_to_emulate()
-    device = Emulator(count=True)
-    device.multiprocessors = multiprocessors
+    device = Emulator(card or emulated_card(case.variant), count=True)
     program = Program(device, case.alignment)
     case.add_to(program)
     program.run()
@@ -47,7 +47,7 @@ def emulated_traffic(case: Case, multiprocessors: int = Emulator.multiprocessors
 
 def why_not_emulated(case: Case) -> str | None:
     """Why `traffic` does not choose the emulator for this case, or None if it may."""
-    if why_not_on(case.variant, Emulator()):
+    if why_not_on(case.variant, emulator_for(case.variant)):
         return f"{case.variant.op}/{case.variant.name} cannot be emulated"
     if op_of(case.variant).flops(case.shape) > _MOST_EMULATED_FLOPS or case.least_bytes > _MOST_EMULATED_BYTES:
         return f"{case} is too large to emulate"

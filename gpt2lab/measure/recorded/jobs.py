@@ -7,14 +7,15 @@ from typing import Any
 
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
+from gpt2lab.measure.estimate.probes import live_rates
 from gpt2lab.measure.kernel.benchmark import live_ceilings, time_case
 from gpt2lab.measure.kernel.case import Case, case_for, dry_run, target_for
 from gpt2lab.measure.kernel.resources import footprint
-from gpt2lab.measure.kernel.sweep import configurations, sweep_case
 from gpt2lab.measure.model_results import Perplexity, Timeline
 from gpt2lab.measure.recorded import evidence
 from gpt2lab.measure.recorded.entries import Address, Entry, Subject
 from gpt2lab.measure.results import Footprint
+from gpt2lab.measure.sweeping import configurations, sweep_case
 from gpt2lab.measure.whole_model.ablation import ablate, ablation_models
 from gpt2lab.measure.whole_model.decode_study import handoff_programs, study, study_models, why_no_study
 from gpt2lab.measure.whole_model.peers import PeerTime, time_peers
@@ -33,7 +34,7 @@ DEFAULT_PARTS = ("workloads", "kernels", "counters", "sweeps", "ablation")
 PARTS = (*DEFAULT_PARTS, "peer-kernels", "peer-model", "perplexity")
 
 _PART_OF_KIND = {
-    **dict.fromkeys(("ceilings", "benchmark", "footprint", "timeline", "decode_study"), "kernels"),
+    **dict.fromkeys(("ceilings", "rates", "benchmark", "footprint", "timeline", "decode_study"), "kernels"),
     "traffic": "counters",
     "sweep": "sweeps",
     "ablation": "ablation",
@@ -110,7 +111,7 @@ def gpu_jobs(progress: bool = False) -> list[Job]:
     timed = [case for op in OPS.values() for case in evidence.ladder(op)] + shown(lambda each: True) + _float32_step()
     counted = [case for op in OPS.values() for case in evidence.rungs(op)] + shown(lambda each: each.counters)
     compiled = [case for case in shown(lambda each: each.code) if case.variant.source is not None]
-    jobs = [Job("ceilings", "card", live_ceilings)]
+    jobs = [Job("ceilings", "card", live_ceilings), Job("rates", "card", live_rates)]
     jobs += [_kernel_job(case_address("benchmark", case), partial(time_case, case), [case]) for case in timed]
     jobs += [_kernel_job(case_address("footprint", case), partial(footprint_here, case), [case]) for case in compiled]
     jobs += [_kernel_job(case_address("traffic", case), None, [case]) for case in counted]

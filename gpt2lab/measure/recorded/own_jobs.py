@@ -12,7 +12,6 @@ from gpt2lab.errors import KernelError, LabError
 from gpt2lab.measure.kernel.benchmark import time_case
 from gpt2lab.measure.kernel.case import Case, case_for, precision_for
 from gpt2lab.measure.kernel.check import check_on_each_device
-from gpt2lab.measure.kernel.sweep import configurations, sweep_case
 from gpt2lab.measure.kernel.traffic import traffic_many
 from gpt2lab.measure.recorded.jobs import Job, footprint_here
 from gpt2lab.measure.recorded.own import (
@@ -27,6 +26,7 @@ from gpt2lab.measure.recorded.own import (
     own_sources,
 )
 from gpt2lab.measure.results import Traffic
+from gpt2lab.measure.sweeping import configurations, sweep_case
 from gpt2lab.measure.whole_model.phases import time_decode, time_prefill
 from gpt2lab.model.decoders import GRAPH
 from gpt2lab.model.model import Model, random_model

@@ -16,7 +16,6 @@ from gpt2lab.errors import KernelError, LabError
 from gpt2lab.files import file_name, read_text
 from gpt2lab.measure.kernel.case import Case
 from gpt2lab.measure.kernel.nsight import NoCountersError
-from gpt2lab.measure.kernel.sweep import gpu_is_lost
 from gpt2lab.measure.kernel.traffic import traffic_many
 from gpt2lab.measure.progress import with_progress
 from gpt2lab.measure.recorded.entries import (
@@ -34,6 +33,7 @@ from gpt2lab.measure.recorded.evidence import PERPLEXITY_TOKENS
 from gpt2lab.measure.recorded.jobs import DEFAULT_PARTS, PARTS, Job, gpu_jobs, part_of, perplexity_jobs, stale_among
 from gpt2lab.measure.recorded.own_jobs import own_jobs
 from gpt2lab.measure.recorded.store import own_folder
+from gpt2lab.measure.sweeping import gpu_is_lost
 from gpt2lab.model.model import load
 from gpt2lab.ops.catalogue import op_named
 from gpt2lab.ops.stored.fingerprint import Fingerprint, KernelSource, fingerprints

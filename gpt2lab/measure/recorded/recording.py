@@ -10,13 +10,14 @@ import msgspec
 
 from gpt2lab.errors import LabError
 from gpt2lab.files import KERNELS
+from gpt2lab.measure.estimate.rates import Rates
 from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, shipped
-from gpt2lab.measure.kernel.sweep import configurations
 from gpt2lab.measure.model_results import Ablation, DecodeStudy, Perplexity, Timeline
 from gpt2lab.measure.recorded.entries import Address, Entry, read_file
 from gpt2lab.measure.recorded.jobs import PeerTimes, case_address, stale_among
 from gpt2lab.measure.recorded.own import OWN_KINDS, OwnKernel, OwnModels, code_hash
 from gpt2lab.measure.results import Benchmark, Ceilings, Footprint, Grid, Sweep, Traffic
+from gpt2lab.measure.sweeping import configurations
 from gpt2lab.measure.whole_model.peers import PeerTime
 from gpt2lab.measure.whole_model.workloads import WorkloadTime
 from gpt2lab.ops.catalogue import OPS, variants
@@ -29,6 +30,7 @@ _KINDS: dict[str, type] = {
     "footprint": Footprint,
     "sweep": Sweep,
     "ceilings": Ceilings,
+    "rates": Rates,
     "timeline": Timeline,
     "decode_study": DecodeStudy,
     "ablation": Ablation,
@@ -115,6 +117,11 @@ class Recording:
     @property
     def ceilings(self) -> Ceilings:
         return self._one("ceilings", "card")
+
+    @property
+    def rates(self) -> Rates:
+        """What an estimate for this card rests on."""
+        return self._one("rates", "card")
 
     @property
     def ablation(self) -> Ablation:

@@ -63,6 +63,8 @@ def _graph_timelines(entries: list[Json]) -> list[Json]:
 
 def _entry_from_1(entry: Json) -> Json:
     kept = {name: value for name, value in entry.items() if name != "kernels"}
+    if entry["kind"] == "sweep":  # a formula made its predictions
+        kept["data"] = entry["data"] | {"prediction_origin": "modelled"}
     if not entry["kernels"]:
         return kept
     identity = digest(entry["kind"], entry["key"], list(entry["kernels"].items()))

@@ -1,21 +1,27 @@
-"""Checks and times a kernel on the GPU at each combination of its parameters' values."""
+"""Checks a kernel at each combination of its parameters' values, and times it on the GPU or estimates its time."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from gpt2lab.errors import KernelError, LabError
-from gpt2lab.measure.kernel.benchmark import live_ceilings, time_case
-from gpt2lab.measure.kernel.case import Case, compile_ahead
+from gpt2lab.measure.estimate.estimator import checked_estimate, estimate_case
+from gpt2lab.measure.estimate.probes import live_rates
+from gpt2lab.measure.estimate.rates import Rates
+from gpt2lab.measure.kernel.benchmark import time_case
+from gpt2lab.measure.kernel.case import Case, compile_ahead, dry_run
 from gpt2lab.measure.kernel.check import check
-from gpt2lab.measure.kernel.resources import footprint, predicted_microseconds
+from gpt2lab.measure.kernel.resources import footprint
 from gpt2lab.measure.progress import with_progress
-from gpt2lab.measure.results import Ceilings, Grid, Sweep, SweepRow
+from gpt2lab.measure.results import Grid, Sweep, SweepRow
 from gpt2lab.ops.stored import winners
 from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.cards import Card
 from gpt2lab.runtime.detection import gpu
 from gpt2lab.runtime.device import Launch
+from gpt2lab.runtime.shapes import ShapeDevice
 
 
 def configurations(variant: Variant, parameters: Grid | None) -> list[dict[str, int]]:
@@ -39,7 +45,7 @@ def configurations(variant: Variant, parameters: Grid | None) -> list[dict[str, 
 
 def sweep_case(case: Case, grid: Sequence[dict[str, int]], *, progress: bool) -> Sweep:
     """Sweep on the GPU. A fault ends the sweep, because the GPU is then lost until Python restarts."""
-    device, variant, peaks = gpu(), case.variant, live_ceilings()
+    device, variant, rates = gpu(), case.variant, live_rates()
     cases = [case.with_settings(settings) for settings in grid]
     compiled = compile_ahead(cases, progress=progress)
     rows: list[SweepRow] = []
@@ -48,7 +54,7 @@ def sweep_case(case: Case, grid: Sequence[dict[str, int]], *, progress: bool) ->
         if lost:
             rows.append(SweepRow(settings=each.variant.settings, failure="Not run: an earlier one faulted the GPU."))
         else:
-            rows.append(_row(each, launches, peaks))
+            rows.append(_row(each, launches, rates))
             lost = rows[-1].failure is not None and gpu_is_lost()
     return Sweep(
         op=variant.op,
@@ -60,6 +66,21 @@ def sweep_case(case: Case, grid: Sequence[dict[str, int]], *, progress: bool) ->
     )
 
 
+def estimated_sweep(case: Case, grid: Sequence[dict[str, int]], rates: Rates, *, progress: bool) -> Sweep:
+    rows = []
+    for settings in with_progress(grid, "estimating", progress):
+        each = case.with_settings(settings)
+        try:
+            time, launches = (
+                checked_estimate(each, rates).microseconds,
+                dry_run(each, ShapeDevice(rates.card, compiles=True)),
+            )
+            rows.append(SweepRow(settings=settings, predicted_microseconds=time, **_compiled(launches, rates.card)))
+        except LabError as error:
+            rows.append(SweepRow(settings=settings, failure=_brief(error)))
+    return Sweep(**case.identity, rows=tuple(rows), gpu=rates.gpu, origin="estimated")
+
+
 def gpu_is_lost() -> bool:
     try:
         gpu().synchronize()
@@ -68,18 +89,22 @@ def gpu_is_lost() -> bool:
     return False
 
 
-def _row(case: Case, launches: list[Launch] | LabError, peaks: Ceilings) -> SweepRow:
+def _row(case: Case, launches: list[Launch] | LabError, rates: Rates) -> SweepRow:
     settings = case.variant.settings
     if isinstance(launches, LabError):
         return SweepRow(settings=settings, failure=_brief(launches))
-    card = gpu().card
-    known = {name: value for name, value in asdict(footprint(launches, card)).items() if name != "loads"}
-    known["predicted_microseconds"] = predicted_microseconds(case, launches, card, peaks)
+    known = _compiled(launches, gpu().card)
+    with suppress(LabError):  # the GPU may run what the emulator cannot, and then there is no prediction
+        known["predicted_microseconds"] = estimate_case(case, rates).microseconds
     try:
         timed = time_case(case)
     except LabError as error:
         return SweepRow(settings=settings, failure=_brief(error), **known)
     return SweepRow(settings=settings, microseconds=timed.microseconds, spread=timed.spread, **known)
+
+
+def _compiled(launches: Sequence[Launch], card: Card) -> dict[str, Any]:
+    return {name: value for name, value in asdict(footprint(launches, card)).items() if name != "loads"}
 
 
 def _brief(error: LabError) -> str:

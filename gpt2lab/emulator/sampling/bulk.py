@@ -1,0 +1,43 @@
+"""The copy engine, for a walk: it moves nothing, and tells the watch what it would have."""
+
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from gpt2lab.emulator.instructions.batch import Action, Batch, reader
+from gpt2lab.emulator.lanes import first_of, uniform
+from gpt2lab.emulator.ptx.syntax import TYPES, Address, Instruction
+from gpt2lab.emulator.sampling.watch import Watch
+
+
+class MappedArray(NamedTuple):
+    """An argument that is a tensor map."""
+
+    array: np.ndarray
+    strides: tuple[int, ...]  # in bytes, outermost first
+    tile_bytes: int
+
+
+def bulk_copy(instruction: Instruction) -> Action:
+    is_load = instruction.which("global", "shared::cluster", "shared::cta", "shared") != "global"
+    place = instruction.operands[is_load]
+    assert isinstance(place, Address)
+    read_base = reader(place.base, TYPES["s64"])
+    coordinates = [reader(each, TYPES["s32"]) for each in reversed(place.coordinates)]
+    read_size = None if coordinates else reader(instruction.operands[2], TYPES["u32"])
+
+    def copy(batch: Batch) -> None:
+        watch, first = cast(Watch, batch.memory), read_base(batch) + place.offset
+        if read_size:
+            size = read_size(batch)
+        elif mapped := watch.maps.get(first_of(batch.mask, first)):
+            start, strides, tile_bytes = mapped
+            first, size = uniform(start, np.int64), uniform(tile_bytes, np.int64)
+            for read, stride in zip(coordinates, strides, strict=True):
+                first = first + read(batch).astype(np.int64) * stride
+        else:
+            return
+        if site := watch.site_of(instruction, "load" if is_load else "store", first_of(batch.mask, first)):
+            watch.note_bulk(site, first, size, batch.mask)
+
+    return copy

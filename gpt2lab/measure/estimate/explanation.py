@@ -1,0 +1,98 @@
+"""Puts an estimate into words: its bottleneck, the source lines behind it, and how far to trust it."""
+
+from collections import Counter
+
+from gpt2lab.emulator.ptx.syntax import Instruction, Location
+from gpt2lab.measure.estimate import bounds, demands
+from gpt2lab.measure.estimate.demands import Demands
+from gpt2lab.measure.estimate.rates import Rates
+from gpt2lab.measure.results import LineShare, Traffic
+from gpt2lab.runtime.compiler import Kernel
+
+_MOST_LINES, _LEAST_SHARE = 5, 0.03
+_CHECKED_CARD = "H100"
+MEDIAN_ERROR, USUAL_ERROR = 1.15, 1.5  # of half the shipped kernels' recorded times, and of nine in ten
+_CAUSES = {
+    demands.ISSUE: "the number of its instructions: a multiprocessor starts four a cycle",
+    demands.FLOAT32: "float32 arithmetic",
+    demands.LOGIC: "comparisons and work on bits, such as in its indices",
+    demands.SPECIAL: "exponentials, reciprocals and conversions, of which a multiprocessor does 16 a cycle",
+    demands.FLOAT64: "arithmetic on doubles. A literal such as 0.5 is a double, and 0.5f is a float",
+    demands.TENSOR: "the tensor cores",
+    demands.CONSTANT: "the constant cache, which serves a warp's different addresses one after another",
+    demands.L1_TO_L2: "the path between a multiprocessor and L2",
+    bounds.ATOMICS: "atomics that take turns at one address",
+    bounds.LAUNCH: "its launch: the work takes less time than starting a kernel",
+}
+
+
+def explanation(bottleneck: str, main: Demands, traffic: Traffic) -> str:
+    """`main` is the launch that adds most to the bottleneck."""
+    card, used = main.rates.card, main.used
+    busy = min(main.blocks, card.multiprocessors)
+    if bottleneck == bounds.LATENCY:
+        warps = round(main.resident * used.occupancy * card.warps / used.resident_blocks)
+        where = (
+            "each multiprocessor"
+            if busy == card.multiprocessors
+            else f"{busy} of {card.multiprocessors} multiprocessors"
+        )
+        cause = f"latency: warps wait for results, with {warps} of a possible {card.warps} on {where} to fill the waits"
+    elif bottleneck == bounds.LAST_WAVE:
+        share = f"keep {busy} of" if busy < card.multiprocessors else "are spread unevenly over"
+        cause = f"its busiest multiprocessor: {main.blocks:,} blocks {share} {card.multiprocessors}"
+        cause += " busy" * (busy < card.multiprocessors)
+    elif bottleneck == bounds.BLOCK_STARTS:
+        cause = f"the rate at which blocks start: it has {main.blocks:,}, each with little to do"
+    elif bottleneck == bounds.DRAM:
+        moved = (traffic.dram_read_bytes or 0) + (traffic.dram_write_bytes or 0)
+        cause = f"DRAM: it moves {moved / 1e6:,.1f} MB, and the op needs {traffic.least_bytes / 1e6:,.1f}"
+    elif bottleneck == bounds.L2:
+        cause = f"L2, which is asked for {main.l2_bytes.sum() / 1e6:,.1f} MB"
+    elif bottleneck == demands.L1:
+        cause = f"L1 and shared memory, which serve one cache line or one wavefront a cycle: {_l1_work(main)}"
+    else:
+        cause = _CAUSES[bottleneck]
+    return f"It is bound by {cause}."
+
+
+def _l1_work(main: Demands) -> str:
+    def total(field: str, space: str) -> float:
+        pairs = zip(main.sample.sites, main.sample.tallies, main.site_runs, strict=True)
+        return sum(
+            getattr(tally, field) * runs for site, tally, runs in pairs if site.space == space and site.kind != "copy"
+        )
+
+    if (wavefronts := total("wavefronts", "shared")) > total("lines", "global"):
+        return f"{total('conflicts', 'shared') / wavefronts:.0%} of its wavefronts are bank conflicts"
+    if requests := total("requests", "global"):
+        return f"a warp's access to global memory touches {total('lines', 'global') / requests:.1f} lines"
+    return "it works on arrays in local memory, or shuffles"
+
+
+def line_shares(causes: Counter[Instruction], kernel: Kernel) -> tuple[LineShare, ...]:
+    """An instruction of a header counts for the line of the kernel's own file that calls it."""
+    by_line = Counter[Location]()
+    for instruction, amount in causes.items():
+        if places := [each for each in instruction.locations if each.file == kernel.file] or instruction.locations:
+            by_line[places[0]] += amount
+    total = causes.total()
+    return tuple(
+        LineShare(file=at.file, line=at.line, text=_text(kernel.sources[at.file], at.line), share=float(amount / total))
+        for at, amount in by_line.most_common(_MOST_LINES)
+        if amount > _LEAST_SHARE * total
+    )
+
+
+def known_error(rates: Rates) -> str:
+    error = (
+        f"On an H100, half of the shipped kernels' estimates are within {MEDIAN_ERROR} times of the truth, "
+        f"and nine in ten within {USUAL_ERROR}."
+    )
+    if _CHECKED_CARD in rates.gpu:
+        return error
+    return f"Estimates for this card are unchecked, and rest on {rates.origin} figures. {error}"
+
+
+def _text(source: str, line: int) -> str:
+    return "".join(source.split("\n")[line - 1 : line]).strip()
