@@ -1,11 +1,16 @@
-"""gpt2lab new and try: write a kernel file to start from; then check it, rank it, and run it in the model."""
+"""gpt2lab new, try and grade: write a kernel file; check it, rank it and run it in the model; grade a class's."""
 
 import argparse
+import os
 import shlex
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 
-from gpt2lab.cli.common import Commands, add_command, add_json, add_shape, note, show, show_json, show_table
+from gpt2lab.cli.common import Commands, Parser, add_command, add_json, add_shape, note, show, show_json, show_table
+from gpt2lab.course.classroom.gradebook import Row, as_csv, grade_class
+from gpt2lab.course.classroom.limited import Limits
+from gpt2lab.course.declarations import file_stem
 from gpt2lab.course.in_model import IN_DECODE, IN_PREFILL, decode_divergence, models_for, prefill_comparison
 from gpt2lab.course.kernel_files import MARK, Draft, read_file
 from gpt2lab.course.ranking import try_out
@@ -26,15 +31,41 @@ def register(commands: Commands) -> None:
     start.add_argument("--exercise", metavar="NAME", help="start from an exercise instead, such as 06_bank_conflicts")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: float16, if the op or the parent has it")
     parser.add_argument("--output", metavar="FILE", type=Path, help="default: my_OP.cu, my_VARIANT.cu, or NAME.cu")
+    _add_exercises(parser)
 
     parser = add_command(commands, "try", run_try, "check your kernel file, rank it, and compare the whole model")
     parser.add_argument("file", metavar="FILE", type=Path, help="a file that `gpt2lab new` wrote")
     parser.add_argument("--model", help="compare on these weights, such as gpt2 (default: random ones)")
     add_shape(parser, "also check at this shape, and count and time there")
     parser.add_argument(
-        "--gpu", help="give registers and occupancy for this card, such as T4 (default: yours, or H100)"
+        "--gpu", help="estimate its time, registers and occupancy for this card, such as T4 (default: yours, or H100)"
     )
+    _add_exercises(parser)
     add_json(parser)
+
+    parser = add_command(commands, "grade", run_grade, "grade a class's answers to exercises, and write a gradebook")
+    parser.add_argument("paths", metavar="PATH", type=Path, nargs="+", help="a folder with a folder or file a student")
+    _add_exercises(parser)
+    parser.add_argument(
+        "--csv", metavar="FILE", type=Path, help="write the gradebook, with every message, to a new file"
+    )
+    for flag, default, summary in (
+        ("--seconds", Limits.seconds, "the most CPU time for one answer"),
+        ("--megabytes", Limits.megabytes, "the most memory for one answer"),
+        ("--jobs", min(4, os.cpu_count() or 1), "how many answers to grade at once"),
+    ):
+        parser.add_argument(flag, metavar="N", type=_positive, default=default, help=f"{summary} (default: {default})")
+    add_json(parser)
+
+
+def _add_exercises(parser: Parser) -> None:
+    parser.add_argument("--exercises", metavar="FILE", type=Path, help="a TOML file of your own exercises")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
+    return int(text)
 
 
 def run_new(arguments: argparse.Namespace) -> int:
@@ -43,8 +74,8 @@ def run_new(arguments: argparse.Namespace) -> int:
     flags = {flag: getattr(arguments, flag) for flag in ("exercise", "like", "precision")}
     words = [arguments.op] * (arguments.op is not None)
     words += [word for flag, value in flags.items() if value is not None for word in (f"--{flag}", value)]
-    text = f"{MARK} {shlex.join(words)}\n{template(shlex.join(words))}"
-    path = arguments.output or Path(f"{arguments.exercise or 'my_' + (arguments.like or arguments.op)}.cu")
+    text = f"{MARK} {shlex.join(words)}\n{template(shlex.join(words), arguments.exercises)}"
+    path = arguments.output or Path(f"{file_stem(arguments.exercise or 'my_' + (arguments.like or arguments.op))}.cu")
     try:
         create_file(path, text.encode())
     except FileExistsError:
@@ -52,12 +83,47 @@ def run_new(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise LabError(f"Cannot write {path}: {error.strerror}. Name another file with --output.") from None
     show(str(path))
-    note(f"Edit it, then run: gpt2lab try {shlex.quote(str(path))}")
+    own = ["--exercises", str(arguments.exercises)] if arguments.exercises else []
+    note(f"Edit it, then run: gpt2lab try {shlex.join([str(path), *own])}")
     return 0
 
 
+def run_grade(arguments: argparse.Namespace) -> int:
+    path = arguments.csv
+    if path and os.path.lexists(path):
+        raise LabError(f"{path} exists, and is left as it is. Name another file with --csv.")
+    if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise LabError(f"Cannot write {path}: {path.parent} is no folder that you can write to.")
+    limits = Limits(arguments.seconds, arguments.megabytes)
+    rows = grade_class(arguments.paths, arguments.exercises, limits, arguments.jobs)
+    try:
+        if path:
+            create_file(path, as_csv(rows))
+    except OSError as error:
+        raise LabError(f"Cannot write {path}: {error.strerror}. Name another file with --csv.") from None
+    finally:
+        _show_gradebook(rows, arguments.json)
+    return 0
+
+
+def _show_gradebook(rows: list[Row], as_json: bool) -> None:
+    if as_json:
+        return show_json(list(map(asdict, rows)))
+    lines = [
+        {
+            "student": row.student,
+            "exercise": row.exercise or row.file,
+            "points": "" if row.points is None else f"{row.points} of {row.out_of}",
+            "copy of": row.shipped,
+            "remark": textwrap.fill(row.remark, 60),
+        }
+        for row in rows
+    ]
+    show_table(lines)
+
+
 def run_try(arguments: argparse.Namespace) -> int:
-    draft = read_file(arguments.file)
+    draft = read_file(arguments.file, arguments.exercises)
     report = note if arguments.json else show
     if draft.exercise:
         grade = draft.exercise.grade(draft.variant)

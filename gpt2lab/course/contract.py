@@ -10,6 +10,7 @@ from gpt2lab.ops.formulas import evaluate, names_in
 from gpt2lab.ops.variant import PRECISIONS
 from gpt2lab.runtime.kernel_names import kernels_in, name_of, split_at_commas
 
+MARK = "// gpt2lab:"
 C_TYPES = {"int32": "int", "uint32": "unsigned", "uint64": "uint64_t"}
 C_TYPES |= {each.activations.name: each.c_type for each in PRECISIONS.values()}
 EXAMPLES = {

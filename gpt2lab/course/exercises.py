@@ -1,33 +1,49 @@
-"""Each lesson's exercise: a bug to find or a traffic budget to meet. The emulator grades it, so it needs no GPU."""
+"""An exercise: a bug to find, a budget to meet, or a kernel to write in steps. The emulator grades it, with no GPU."""
 
 import dataclasses
-import tomllib
-from collections.abc import Mapping
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from pathlib import Path
 
+from gpt2lab.course.blank import empty_kernel
+from gpt2lab.course.contract import MARK, Contract
+from gpt2lab.course.counts import words_for
+from gpt2lab.course.declarations import (
+    LAB_FOLDER,
+    Declared,
+    DeclaredStep,
+    declarations,
+    read_declarations,
+)
+from gpt2lab.course.includes import refuse_libraries
 from gpt2lab.course.inherited import inheriting
-from gpt2lab.errors import LabError, TooLargeError
-from gpt2lab.files import DATA
-from gpt2lab.measure.instruments import traffic
-from gpt2lab.measure.kernel.check import check
+from gpt2lab.course.likeness import shipped_original
+from gpt2lab.course.steps import Examiner, Shape, Step, StepGrade
+from gpt2lab.course.terms import blank_variant, bound_by, parameters_of
+from gpt2lab.errors import LabError
+from gpt2lab.files import read_text
+from gpt2lab.measure.kernel.case import case_for, precision_for
 from gpt2lab.measure.results import Traffic
 from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import op_named, op_of
+from gpt2lab.ops.op import Op
 from gpt2lab.ops.variant import Variant
-
-_FOLDER = DATA / "exercises"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Grade:
-    """The verdict on an answer. It is true if the answer passed."""
+    """The verdict on an answer. It is true if the answer passed every step."""
 
     exercise: str
     passed: bool
+    points: int
+    out_of: int
     message: str
-    traffic: Traffic | None = None  # at the budget's shape, if there is a budget and the answer is right
+    steps: tuple[StepGrade, ...] = ()
+    shipped: str | None = None  # the lab's kernel that the answer is a copy of, such as "matmul/mma"
+    traffic: Traffic | None = None  # where it was first held to a budget, if it is right there
 
     def __bool__(self) -> bool:
         return self.passed
@@ -38,125 +54,188 @@ class Grade:
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Exercise:
-    """A task, the kernel to start from, and what an answer is held to."""
+    """A task, the kernel to start from, and the steps that an answer is held to."""
 
     name: str
     title: str
     task: str  # Markdown, like the hint
     hint: str
     variant: Variant  # the starter
+    like: str | None  # the shipped variant that the starter was made from; None for an empty body
     precision: str
-    shapes: tuple[dict[str, Any], ...]  # an answer must be right at each, and at the op's large shapes
-    budget: Mapping[str, int]  # the most of each of these counts of `Traffic`, at the first shape
+    steps: tuple[Step, ...]
+
+    @property
+    def points(self) -> int:
+        return sum(step.points for step in self.steps)
 
     def grade(self, variant: Variant) -> Grade:
-        """Check an answer in the emulator, and count its traffic. A wrong answer is a result, not an exception."""
-        if op_of(variant).name != self.variant.op:
-            return self._verdict(False, f"The answer must be a {self.variant.op} kernel, and this is a {variant.op}.")
-        try:
-            for shape in self.shapes:
-                if not (result := check(variant, "emulator", shape=shape, precision=self.precision)):
-                    return self._verdict(False, result.message)
-            counted = None
-            if self.budget:
-                counted = traffic(variant, "emulator", shape=self.shapes[0], precision=self.precision)
-            passed = all(getattr(counted, count) <= most for count, most in self.budget.items())
-            large = self._large_shapes if passed else []  # they take longest, so they come last
-            for shape in large:
-                if not (result := check(variant, "emulator", shape=shape, precision=self.precision)):
-                    return self._verdict(False, result.message)
-        except TooLargeError:
-            raise
-        except LabError as error:
-            return self._verdict(False, str(error))
+        """Check an answer in the emulator, and count what it executed. A wrong answer is a result, not an exception."""
+        *_, last = self.grade_by_steps(variant)
+        return last
 
-        checked = f"all {len(self.shapes) + len(large)}" if passed else f"the first {len(self.shapes)}"
-        text = f"{variant.op}/{variant.name} is right on {checked} shapes, in the emulator."
-        text += f" At {self._budget_shape}:" if self.budget else ""
-        for count, most in self.budget.items():
-            spent = getattr(counted, count)
-            text += f"\n  {_words(count)}: {spent:,}, {'within' if spent <= most else 'OVER'} the budget of {most:,}"
-        return self._verdict(passed, text, counted)
+    def grade_by_steps(self, variant: Variant) -> Iterator[Grade]:
+        """The grade so far, before the first step and after each. If the first fails, no other is tried."""
+        op_of(variant)  # refuses what is no variant
+        try:
+            if variant.op != self.variant.op:
+                raise LabError(f"The answer must be a {self.variant.op} kernel, and this is a {variant.op}.")
+            refuse_libraries(variant)
+            original = shipped_original(variant, self.variant)
+        except LabError as error:
+            yield self.refusal(str(error))
+            return
+        if variant.tf32 and not self.variant.tf32:  # it would be held to a wider tolerance
+            variant = dataclasses.replace(variant, tf32=False)
+        examiner, graded = Examiner(variant, self.precision), list[StepGrade]()
+        yield self._grade(graded, original, None)
+        for step in self.steps:
+            graded.append(examiner.grade(step))
+            yield self._grade(graded, original, examiner.traffic)
+            if not graded[0].passed:
+                return
+
+    def refusal(self, reason: str) -> Grade:
+        """The grade of an answer that cannot be run."""
+        message = f"{self.name}: not yet. {reason}"
+        return Grade(exercise=self.name, passed=False, points=0, out_of=self.points, message=message)
+
+    def terms(self) -> list[str]:
+        """A paragraph a step."""
+        op, several = op_of(self.variant), len(self.steps) > 1
+        return [
+            f"{number}. " * several + f"{step.goal} {step.terms(op)}" + f" {step.points} points." * (step.points > 1)
+            for number, step in enumerate(self.steps, 1)
+        ]
 
     def __repr__(self) -> str:
-        return f"{self.title}\n\n{self.task}\n\n{self._terms}"
+        return f"{self.title}\n\n{self.task}\n\nAn answer is graded in {self.precision}.\n" + "\n".join(self.terms())
 
     def _repr_markdown_(self) -> str:
+        terms = "\n".join(self.terms())
+        hint = f"\n\n<details><summary>Hint</summary>\n\n{self.hint}\n\n</details>" if self.hint else ""
         return (
-            f"**{self.title}**\n\n{self.task}\n\n{self._terms}\n\n"
-            f"To edit the starter, run `%load_ext gpt2lab` and then `%kernel --exercise {self.name}`: "
-            "it writes a cell that is graded each time you run it.\n\n"
-            f"<details><summary>Hint</summary>\n\n{self.hint}\n\n</details>"
+            f"**{self.title}**\n\n{self.task}\n\nAn answer is graded in {self.precision}.\n\n{terms}\n\n"
+            f"To {'edit the starter' if self.like else 'begin'}, run `%load_ext gpt2lab`, and then "
+            f"`%kernel --exercise {self.name}` in a cell of its own. That cell is then graded each time you run it."
+            f"{hint}"
         )
 
-    @property
-    def _large_shapes(self) -> list[dict[str, Any]]:
-        """The op's, where the starter allows them, without the options that the exercise's own shapes leave out."""
-        op = op_of(self.variant)
-        unused = {
-            name: option.default
-            for name, option in op.options.items()
-            if name != "data" and all(shape[name] == option.default for shape in self.shapes)
-        }
-        shapes = [op.shape({**given, **unused}) for given in op.large_shapes]
-        return [shape for shape in shapes if not why_not_at(self.variant, shape)]
-
-    @property
-    def _terms(self) -> str:
-        shapes = len(self.shapes) + len(self._large_shapes)
-        right = f"An answer must pass the check in {self.precision} on {shapes} shapes"
-        limits = ", ".join(f"{most:,} {_words(count)}" for count, most in self.budget.items())
-        return f"{right}. Its budget at {self._budget_shape}: {limits}." if limits else f"{right}."
-
-    @property
-    def _budget_shape(self) -> str:
-        return op_of(self.variant).describe(self.shapes[0])
-
-    def _verdict(self, passed: bool, text: str, counted: Traffic | None = None) -> Grade:
-        message = f"{self.name}: {'passed' if passed else 'not yet'}. {text}"
-        return Grade(exercise=self.name, passed=passed, message=message, traffic=counted)
-
-
-def exercise(name: str) -> Exercise:
-    """The exercise of a notebook, such as `exercise("06_bank_conflicts")`."""
-    if not isinstance(name, str) or name not in declarations():
-        raise LabError(f"There is no exercise named {name!r}. Choose from: {', '.join(declarations())}.")
-    declared = declarations()[name]
-    op = op_named(declared["op"])
-    parent = op.variant(declared["like"])
-    own_file = _FOLDER / f"{name}.cu"
-    source = own_file.read_text(encoding="utf-8") if own_file.is_file() else parent.source or ""
-    starter = inheriting(parent, **declared.get("launch", {})).replace(
-        name="starter",
-        idea=declared["title"],
-        source=edited(source, declared.get("edits", [])),
-        **declared.get("settings", {}),
-    )
-    return Exercise(
-        name=name,
-        title=declared["title"],
-        task=declared["task"].strip(),
-        hint=declared["hint"].strip(),
-        variant=dataclasses.replace(starter, precisions=(declared["precision"],)),
-        precision=declared["precision"],
-        shapes=tuple(map(op.shape, declared["shapes"])),
-        budget=dict(declared.get("budget", {})),
-    )
+    def _grade(self, graded: Sequence[StepGrade], original: Variant | None, traffic: Traffic | None) -> Grade:
+        untried = [StepGrade(goal=step.goal, passed=False, points=0, message="") for step in self.steps[len(graded) :]]
+        steps = (*graded, *untried)
+        passed, points = all(step.passed for step in steps), sum(step.points for step in steps)
+        lines = [f"{self.name}: {'passed' if passed else 'not yet'}."]
+        if len(steps) == 1:
+            lines[0] += f" {steps[0].message}" if passed else f" Asked for: {steps[0].goal}\n{steps[0].message}"
+        else:
+            lines[0] += f" {points} of {self.points} points."
+            for number, step in enumerate(steps, 1):
+                verdict = "passed" if step.passed else "NOT YET" if number <= len(graded) else "not tried"
+                lines.append(f"Step {number}, {verdict}: {step.goal}\n{textwrap.indent(step.message, '  ')}".rstrip())
+        shipped = f"{original.op}/{original.name}" if original else None
+        if original:
+            made_from = ", which the starter was made from" * (original.name == self.like)
+            lines.append(f"Names and comments aside, this is all or most of the lab's own {shipped}{made_from}.")
+        return Grade(
+            exercise=self.name,
+            passed=passed,
+            points=points,
+            out_of=self.points,
+            message="\n".join(lines),
+            steps=steps,
+            shipped=shipped,
+            traffic=traffic,
+        )
 
 
-@cache
-def declarations() -> dict[str, dict[str, Any]]:
-    return tomllib.loads((_FOLDER / "exercises.toml").read_text(encoding="utf-8"))
+def exercise(name: str, exercises: str | os.PathLike[str] | None = None) -> Exercise:
+    """A lesson's exercise, such as "06_bank_conflicts", or its second, such as "06_bank_conflicts/build".
+
+    `exercises` is a TOML file of your own. Its exercises join the lab's, and replace any of the same name.
+    """
+    own = {} if exercises is None else read_declarations(exercises)
+    if not isinstance(name, str) or name not in (known := own | declarations() | own):
+        raise LabError(f"There is no exercise named {name!r}. Choose from: {', '.join(own | declarations())}.")
+    if exercises is None or name not in own:
+        return _made(name, known[name], LAB_FOLDER)
+    try:
+        return _made(name, known[name], Path(exercises).expanduser().parent)
+    except LabError as error:
+        raise LabError(f"{exercises}: in the exercise {name}: {error}") from None
 
 
-def edited(source: str, edits: list[list[str]]) -> str:
+def edited(source: str, edits: Sequence[Sequence[str]]) -> str:
     """Each edit is a text that occurs once, and what takes its place."""
     for old, new in edits:
         if source.count(old) != 1:
-            raise LabError(f"An exercise edits {old!r}, which its kernel no longer holds once. Restore the kernel.")
+            raise LabError(f"An exercise edits {old!r}, which its kernel does not hold exactly once.")
         source = source.replace(old, new)
     return source
 
 
-def _words(count: str) -> str:
-    return count.replace("_", " ")
+def _made(name: str, declared: Declared, folder: Path) -> Exercise:
+    op = op_named(declared.op)
+    if declared.like is None:
+        starter = _empty_starter(op, declared)
+    else:
+        starter = _changed_starter(op.variant(declared.like), declared, folder)
+    precision = precision_for(starter, declared.precision)
+    starter = dataclasses.replace(starter, precisions=(precision,), min_arch=declared.min_arch or starter.min_arch)
+    single = DeclaredStep(goal=declared.goal, large_shapes=True, budget=declared.budget, at_least=declared.at_least)
+    return Exercise(
+        name=name,
+        title=declared.title,
+        task=declared.task.strip(),
+        hint=declared.hint.strip(),
+        variant=starter,
+        like=declared.like,
+        precision=precision,
+        steps=tuple(_step(each, declared, starter) for each in declared.steps or [single]),
+    )
+
+
+def _empty_starter(op: Op, declared: Declared) -> Variant:
+    lines, body = empty_kernel(op, declared.includes)
+    lines = declared.lines or lines
+    contract = Contract("".join(f"{MARK} {line}\n" for line in lines) + f"\n{body}")
+    for line in lines:
+        contract.read(line)
+    if not contract.launches:
+        raise LabError("`lines` must hold a launch line.")
+    start = dataclasses.replace(blank_variant(op), name="starter", idea=declared.title, source=contract.source)
+    return bound_by(dataclasses.replace(start, parameters=parameters_of(op, start, contract)), op, contract)
+
+
+def _changed_starter(parent: Variant, declared: Declared, folder: Path) -> Variant:
+    source = edited(read_text(folder / declared.source) if declared.source else parent.source or "", declared.edits)
+    start = inheriting(parent, **declared.launch)  # type: ignore[arg-type]
+    return start.replace(name="starter", idea=declared.title, source=source, **declared.settings)  # type: ignore[arg-type]
+
+
+def _step(step: DeclaredStep, declared: Declared, starter: Variant) -> Step:
+    for count in step.budget | step.at_least:
+        words_for(count)  # refuses what is no count
+    shapes = [case_for(starter, each, None, step.alignment).shape for each in step.shapes or declared.shapes]
+    return Step(
+        goal=step.goal,
+        points=step.points,
+        shapes=tuple(shapes),
+        large_shapes=_large_shapes(starter, shapes) if step.large_shapes else (),
+        alignment=step.alignment,
+        budget=step.budget,
+        at_least=step.at_least,
+        settings=step.settings or 0,
+    )
+
+
+def _large_shapes(starter: Variant, own: Sequence[Shape]) -> tuple[Shape, ...]:
+    """The op's, where the starter allows them, without the options that the step's own shapes leave out."""
+    op = op_of(starter)
+    unused = {
+        name: option.default
+        for name, option in op.options.items()
+        if name != "data" and all(shape[name] == option.default for shape in own)
+    }
+    shapes = [op.shape({**given, **unused}) for given in op.large_shapes]
+    return tuple(shape for shape in shapes if not why_not_at(starter, shape))

@@ -7,26 +7,25 @@ import os
 import re
 import shlex
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gpt2lab.course.contract import EXAMPLES, Contract, Launches, check_names
+from gpt2lab.course.contract import EXAMPLES, MARK, Contract
 from gpt2lab.course.exercises import Exercise, exercise
-from gpt2lab.course.inherited import Inherited, inheriting
+from gpt2lab.course.inherited import inheriting
+from gpt2lab.course.terms import blank_variant, bound_by, parameters_of
 from gpt2lab.errors import LabError
 from gpt2lab.files import read_text
 from gpt2lab.measure.kernel.case import precision_for
 from gpt2lab.ops.catalogue import OPS, op_named
-from gpt2lab.ops.formulas import evaluate, names_in
 from gpt2lab.ops.op import Op
-from gpt2lab.ops.variant import FLOAT32, Constraint, Fusion, Shape, Variant
+from gpt2lab.ops.variant import FLOAT32, Variant
 from gpt2lab.runtime.kernel_names import kernels_in
 
-MARK = "// gpt2lab:"
-_MARKED_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
+MARKED_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
 _USAGE = (
-    "OP, or OP --like VARIANT, or --exercise NAME; then any of --name NAME, --precision PRECISION, --fast-math, "
+    "OP, or OP --like VARIANT, or --exercise NAME [--exercises FILE]; then any of --name NAME, "
+    "--precision PRECISION, --fast-math, "
     '--tf32, --min-arch NUMBER, --set PARAMETER=VALUE, --grid "X, Y, Z", --block "X, Y, Z" and --shared-bytes "N"'
 )
 
@@ -47,7 +46,7 @@ def load_variants(paths: list[str | os.PathLike[str]]) -> list[Variant]:
     """Those of files, and of each folder's .cu files that have a `// gpt2lab:` line."""
     files: list[Path] = []
     for path in map(Path, paths):
-        found = [each for each in sorted(path.glob("[!.]*.cu")) if _MARKED_LINE.search(read_text(each))]
+        found = [each for each in sorted(path.glob("[!.]*.cu")) if MARKED_LINE.search(read_text(each))]
         if path.is_dir() and not found:
             raise LabError(f"{path} has no .cu file with a `{MARK}` line. `gpt2lab new` writes one.")
         files += found or [path]
@@ -58,19 +57,30 @@ def load_variants(paths: list[str | os.PathLike[str]]) -> list[Variant]:
     return list(named.values())
 
 
-def read_file(path: str | os.PathLike[str]) -> Draft:
+def read_file(path: str | os.PathLike[str], exercises: Path | None = None) -> Draft:
     if not isinstance(path, str | os.PathLike):
         raise LabError(f"A kernel file is named by a str or a path, not by {path!r}.")
     source = read_text(path)
     try:
-        return read_draft(source, Path(path).stem, path=str(Path(path).absolute()))
+        return read_draft(source, Path(path).stem, path=str(Path(path).absolute()), exercises=exercises)
     except LabError as error:
         raise LabError(f"{path}: {error}") from None
 
 
-def read_draft(source: str, default_name: str = "mine", *, path: str | None = None, is_empty: bool = False) -> Draft:
-    """The marked lines stay in the source as comments, so that line numbers are those that the user sees."""
-    if not (marked := _MARKED_LINE.findall(source)):
+def read_draft(
+    source: str,
+    default_name: str = "mine",
+    *,
+    path: str | None = None,
+    is_empty: bool = False,
+    exercises: Path | None = None,
+    task: Exercise | None = None,
+) -> Draft:
+    """The marked lines stay in the source as comments, so that line numbers are those that the user sees.
+
+    `exercises` takes the place of a file that the first line names, and `task` that of the exercise itself.
+    """
+    if not (marked := MARKED_LINE.findall(source)):
         raise LabError(f"The source has no line such as `{MARK} matmul --like tiled`. `gpt2lab new` writes one.")
     options, contract = _parse(marked[0]), Contract(source)
     for setting in options.set:
@@ -79,17 +89,21 @@ def read_draft(source: str, default_name: str = "mine", *, path: str | None = No
         if not line.lstrip().startswith(("--", *(f"{name} " for name in OPS))):  # the first line of a pasted kernel
             contract.read(line)
 
-    task = None if options.exercise is None else exercise(options.exercise)
+    if task is None and options.exercise is not None:
+        named = options.exercises and Path(path or "").parent / os.path.expanduser(options.exercises)  # noqa: PTH111
+        task = exercise(options.exercise, exercises or named)
     op = op_named(task.variant.op if task else options.op)
     parent = task.variant if task else op.variant(options.like) if options.like else op.variants[0]
     if parent.source is None:
         raise LabError(f"{parent.op}/{parent.name} is a library's kernel, with no source. Start from another variant.")
-    is_copy = bool(task or options.like)
+    is_copy = bool(task.like if task else options.like)
     formulas = {key: text for key in ("grid", "block", "shared_bytes") if (text := getattr(options, key)) is not None}
     if is_copy:
         start = inheriting(parent, source, op.scalar_names, **formulas)
+    elif task:
+        start = dataclasses.replace(blank_variant(op), precisions=parent.precisions, min_arch=parent.min_arch)
     else:
-        start = Variant(op=op.name, name="", idea="", launch=Launches((), (), ()), precisions=parent.precisions)
+        start = blank_variant(op)
     variant = dataclasses.replace(
         start,
         name=_name(options.name, default_name, op),
@@ -98,7 +112,7 @@ def read_draft(source: str, default_name: str = "mine", *, path: str | None = No
         source=source,
         path=path,
         precisions=(precision_for(start, options.precision or _declared_precision(op, start, source)),),
-        parameters=_parameters(op, start, contract),
+        parameters=parameters_of(op, start, contract),
         fast_math=options.fast_math,
         tf32=options.tf32 or start.tf32,
         min_arch=options.min_arch or start.min_arch,
@@ -108,10 +122,10 @@ def read_draft(source: str, default_name: str = "mine", *, path: str | None = No
     if not (is_copy or contract.launches or is_empty):
         names = ", ".join(each.name for each in op.variants if each.source)
         raise LabError(
-            f"Say how your {op.name} is launched: in a line such as `{MARK} {EXAMPLES['launch']}`, or with --like and "
-            f"one of: {names}."
+            f"Say how your {op.name} is launched: in a line such as `{MARK} {EXAMPLES['launch']}`"
+            + ("." if task else f", or with --like and one of: {names}.")
         )
-    return Draft(_bound_by(variant, op, contract), parent, task)
+    return Draft(bound_by(variant, op, contract), parent, task)
 
 
 def _declared_precision(op: Op, start: Variant, source: str) -> str | None:
@@ -122,48 +136,6 @@ def _declared_precision(op: Op, start: Variant, source: str) -> str | None:
     return FLOAT32.name if has_halves and is_float and FLOAT32.name in start.precisions else None
 
 
-def _bound_by(variant: Variant, op: Op, contract: Contract) -> Variant:
-    numbers = [*op.scalar_names, *variant.parameters, "multiprocessors"]
-    if contract.launches:
-        forms = [form for form in op.forms if form.name in (contract.fuses or ())]
-        arrays = dict.fromkeys(
-            each.name for each in (*op.own_arrays, *(each for form in forms for each in form.arrays))
-        )
-        of_forms = dict.fromkeys(name for form in forms for name in form.options)
-        launch = contract.launch_function(arrays, [*numbers, *of_forms])
-        variant = dataclasses.replace(variant, launch=launch, fuses=False, fusions=(), uses=())
-    elif contract.scratch or contract.defines:
-        raise LabError(f"`scratch` and `define` serve your own launch lines. Add one, such as `{EXAMPLES['launch']}`.")
-    elif isinstance(variant.launch, Inherited):
-        check_names(variant.launch.names(), numbers)
-
-    if contract.fuses is not None:
-        if unknown := [name for name in contract.fuses if name not in [*op.fused_forms, "nothing"]]:
-            known = ", ".join([*op.fused_forms, "nothing"])
-            raise LabError(f"{op.name} has no fused form {unknown[0]!r}. `fuses` takes: {known}.")
-        fusions = tuple(Fusion(name) for name in contract.fuses if name != "nothing")
-        variant = dataclasses.replace(variant, fuses=False, fusions=fusions)
-    for text in contract.needs:
-        check_names(names_in(text, 1), dict.fromkeys([*op.scalar_names, *op.switches, *variant.parameters]))
-    needs = (Constraint(text, partial(_holds, text, op)) for text in contract.needs)
-    return dataclasses.replace(variant, constraints=(*variant.constraints, *needs))
-
-
-def _holds(condition: str, op: Op, shape: Shape) -> bool:
-    return bool(evaluate(condition, {**shape, **op.scalars_at(shape)}.get)[0])
-
-
-def _parameters(op: Op, start: Variant, contract: Contract) -> dict[str, tuple[int, ...]]:
-    """One value is tried beside the parent's in a sweep. Several take their place."""
-    parameters = dict(start.parameters)
-    for name, values in contract.parameters.items():
-        if name in [*op.scalar_names, *op.options, *(array.name for array in op.arrays)]:
-            raise LabError(f"{name} is a size or an array of {op.name}, which each call chooses. Use another name.")
-        is_change = name in parameters and len(values) == 1
-        parameters[name] = start.replace(**{name: values[0]}).parameters[name] if is_change else values  # type: ignore[arg-type]
-    return parameters
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LabError(f"Cannot read the kernel's first line: {message}. Give {_USAGE}.")
@@ -172,7 +144,7 @@ class _Parser(argparse.ArgumentParser):
 def _parse(line: str) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("op", nargs="?")
-    for flag in "--like", "--exercise", "--name", "--precision", "--grid", "--block", "--shared-bytes":
+    for flag in "--like", "--exercise", "--exercises", "--name", "--precision", "--grid", "--block", "--shared-bytes":
         parser.add_argument(flag)
     for flag in "--fast-math", "--tf32":
         parser.add_argument(flag, action="store_true")

@@ -1,31 +1,31 @@
 """What a new kernel starts from: a comment on what it is given, and a shipped kernel's source or an empty body."""
 
-import re
 import textwrap
+from pathlib import Path
 
-from gpt2lab.course.contract import C_TYPES, EXAMPLES
-from gpt2lab.course.kernel_files import MARK, Draft, read_draft
+from gpt2lab.course.blank import WIDTH, empty_kernel
+from gpt2lab.course.contract import C_TYPES, EXAMPLES, MARK
+from gpt2lab.course.kernel_files import Draft, read_draft
 from gpt2lab.measure.kernel.case import teaching_case
 from gpt2lab.ops.call import lay_out
 from gpt2lab.ops.catalogue import op_named
-from gpt2lab.ops.op import ArraySpec, Op
+from gpt2lab.ops.op import Op
 from gpt2lab.ops.variant import PRECISIONS, Shape
 from gpt2lab.runtime.device import Launch
 from gpt2lab.runtime.shapes import ShapeDevice
 
-_WIDTH = 110
 
-
-def template(first_line: str) -> str:
+def template(first_line: str, exercises: Path | None = None) -> str:
     """What goes under a new kernel's first line, which is given without its mark."""
-    draft = read_draft(f"{MARK} {first_line}\n", is_empty=True)
-    return _copy(draft) if draft.exercise or draft.variant.parent else _blank(draft)
+    draft = read_draft(f"{MARK} {first_line}\n", is_empty=True, exercises=exercises)
+    is_copy = draft.exercise.like if draft.exercise else draft.variant.parent
+    return _copy(draft) if is_copy else _blank(draft)
 
 
 def _copy(draft: Draft) -> str:
     variant, case = draft.variant, teaching_case(draft.variant)
     op, device = case.op, ShapeDevice("sm_80" if variant.min_arch <= 80 else "sm_90a")
-    lines = [*_wrap(f"{draft.exercise.title}. {draft.exercise.task}"), ""] if draft.exercise else []
+    lines = _task(draft)
     lines += _description(op, case.shape, case.precision)
     if variant.fuses:
         lines.append("EPILOGUE may also ask for GELU or a residual add: use `finish`, from common/epilogue.cuh.")
@@ -51,27 +51,24 @@ def _copy(draft: Draft) -> str:
 def _blank(draft: Draft) -> str:
     op, (precision,) = op_named(draft.variant.op), draft.variant.precisions
     shape = op.shape(op.teaching_shape)
-    parameters = [
-        f"{'const ' * (each.role == 'in')}{_declared_type(op, each, shape)}* {each.name}" for each in op.own_arrays
-    ]
-    for name, value in op.scalars_at(shape).items():
-        is_wide = name == "seed" or op.sizes == (name,)
-        parameters.append(f"{'float' if isinstance(value, float) else 'size_t' if is_wide else 'int'} {name}")
-    start = f"__global__ void {op.name}("
-    joined = ", ".join(each.replace(" ", "\0") for each in parameters)
-    signature = textwrap.fill(f"{joined}) {{", _WIDTH, initial_indent=start, subsequent_indent=" " * len(start))
-
-    threads = op.arrays[0].dimensions.replace(",", " *") if op.arrays[0].role == "out" else op.sizes[0]
-    contract = ["set THREADS = 256, 128, 512", f"launch {op.name}<<<ceil({threads} / THREADS), THREADS>>>"]
     real = PRECISIONS[precision].c_type
     advice = (
         f"The lab defines Real as {real}, and each name of a `set` line. It passes the arguments by their names, so "
         "drop or reorder them as you like. Change the launch line to suit your kernel, and add more lines such as:"
     )
-    lines = [*_description(op, shape, precision), "", *_wrap(advice)]
+    lines = [*_task(draft), *_description(op, shape, precision), "", *_wrap(advice)]
     lines += [f"  {EXAMPLES[word]}" for word in ("launch", "scratch", "needs", "define")]
-    body = f"#include <cuda_fp16.h>\n\n{signature}\n}}\n".replace("\0", " ")
+    if draft.exercise:
+        return _comment(lines) + (draft.parent.source or "")
+    contract, body = empty_kernel(op)
     return "".join(f"{MARK} {line}\n" for line in contract) + "//\n" + _comment(lines) + body
+
+
+def _task(draft: Draft) -> list[str]:
+    if not (task := draft.exercise):
+        return []
+    goals = [f"{number}. {step.goal}" for number, step in enumerate(task.steps, 1)] if len(task.steps) > 1 else []
+    return [*_wrap(f"{task.title}. {task.task}"), *(line for goal in goals for line in _wrap(goal)), ""]
 
 
 def _description(op: Op, shape: Shape, precision: str) -> list[str]:
@@ -90,13 +87,6 @@ def _description(op: Op, shape: Shape, precision: str) -> list[str]:
     return lines + [option.meaning for option in op.options.values() if option.meaning]
 
 
-def _declared_type(op: Op, array: ArraySpec, shape: Shape) -> str:
-    """A type that depends on the shape has a macro among the op's defines."""
-    if callable(array.dtype):
-        return next(name for name in op.defines(shape) if re.fullmatch("[A-Z][a-z]+", name))
-    return C_TYPES.get(array.dtype, "Real")
-
-
 def _as_cuda(launch: Launch) -> str:
     def extent(x: int, y: int, z: int) -> str:
         return f"dim3({x}, {y}, {z})" if z > 1 else f"dim3({x}, {y})" if y > 1 else str(x)
@@ -110,4 +100,4 @@ def _comment(lines: list[str]) -> str:
 
 
 def _wrap(text: str) -> list[str]:
-    return textwrap.wrap(text, _WIDTH)
+    return textwrap.wrap(text, WIDTH)

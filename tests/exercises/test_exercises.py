@@ -1,16 +1,15 @@
 """Each starter fails for the reason that its task gives, and each solution passes."""
 
-import tomllib
-from pathlib import Path
-
 import pytest
 
 import gpt2lab
-from gpt2lab.course.exercises import declarations, edited
-from gpt2lab.course.inherited import Inherited
+from gpt2lab.course.declarations import declarations
+from gpt2lab.course.exercises import edited
+from gpt2lab.course.kernel_files import MARK, read_draft
+from gpt2lab.course.templates import template
 from gpt2lab.files import NOTEBOOKS
+from tests.exercises.answers import SOLUTIONS, solved
 
-SOLUTIONS = tomllib.loads(Path(__file__).with_name("solutions.toml").read_text(encoding="utf-8"))
 SYMPTOMS = {
     "01_baseline": "elements are wrong",
     "02_reductions": "race",
@@ -24,33 +23,39 @@ SYMPTOMS = {
 }
 
 
-def solved(name):
-    starter, solution = gpt2lab.exercise(name).variant, SOLUTIONS[name]
-    return starter.replace(
-        name="answer",
-        source=edited(starter.source, solution.get("edits", [])),
-        launch=Inherited(starter.launch, **solution.get("launch", {})),
-        **solution.get("settings", {}),
-    )
-
-
 @pytest.mark.parametrize("name", declarations())
 def test_the_starter_fails(name):
     exercise = gpt2lab.exercise(name)
     grade = exercise.grade(exercise.variant)
     assert not grade
-    assert SYMPTOMS.get(name, "OVER the budget") in grade.message
+    assert grade.points == 0
+    if exercise.like:
+        assert SYMPTOMS.get(name, "OVER the budget") in grade.message
+        assert (grade.shipped is not None) == (name in ("12_sweeps", "17_your_own_kernel"))
+    else:
+        assert "elements are wrong" in grade.steps[0].message
 
 
 @pytest.mark.parametrize("name", declarations())
 def test_the_solution_passes(name):
     grade = gpt2lab.exercise(name).grade(solved(name))
     assert grade, grade.message
+    assert grade.points == grade.out_of > 0
+    assert grade.shipped is None or "file" not in SOLUTIONS[name]
+
+
+@pytest.mark.parametrize("name", [name for name in declarations() if name.endswith("/build")])
+def test_a_new_file_holds_the_task_and_is_the_starter(name):
+    exercise, text = gpt2lab.exercise(name), template(f"--exercise {name}")
+    variant = read_draft(f"{MARK} --exercise {name}\n{text}").variant
+    assert (variant.launch, variant.parameters) == (exercise.variant.launch, exercise.variant.parameters)
+    assert exercise.title in text and exercise.steps[-1].goal[:40] in text
 
 
 def test_every_lesson_has_an_exercise():
     lessons = {path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"00_tour", "19_generate"}
     assert lessons - {"16_megakernel"} <= set(declarations())
+    assert {f"{lesson}/build" for lesson in lessons - {"11_hopper"}} <= set(declarations())
 
 
 def test_skipping_the_sinks_saves_traffic_but_fails():
@@ -97,7 +102,7 @@ def test_an_exercise_shows_its_task_and_budget():
     exercise = gpt2lab.exercise("03_bandwidth")
     for text in repr(exercise), exercise._repr_markdown_():
         assert exercise.task in text
-        assert "4,096 global load sectors" in text
+        assert "global load sectors: at most 4,096" in text
 
 
 def test_an_unknown_exercise_lists_the_others():

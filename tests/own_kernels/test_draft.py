@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import gpt2lab
-from gpt2lab.course.exercises import declarations
+from gpt2lab.course.declarations import declarations
 from gpt2lab.course.inherited import Inherited
 from gpt2lab.course.kernel_files import MARK, read_draft
 from gpt2lab.course.templates import template
@@ -81,7 +81,7 @@ def test_a_mistake_in_the_first_line_is_named(line, words):
 
 def test_every_kernel_and_exercise_has_a_template():
     lines = [f"{each.op} --like {each.name}" for each in gpt2lab.variants() if each.source]
-    for line in [*lines, *(f"--exercise {name}" for name in declarations())]:
+    for line in [*lines, *(f"--exercise {name}" for name, each in declarations().items() if each.like)]:
         start = draft(line)
         header, _, source = template(line).partition("\n\n")
         assert source == start.parent.source

@@ -1,0 +1,1 @@
+"""Grades a class's hand-ins, none of which is trusted."""

@@ -1,0 +1,71 @@
+"""The process that grades one hand-in, in an empty folder. It reads its job from standard input.
+
+After each step it adds the grade so far to the file that its argument names, so a limit costs only the later steps.
+"""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpt2lab.course.classroom.handins import MOST_SOURCE_BYTES, read_handed_in
+from gpt2lab.course.exercises import Exercise, Grade, exercise
+from gpt2lab.course.includes import confined
+from gpt2lab.course.kernel_files import read_draft
+from gpt2lab.errors import LabError
+from gpt2lab.files import KERNELS, real_path
+
+_MOST_HEADERS = 50
+
+
+def main(reply: Path) -> None:
+    job = json.load(sys.stdin)
+    task = exercise(job["exercise"], job["exercises"])
+
+    def send(**fields: object) -> None:
+        with reply.open("a", encoding="utf-8") as file:
+            print(json.dumps(fields), file=file)
+
+    try:
+        for grade in _grades(task, job["source"], Path(job["file"]), job["has_own_folder"]):
+            failed = next(
+                (step.goal for step in grade.steps if not step.passed), grade.message.partition("not yet. ")[2]
+            )
+            is_given = grade.shipped == f"{task.variant.op}/{task.like}"
+            shipped = f"{grade.shipped} (the starter's original)" if is_given else grade.shipped
+            send(passed=grade.passed, points=grade.points, shipped=shipped, message=grade.message, remark=failed)
+    except LabError as error:
+        send(stopped=str(error))
+    except MemoryError:
+        send(stopped="It asked for more memory than there is.")
+
+
+def _grades(task: Exercise, source: str, file: Path, has_own_folder: bool) -> Iterator[Grade]:
+    code, headers = confined(source, "The answer")
+    _copy_headers(headers, real_path(file.parent), has_own_folder)
+    answer = read_draft(source, "answer", task=task).variant
+    return task.grade_by_steps(dataclasses.replace(answer, source=code, name="answer"))
+
+
+def _copy_headers(names: list[str], home: Path, is_own: bool) -> None:
+    """Those that lie in or below the answer's folder, to the working folder. The compiler is told of no other."""
+    waiting, copied = [Path(name) for name in names], set[Path]()
+    while waiting:
+        if (name := waiting.pop()) in copied or (KERNELS / name).is_file() or not (home / name).is_file():
+            continue
+        if not is_own:
+            raise LabError(f"It includes {name}, which lies among other students' files. Give each student a folder.")
+        if real_path(home / name) != home / name:
+            raise LabError(f"It includes {name} through a link, which is not followed.")
+        if len(copied) == _MOST_HEADERS:
+            raise LabError(f"It has more than {_MOST_HEADERS} headers of its own.")
+        code, others = confined(read_handed_in(home / name, MOST_SOURCE_BYTES), str(name))
+        name.parent.mkdir(parents=True, exist_ok=True)
+        name.write_text(code, encoding="utf-8")
+        copied.add(name)
+        waiting += [folder / other for other in others for folder in (name.parent, Path())]
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,111 @@
+"""What an exercise can hold an answer to: counts of what its kernels executed in the emulator."""
+
+import re
+from functools import cached_property, partial
+
+from gpt2lab.emulator.activity import Activity, ObservedKernel
+from gpt2lab.errors import LabError
+from gpt2lab.measure.kernel.case import Case
+from gpt2lab.measure.kernel.traffic import emulated_traffic
+from gpt2lab.measure.results import Traffic
+from gpt2lab.runtime.device import Action, Launch
+from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.program import Program
+
+_OF_TRAFFIC = {
+    "launches": "launches",
+    "global_load_sectors": "global load sectors",
+    "global_store_sectors": "global store sectors",
+    "global_atomic_sectors": "global atomic sectors",
+    "shared_load_wavefronts": "shared load wavefronts",
+    "shared_store_wavefronts": "shared store wavefronts",
+    "bank_conflicts": "bank conflicts",
+    "atomics": "atomics",
+}
+_OF_ACTIVITY = {
+    "threads": "threads",
+    "tensor_products": "multiply-adds on tensor cores",
+    "plain_products": "multiplications outside tensor cores",
+    "overlapped_percent": "percent of the multiplications done with copies in flight",
+    "copied_percent": "percent of the loaded bytes copied by cp.async",
+    "drains": "waits that empty the pipeline before its last copy",
+    "barriers": "barriers that a block passes",
+    "global_requests": "global loads and stores by warps",
+    "thread_load_bytes": "bytes loaded by the busiest thread",
+    "block_load_bytes": "bytes loaded by the busiest block",
+    "shared_bytes": "bytes of shared memory a block",
+    "local_bytes": "bytes of local memory a thread",
+}
+_INSTRUCTIONS = re.compile(r"instructions:(\w+(?:\.[\w:]+)*)")
+_WAVE = re.compile(r"wave_sectors:([1-9][0-9]{0,5})")
+
+
+def words_for(count: str) -> str:
+    if match := _INSTRUCTIONS.fullmatch(count):
+        return f"{match[1]} instructions by warps"
+    if match := _WAVE.fullmatch(count):
+        return f"sectors loaded if each {match[1]} consecutive blocks share theirs"
+    known = _OF_TRAFFIC | _OF_ACTIVITY
+    if count not in known:
+        raise LabError(
+            f"There is no count {count!r}. Choose from: {', '.join(known)}, instructions:OPCODE, wave_sectors:BLOCKS."
+        )
+    return known[count]
+
+
+class Execution:
+    """The counts of one case. It is run only for those that are asked for."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        return emulated_traffic(self._case)
+
+    def count(self, name: str) -> int:
+        if name in _OF_TRAFFIC:
+            return getattr(self.traffic, name)
+        if match := _WAVE.fullmatch(name):
+            return self._wave_sectors(int(match[1]))
+        activity = self._activity
+        if match := _INSTRUCTIONS.fullmatch(name):
+            first, *others = match[1].split(".")
+            ran = ((opcode.split("."), times) for opcode, times in activity.opcodes.items())
+            return sum(times for words, times in ran if words[0] == first and set(others) <= set(words))
+        if name == "overlapped_percent":
+            return 100 * activity.overlapped_products // max(1, activity.tensor_products + activity.plain_products)
+        if name == "copied_percent":
+            return 100 * activity.copied_bytes // max(1, activity.load_bytes)
+        return getattr(activity, name)
+
+    @cached_property
+    def _activity(self) -> Activity:
+        return self._observe(Activity())
+
+    def _wave_sectors(self, size: int) -> int:
+        """What DRAM would deliver to a GPU that runs so many blocks at a time, and whose L2 holds no more."""
+        waves: dict[tuple[int, int], set[int]] = {}
+        for launch, footprints in enumerate(self._observe(Activity(footprints=[])).footprints or []):
+            for block, sectors in footprints.items():
+                waves.setdefault((launch, block // size), set()).update(sectors)
+        return sum(map(len, waves.values()))
+
+    def _observe(self, activity: Activity) -> Activity:
+        program = Program(_Observer(activity), self._case.alignment)
+        self._case.add_to(program)
+        program.run()
+        return activity
+
+
+class _Observer(Emulator):
+    def __init__(self, activity: Activity) -> None:
+        super().__init__()
+        self._activity = activity
+        self._variables: dict[object, dict] = {}  # the kernels of one source share its __device__ variables
+
+    def prepare(self, launch: Launch) -> Action:
+        kernel, variables = launch.kernel, self._variables.setdefault(launch.kernel.module, {})
+        observed = ObservedKernel(kernel.ptx, kernel.entry, kernel.sources, variables, self._activity)
+        arguments = launch.grid, launch.block, launch.arguments, launch.shared_bytes
+        return partial(observed.run, *arguments, constants=launch.constants)
