@@ -8,6 +8,8 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import Case
 from gpt2lab.measure.kernel.traffic import emulated_traffic
 from gpt2lab.measure.results import Traffic
+from gpt2lab.ops.call import emulated_card
+from gpt2lab.runtime.cards import Card
 from gpt2lab.runtime.device import Action, Launch
 from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.program import Program
@@ -92,15 +94,15 @@ class Execution:
         return sum(map(len, waves.values()))
 
     def _observe(self, activity: Activity) -> Activity:
-        program = Program(_Observer(activity), self._case.alignment)
+        program = Program(_Observer(emulated_card(self._case.variant), activity), self._case.alignment)
         self._case.add_to(program)
         program.run()
         return activity
 
 
 class _Observer(Emulator):
-    def __init__(self, activity: Activity) -> None:
-        super().__init__()
+    def __init__(self, card: Card, activity: Activity) -> None:
+        super().__init__(card)
         self._activity = activity
         self._variables: dict[object, dict] = {}  # the kernels of one source share its __device__ variables
 
