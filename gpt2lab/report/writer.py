@@ -1,6 +1,7 @@
 """Writes a report's files. Nothing is written until all are ready, and nothing is replaced without --force."""
 
 import base64
+import html
 import os
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from gpt2lab.report.chromium import draw, find_chromium, print_to_pdf
 from gpt2lab.report.document import Paragraph, Part, Picture, Table, comma_separated, html_page, markdown
 
 _ENDINGS = (".html", ".pdf", ".md")
+_NO_SCRIPTS = "A script draws this figure. In JupyterLab, press Trust HTML above the page."
 
 
 def check_destination(path: Path, *, force: bool) -> None:
@@ -41,7 +43,7 @@ def write_report(parts: Sequence[Part], path: Path, *, force: bool) -> list[Path
         case ".html":
             files = {path: _interactive_page(parts).encode()}
         case ".pdf":
-            files = {path: print_to_pdf(_printed_page(parts, draw(pictures)))}
+            files = {path: print_to_pdf(html_page(parts, _images(draw(pictures))))}
         case _:
             files = _markdown_files(parts, path, draw(pictures))
     check_destination(path, force=force)  # again: minutes may have passed
@@ -53,19 +55,31 @@ def write_report(parts: Sequence[Part], path: Path, *, force: bool) -> list[Path
 
 
 def _interactive_page(parts: Sequence[Part]) -> str:
-    """Plotly is in the page, and draws the figures when it opens."""
-    config = {"displaylogo": False, "showSendToCloud": False}
-    figures = {
-        part.name: part.figure.to_html(full_html=False, include_plotlyjs=False, div_id=f"figure-{index}", config=config)
-        for index, part in enumerate(parts)
-        if isinstance(part, Picture)
+    """Plotly is in the page, and draws the figures when it opens.
+
+    JupyterLab runs no script of a page until it is trusted. So each figure has a still, or with no Chromium, words.
+    """
+    pictures = [part for part in parts if isinstance(part, Picture)]
+    try:
+        stills = _images(draw(pictures))
+    except LabError:  # this format needs no browser, and the page says what it lacks
+        stills = {}
+    options = {
+        "full_html": False,
+        "include_plotlyjs": False,
+        "config": {"displaylogo": False, "showSendToCloud": False},
     }
+    figures = {}
+    for index, picture in enumerate(pictures):
+        still = stills.get(picture.name) or f"<p><b>{html.escape(picture.caption)}.</b> {_NO_SCRIPTS}</p>"
+        live = picture.figure.to_html(div_id=f"figure-{index}", **options)
+        figures[picture.name] = f"{live}<noscript>{still}</noscript>"
     return html_page(parts, figures, [get_plotlyjs()])
 
 
-def _printed_page(parts: Sequence[Part], drawings: dict[str, str]) -> str:
+def _images(drawings: dict[str, str]) -> dict[str, str]:
     encoded = {name: base64.b64encode(drawing.encode()).decode() for name, drawing in drawings.items()}
-    return html_page(parts, {name: f'<img src="data:image/svg+xml;base64,{data}">' for name, data in encoded.items()})
+    return {name: f'<img src="data:image/svg+xml;base64,{data}">' for name, data in encoded.items()}
 
 
 def _folder(path: Path) -> Path:

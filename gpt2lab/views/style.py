@@ -75,14 +75,18 @@ def plain(text: str) -> str:
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
+def _lines(text: str) -> str:
+    return plain(text.strip()).replace("\n", "<br>")
+
+
 def title(finding: str, origin: str) -> dict[str, Any]:
     """A figure's title: what it shows, and below that where its numbers come from."""
-    return {"text": plain(finding), "subtitle": {"text": plain(origin.strip()).replace("\n", "<br>")}}
+    return {"text": plain(finding), "subtitle": {"text": _lines(origin)}}
 
 
 def empty_figure(*, x: str, y: str) -> go.Figure:
     """A figure with no data yet. `x` and `y` name the axes, with their units."""
-    return go.Figure(layout={"template": TEMPLATE, "height": 400, "xaxis_title": plain(x), "yaxis_title": plain(y)})
+    return go.Figure(layout={"template": TEMPLATE, "height": 400, "xaxis_title": _lines(x), "yaxis_title": plain(y)})
 
 
 def figures(value: float) -> str:

@@ -55,6 +55,18 @@ def recording(whole, folders, tmp_path, monkeypatch):
     return install
 
 
+@pytest.fixture(autouse=True)
+def quick_stills(request, monkeypatch):
+    """A page's stills take seconds to draw, so only the tests that ask for it find a browser."""
+    if "browser" not in request.fixturenames:
+        monkeypatch.setattr(chromium, "_NAMES", ("no-such-browser",))
+
+
+@pytest.fixture
+def browser():
+    """Whichever is on PATH."""
+
+
 @pytest.fixture
 def no_browser_work(monkeypatch):
     monkeypatch.setattr(writer, "find_chromium", lambda: "chromium")
@@ -99,6 +111,14 @@ def test_the_page_has_every_section_and_loads_nothing(cli, recording, tmp_path):
     assert not soup.select("[src], link") and all(link["href"].startswith("#") for link in soup.find_all("a"))
 
 
+def test_with_no_scripts_a_figure_is_a_still_or_says_how_to_see_it(cli, recording, tmp_path, monkeypatch):
+    cli("report", "words.html")
+    assert all("Trust HTML" in each.noscript.text for each in page(tmp_path / "words.html").find_all("figure"))
+    monkeypatch.setattr(writer, "draw", lambda pictures: {picture.name: "<svg/>" for picture in pictures})
+    cli("report", "stills.html")
+    assert all(each.noscript.img for each in page(tmp_path / "stills.html").find_all("figure"))
+
+
 def test_the_shipped_recording_fills_every_section(cli, tmp_path):
     shipped = min((DATA / "recordings").glob("*.json"))
     assert cli("report", tmp_path / "report.html", "--recording", shipped).status == 0
@@ -137,6 +157,7 @@ def test_names_stay_text_in_html(cli, recording, tmp_path):
 
 
 @needs_chromium
+@pytest.mark.usefixtures("browser")
 def test_markdown_has_its_figures_and_tables_and_names_stay_text_in_all_three(cli, recording, tmp_path):
     recording(odd_names)
     files = cli("report", "my (1).md", "--json").json["files"]
@@ -154,6 +175,7 @@ def test_markdown_has_its_figures_and_tables_and_names_stay_text_in_all_three(cl
 
 
 @needs_chromium
+@pytest.mark.usefixtures("browser")
 @pytest.mark.slow
 def test_a_pdf_has_pages(cli, recording, tmp_path):
     assert cli("report", "report.pdf").status == 0
@@ -212,6 +234,7 @@ def test_a_mistake_is_one_line_and_writes_nothing(cli, recording, tmp_path, monk
 
 
 @pytest.mark.parametrize("user", [0, 1000])
+@pytest.mark.usefixtures("browser")
 def test_only_root_loses_the_sandbox_and_a_failure_is_told(tmp_path, monkeypatch, user):
     (tmp_path / "chromium").write_text('#!/bin/sh\necho "$@" >&2\nexit 1\n')
     (tmp_path / "chromium").chmod(0o755)

@@ -2,10 +2,8 @@
 
 import json
 import os
-import re
 import secrets
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -13,20 +11,31 @@ from pathlib import Path
 
 import pytest
 
+from tests.views import on_screen
+
 nbformat = pytest.importorskip("nbformat")
 playwright = pytest.importorskip("playwright.sync_api")
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 SECONDS = 90
+START = "import gpt2lab\nfrom gpt2lab import views\n"
+PLAYGROUND = START + 'views.Playground(gpt2lab.load("gpt2", "cpu"), max_new_tokens={})'
+GALLERY = """
+tiled, padded = (gpt2lab.variant("matmul", name) for name in ("tiled", "padded"))
+model = gpt2lab.load("gpt2", "cpu")
+display(views.diff(padded), views.hot_lines(tiled), views.source("megakernel/mailbox.cuh"), views.ladder())
+display(views.switchboard(model, matmul="mma"), views.switchboard(model, gelu="vector", fuse=True))
+display(views.compare("gelu", ["naive", "vector"]), views.Playground(model))
+for source in "not CUDA", gpt2lab.variant("gelu", "naive").source:
+    get_ipython().run_cell_magic("kernel", "gelu --like naive", source)
+print("All shown")
+"""
 NOTEBOOKS = {
-    "lesson.ipynb": 'from gpt2lab import views\nviews.compare("matmul", ["tiled", "padded", "swizzled"])',
-    "generate.ipynb": 'import gpt2lab\nfrom gpt2lab import views\nviews.Playground(gpt2lab.load("gpt2", "cpu"))',
-    "listings.ipynb": """
-from gpt2lab import views
-%load_ext gpt2lab
-display(views.source("gelu/naive.cu"))
-get_ipython().run_cell_magic("kernel", "gelu --like naive", "not CUDA")
-""",
+    "lesson.ipynb": START + 'views.compare("matmul", ["tiled", "padded", "swizzled"])',
+    "generate.ipynb": PLAYGROUND.format(12),
+    "long.ipynb": PLAYGROUND.format(1000),
+    "gallery.ipynb": START + GALLERY,
+    "starter.ipynb": "%kernel gelu --like naive",
 }
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH")]
@@ -44,6 +53,8 @@ def lab(tmp_path_factory):
     themes = folder / ".state/lab/user-settings/@jupyterlab/apputils-extension/themes.jupyterlab-settings"
     themes.parent.mkdir(parents=True)
     themes.write_text('{"adaptive-theme": true}')  # so that a page's colour scheme chooses the theme
+    (folder / ".state/profile_default").mkdir()
+    (folder / ".state/profile_default/ipython_config.py").write_text('c.InteractiveShellApp.extensions = ["gpt2lab"]')
     token = secrets.token_hex()
     private = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     environment = {**os.environ, **dict.fromkeys(private, str(folder / ".state")), "JUPYTER_TOKEN": token}
@@ -77,7 +88,7 @@ def page():
     playwright.expect.set_options(timeout=1000 * SECONDS)
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=BROWSER)
-        page = browser.new_page(viewport={"width": 1400, "height": 1100})
+        page = browser.new_page(viewport={"width": 1280, "height": 1100})
         page.set_default_timeout(1000 * SECONDS)
         yield page
         browser.close()
@@ -97,27 +108,50 @@ def test_a_click_on_a_toggle_changes_the_plot(lab, page):
     page.locator(".jp-OutputArea").get_by_role("button", name="padded").click()
     playwright.expect(names).to_have_text(["tiled", "swizzled"])
     page.get_by_label("Traffic").select_option("DRAM bytes")
-    playwright.expect(page.locator(".jp-OutputArea .x2title")).to_have_text("Bytes moved; some writes stay in L2")
+    playwright.expect(page.locator(".jp-OutputArea .x2title")).to_have_text("Bytes read from DRAM")
 
 
-def test_listings_and_verdicts_are_legible_in_the_dark_theme(lab, page):
-    page.emulate_media(color_scheme="dark")
-    run_first_cell(page, lab("listings.ipynb"))
-    playwright.expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
-    texts = page.locator(".jp-RenderedHTML pre")
-    playwright.expect(texts).to_have_count(2)
-    for text in texts.all():
-        ink, paper = (brightness(text, name) for name in ("color", "backgroundColor"))
-        assert abs(ink - paper) > 150
+def test_each_kind_of_view_is_legible_and_in_its_place_in_both_themes(lab, page):
+    run_first_cell(page, lab("gallery.ipynb"))
+    outputs = page.locator(".jp-Cell-outputArea").first
+    playwright.expect(outputs).to_contain_text("All shown")
+    playwright.expect(outputs.get_by_role("alert")).to_contain_text("conflicts")
+    playwright.expect(outputs.locator(".gpt2lab-live .gtitle")).to_have_count(3)
+    playwright.expect(outputs.locator(".gpt2lab-stand-in:visible")).to_have_count(0)
+    for scheme in "dark", "light":
+        page.emulate_media(color_scheme=scheme)
+        playwright.expect(page.locator("body")).to_have_attribute("data-jp-theme-light", str(scheme == "light").lower())
+        playwright.expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        assert outputs.evaluate(on_screen.FAINT, 4.5) == []
+        assert outputs.evaluate(on_screen.MISPLACED) == []
 
 
-def brightness(element, name):
-    """Of a colour in its style, from 0 to 255."""
-    colour = element.evaluate("(element, name) => getComputedStyle(element)[name]", name)
-    return statistics.mean(map(int, re.findall(r"\d+", colour)[:3]))
+def test_a_starter_takes_the_place_of_its_magic(lab, page):
+    run_first_cell(page, lab("starter.ipynb"))
+    playwright.expect(page.locator(".jp-Notebook .cm-content")).to_contain_text(["%%kernel gelu --like naive"])
+    assert page.locator(".jp-Notebook .jp-Cell").count() == 1
 
 
-def test_a_generation_streams(lab, page):
+def test_an_interrupt_stops_a_generation_and_so_does_its_cell(lab, page):
+    run_first_cell(page, lab("long.ipynb"))
+    status = page.locator(".jp-OutputArea [role=status]")
+    for command, outcome in ("Interrupt Kernel", "Stopped."), (None, "Press Generate."):
+        page.locator(".jp-OutputArea").get_by_role("button", name="Generate").click()
+        playwright.expect(status).to_have_text("Generating...")
+        playwright.expect(page.locator(".jp-OutputArea")).to_contain_text([" new, first after"])
+        if command:
+            choose(page, "Kernel", command)
+        else:
+            choose(page, "Run", "Run All Cells")
+        playwright.expect(status).to_have_text(outcome)
+
+
+def choose(page, menu, command):
+    page.get_by_role("menuitem", name=menu, exact=True).click()
+    page.locator(".lm-Menu-itemLabel").get_by_text(command, exact=True).click()
+
+
+def test_a_generation_streams_outlives_a_reload_and_then_asks_to_be_run(lab, page):
     run_first_cell(page, lab("generate.ipynb"))
     page.locator(".jp-OutputArea").get_by_role("button", name="Generate").click()
     transcript = page.locator(".jp-OutputArea .widget-html-content", has_text="lighthouse")
@@ -127,5 +161,19 @@ def test_a_generation_streams(lab, page):
         seen.add(transcript.inner_text())
         page.wait_for_timeout(100)
     assert "Done" in status.inner_text()
-    assert len(seen) > 3  # it grew piece by piece
+    assert len(seen) > 2  # it grew piece by piece
     playwright.expect(page.locator(".jp-OutputArea .gtitle")).to_contain_text("recompute")
+
+    choose(page, "File", "Save Notebook")
+    playwright.expect(page.locator(".lm-TabBar-tab.jp-mod-dirty")).to_have_count(0)
+    page.reload()
+    playwright.expect(page.locator(".jp-OutputArea .gtitle")).to_contain_text("recompute")
+    playwright.expect(page.locator(".jp-OutputArea .scatterlayer .trace")).to_have_count(2)
+
+    choose(page, "Kernel", "Shut Down Kernel")
+    playwright.expect(page.locator("#jp-main-statusbar")).to_contain_text("No Kernel")
+    page.reload()
+    playwright.expect(page.get_by_text("Run this cell to see them")).to_be_visible()
+    error = page.get_by_text("model not found")
+    playwright.expect(error).to_have_count(1)
+    playwright.expect(error).to_be_hidden()

@@ -38,7 +38,7 @@ def test_a_ladder_shows_each_rung_over_the_first(recorded):
 def test_a_ladder_whose_first_rung_wins_says_so(live, monkeypatch):
     timed = load_recording().benchmark(gpt2lab.variant("gelu", "naive"))
     monkeypatch.setattr("gpt2lab.measure.sources.time_case", lambda case: replace(timed, variant=case.variant.name))
-    assert "no later rung is faster than gelu/naive" in views.ladder("gelu").layout.title.text
+    assert "no later rung is over 2% faster than gelu/naive" in views.ladder("gelu").layout.title.text
 
 
 def test_a_live_ladder_and_roofline_leave_out_what_the_card_cannot_run(live):

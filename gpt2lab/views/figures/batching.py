@@ -91,7 +91,7 @@ def slots(lengths: Sequence[int]) -> Live:
 
 def _slots_figure(plan: Schedule, now: int, last: int) -> go.Figure:
     figure = style.empty_figure(x="Decode step", y="Slot")
-    look = {"orientation": "h", "marker_line": {"color": "white", "width": 1.5}}
+    look = {"orientation": "h", "width": 0.8, "marker_line": {"color": "white", "width": 1.5}}
     slots = list(range(plan.slots))
     figure.add_bar(x=[plan.steps] * plan.slots, y=slots, name="idle", marker_color="#f5cdb0", hoverinfo="skip", **look)
     states = {

@@ -43,11 +43,10 @@ def plot_bandwidth(benchmarks: Sequence[Benchmark]) -> go.Figure:
         orientation="h",
         marker_color=[style.colour(each.variant) for each in benchmarks],
         text=[f"{each.gigabytes_per_second / copy:.0%}, {figures(each.microseconds)} µs" for each in benchmarks],
-        textposition=["inside" if rate > copy / 2 else "outside" for rate in rates],
-        insidetextanchor="start",  # clear of the ceilings' lines
         hovertemplate="%{x:,.0f} GB/s<extra></extra>",
         showlegend=False,
     )
+    _move_texts_beside(figure, 130)
     best = max(places, key=rates.__getitem__)
     finding = f"{names[best]} reaches {rates[best] / copy:.0%} of a copy's bandwidth"
     if rates[best] > _ALIKE * min(rates):
@@ -67,6 +66,14 @@ def plot_bandwidth(benchmarks: Sequence[Benchmark]) -> go.Figure:
         },
     )
     return figure
+
+
+def _move_texts_beside(figure: go.Figure, pixels: int) -> None:
+    """Those of the last bars added, into a margin that wide, where no ceiling's line can cross them."""
+    bars = figure.data[-1].update(textposition="none")
+    for place, text in zip(bars.y, bars.text, strict=True):
+        figure.add_annotation(text=text, xref="paper", x=1.01, xanchor="left", y=place, showarrow=False)
+    figure.update_layout(margin_r=pixels)
 
 
 def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
@@ -152,8 +159,7 @@ def benchmark_names(benchmarks: Sequence[Benchmark], but: str = "") -> list[str]
 
 
 def benchmark_origin(benchmarks: Sequence[Benchmark], but: str = "") -> str:
-    sources = dict.fromkeys(f"{each.origin}{' (stale)' if each.stale else ''}, {each.gpu}" for each in benchmarks)
-    text = "; ".join([" and ".join(sources), ", ".join(_shared_traits(benchmarks, but))]).rstrip("; ")
+    text = "; ".join([style.origin(benchmarks), ", ".join(_shared_traits(benchmarks, but))]).rstrip("; ")
     return f"{text[0].upper()}{text[1:]}."
 
 
@@ -187,11 +193,9 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
             f"<b>{figures(share)}%</b>: {figures(each.microseconds)} µs, {figures(each.teraflops)} TFLOP/s"
             for share, each in zip(shares, benchmarks, strict=True)
         ],
-        textposition="none",
         hovertemplate="%{x:.1f}% of cuBLAS<extra></extra>",
     )
-    for place, text in enumerate(figure.data[0].text):  # in the margin, clear of the line
-        figure.add_annotation(text=text, xref="paper", x=1.01, xanchor="left", y=place, showarrow=False)
+    _move_texts_beside(figure, 236)
     figure.add_vline(100, line={"dash": "dash", "width": 1.5}, annotation_text="cuBLAS", annotation_position="top")
     best = max(places, key=shares.__getitem__)
     finding = f"{names[best]} reaches {figures(shares[best])}% of cuBLAS"
@@ -201,7 +205,6 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
     return figure.update_layout(
         title=style.title(finding, benchmark_origin(benchmarks)) | {"y": 1 - 26 / height},
         height=height,
-        margin_r=236,
         xaxis_range=[0, 1.05 * max(100, *shares)],
         yaxis={
             "tickvals": places,

@@ -21,6 +21,7 @@ from gpt2lab.ops.variant import Variant
 from gpt2lab.views import style
 from gpt2lab.views.style import duration, figures, origin, times, with_precision
 
+_ALIKE = 1.02
 _TICKS = 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1000, 10_000
 _DASHES = "Dashes: the roofline, which arrays that stay in L2 can pass."
 
@@ -44,8 +45,8 @@ def ladder(op: str | None = None, *, recording: RecordingLike = None) -> go.Figu
 
     first, best = max(((timed[0], _best(timed)) for timed in ladders), key=lambda pair: _speedup(*pair))
     finding = f"{best.op}/{best.variant} is {times(_speedup(first, best))} as fast as {first.op}/{first.variant}"
-    if best is first:
-        finding = f"At this shape, no later rung is faster than {first.op}/{first.variant}"
+    if _speedup(first, best) < _ALIKE:
+        finding = f"At this shape, no later rung is over {_ALIKE - 1:.0%} faster than {first.op}/{first.variant}"
     elif first.precision != best.precision:
         finding += f", in {best.precision} against {first.precision}"
     shape = f"At {ops[0].describe(first.shape)}" if op else "At GPT-2's sizes"

@@ -160,7 +160,7 @@ def _listing(name: str, idea: str, rows: Sequence[_Row], hide: _Strings) -> Html
     markup, text = [], [f"{name}: {idea}"]
     for sign, number, code, plain in shown:
         margin = f"{number or '':>4} {sign} "
-        line = f'<span style="color:#5f6b78">{margin}</span>{code}'
+        line = f'<span style="color:#525d69">{margin}</span>{code}'
         line = f'<span style="background:{_BACKGROUNDS[sign]}">{line}</span>' if sign != " " else line
         markup.append(_hanging(line, margin, plain))
         text.append(margin + plain)

@@ -1,6 +1,7 @@
 """Figures made of several panels: of horizontal bars, or of heat maps of the emulator's accesses."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +16,8 @@ from gpt2lab.ops.variant import Variant
 from gpt2lab.views import style
 from gpt2lab.views.style import duration, origin, time_unit, times
 
-_BAR, _ABOVE, _BELOW, _TITLE = 26, 50, 54, 76  # pixels: a bar, a panel's heading, its axis, the figure's title
+_BAR, _ABOVE, _BELOW, _TITLE = 26, 34, 54, 76  # pixels: a bar, a panel's heading, its axis, the figure's title
+_LINE, _ORIGIN_WIDTH = 16, 64  # a line of a panel's origin: its pixels, and the characters that fit
 _SLIVER = 40  # times as short as the longest bar
 
 _TOP, _BOTTOM = 116, 56  # pixels above and below the panels of a heat map
@@ -38,6 +40,10 @@ class Panel:
     bars: Sequence[Bar]
 
     @property
+    def origin_lines(self) -> list[str]:
+        return textwrap.wrap(self.origin, _ORIGIN_WIDTH)
+
+    @property
     def scale(self) -> dict[str, Any]:
         """Its x axis, with room for the bars' texts. It is logarithmic where the shortest bar would be a sliver."""
         values = [bar.value for bar in self.bars if bar.value]
@@ -53,7 +59,8 @@ def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:
     """Two panels a row."""
     rows = [grid[first : first + 2] for first in range(0, len(grid), 2)]
     heights = [_BAR * max(2, *(len(panel.bars) for panel in row)) for row in rows]
-    inside = sum(heights) + len(rows) * (_ABOVE + _BELOW) - _BELOW
+    above = _ABOVE + _LINE * max(len(panel.origin_lines) for panel in grid)
+    inside = sum(heights) + len(rows) * (above + _BELOW) - _BELOW
     labels = 24 + 7 * max((len(bar.name) for panel in grid for bar in panel.bars), default=0)
     layout = {
         "template": style.TEMPLATE,
@@ -66,7 +73,7 @@ def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:
     columns = (0.0, 0.5 - gap / 2), (0.5 + gap / 2, 1.0)
     traces, notes, top = [], [], inside
     for row, (pair, height) in enumerate(zip(rows, heights, strict=True)):
-        top -= _ABOVE
+        top -= above
         for column, panel in enumerate(pair):
             number = 2 * row + column + 1
             x, y = (f"{axis}{number if number > 1 else ''}" for axis in "xy")
@@ -96,7 +103,8 @@ def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:
 
 
 def _heading(panel: Panel, x: float, y: float, labels: int) -> dict[str, object]:
-    origin = f'<span style="font-size:11px;color:#5f6b78">{style.plain(panel.origin)}</span>'
+    lines = "<br>".join(map(style.plain, panel.origin_lines))
+    origin = f'<span style="font-size:11px;color:#5f6b78">{lines}</span>'
     text = f"<b>{style.plain(panel.heading)}</b><br>{origin}"
     place = {"xref": "paper", "yref": "paper", "x": x, "y": y, "xanchor": "left", "yanchor": "bottom"}
     return {"text": text, **place, "xshift": 12 - labels, "yshift": 2, "align": "left", "showarrow": False}

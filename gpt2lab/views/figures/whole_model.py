@@ -141,7 +141,7 @@ def plot_ablation(result: Ablation) -> go.Figure:
     ratios = dict(sorted(ratios.items(), key=lambda item: -max(item[1])))
     axis = "Time with this setting, over the time of fastest (log scale)"
     if any(each.decode_against for each in result.removed):
-        axis += f".{_MARK} Decode is over fastest with decoder=graph"
+        axis += f"\n{_MARK} Decode is over fastest with decoder=graph"
     figure = _ratio_bars(ratios, axis)
     prefill, decode = (max(ratios, key=lambda label: ratios[label][phase]).removesuffix(_MARK) for phase in (0, 1))
     finding = f"Prefill suffers most from {prefill}, and decode from {decode}"
@@ -307,13 +307,13 @@ def timeline(
     added = f"{result.overhead:.1f} µs" if result.overhead >= 0.1 else "under 0.1 µs"
     where = (
         f"{len(result.spans)} {result.parts} in {result.precision}, {duration(result.microseconds)} without the timer, "
-        f"which adds {added} to each; {origin([result])}."
+        f"which adds {added} to each;\n{origin([result])}."
     )
     figure.update_layout(
         title={**style.title(f"{longest} takes {kernels[longest] / total:.0%} of {work}", where), "y": 1},
         title_pad_t=22,
-        height=146 + 24 * len(rows),
-        margin={"t": 86, "r": 190},
+        height=160 + 24 * len(rows),
+        margin={"t": 100, "r": 190},
         barmode="overlay",
         showlegend=False,
         xaxis_range=[0, total / size],
