@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpt2lab.emulator.cluster import LONE_BLOCKS, coordinates
 from gpt2lab.emulator.lanes import WARP
 from gpt2lab.emulator.ptx.syntax import Instruction, Location
 from gpt2lab.errors import KernelError
@@ -39,20 +40,25 @@ class Finding(Exception):
     other: Site | None = None  # a second thread that has a part in it
     origin: Instruction | None = None  # where an undefined value came from
     rank: int | None = None  # see `Findings`
+    also: tuple[str, Instruction] | None = None  # one more line to look at, under these words
 
-    def explained(self, grid: Triple, block: Triple, sources: Mapping[str, str]) -> KernelFaultError:
+    def explained(
+        self, grid: Triple, block: Triple, sources: Mapping[str, str], cluster: Triple = LONE_BLOCKS
+    ) -> KernelFaultError:
         instruction = self.site.instruction
-        where = coordinates(self.site.block, grid), coordinates(self.site.thread, block)
+        where = coordinates(self.site.block, grid, cluster), coordinates(self.site.thread, block)
         lines = [
             f"{self.kind.capitalize()} at {place(instruction)}, block {where[0]}, thread {where[1]}: {self.detail}",
             *quoted(instruction, sources),
         ]
         if other := self.other:
-            of_block = f" of block {coordinates(other.block, grid)}" * (other.block != self.site.block)
+            of_block = f" of block {coordinates(other.block, grid, cluster)}" * (other.block != self.site.block)
             lines += [f"The other is thread {coordinates(other.thread, block)}{of_block}, at:"]
             lines += quoted(other.instruction, sources)
         if self.origin and self.origin.locations != instruction.locations:
             lines += ["The value comes from:", *quoted(self.origin, sources)]
+        if self.also:
+            lines += [self.also[0], *quoted(self.also[1], sources)]
         error = KernelFaultError("\n".join(lines))
         error.kind = self.kind
         error.location = next(iter(instruction.locations), None)
@@ -87,6 +93,7 @@ class FaultError(Exception):
         threads: np.ndarray,
         instruction: Instruction | None = None,
         other: tuple[int, Instruction] | None = None,
+        also: tuple[str, Instruction] | None = None,
     ) -> None:
         """`instruction` defaults to the running one. `other` is a second thread of the block, and where it was."""
         self.kind = kind
@@ -95,17 +102,13 @@ class FaultError(Exception):
         self.thread = warp * WARP + lane
         self.instruction = instruction
         self.other = other
+        self.also = also
 
     def finding(self, first_block: int) -> Finding:
         assert self.instruction is not None
         block = first_block + self.block
         other = Site(block, *self.other) if self.other else None
-        return Finding(self.kind, self.detail, Site(block, self.thread, self.instruction), other)
-
-
-def coordinates(index: int, extents: Triple) -> Triple:
-    width, height, _ = extents
-    return index % width, index // width % height, index // (width * height)
+        return Finding(self.kind, self.detail, Site(block, self.thread, self.instruction), other, also=self.also)
 
 
 def place(instruction: Instruction) -> str:

@@ -8,9 +8,10 @@ import numpy as np
 
 from gpt2lab.emulator.analysis.merging import mark_merged_accesses
 from gpt2lab.emulator.analysis.traffic import Counts, Trace, TrafficCounter
+from gpt2lab.emulator.cluster import MOST_BLOCKS, block_number
 from gpt2lab.emulator.execution.checker import Checker
 from gpt2lab.emulator.execution.grid import Grid
-from gpt2lab.emulator.execution.layout import Layout, check_static_sizes, pack_shared, readable_name
+from gpt2lab.emulator.execution.layout import Argument, Layout, check_static_sizes, pack_shared, readable_name
 from gpt2lab.emulator.faults import Finding
 from gpt2lab.emulator.instructions.memory import Memory
 from gpt2lab.emulator.instructions.steps import GRID_WORKSPACE, prepare, symbols_in
@@ -52,7 +53,7 @@ class EmulatedKernel:
         self,
         grid: Triple,
         block: Triple,
-        args: Sequence[np.ndarray | np.generic],
+        args: Sequence[Argument],
         shared_bytes: int = 0,
         *,
         names: Sequence[str] = (),
@@ -82,9 +83,15 @@ class EmulatedKernel:
         if self._syncs_grid:
             layout.add_grid_workspace(*GRID_WORKSPACE)
         layout.add_private(self._private, shared_bytes)
-        registers = self._function.register_count
+        registers, cluster = self._function.register_count, self._function.cluster
         launch = Grid(
-            name=self.entry, grid=grid, block=block, layout=layout, register_count=registers, patience=patience
+            name=self.entry,
+            grid=grid,
+            block=block,
+            layout=layout,
+            register_count=registers,
+            patience=patience,
+            cluster=cluster,
         )
         traffic = self._traffic_counter(grid, launch.warps, trace) if count or trace else None
         arrays = {layout.targets[self._function.parameters[at].name]: bits for at, bits in (undefined or {}).items()}
@@ -93,25 +100,25 @@ class EmulatedKernel:
                 if races:
                     ending = self._checker.run(launch, arrays, traffic)
                 else:
-                    ending = launch.run(self._steps, partial(Memory, traffic=traffic))
+                    ending = launch.run(self._steps, partial(Memory, traffic=traffic, cluster=math.prod(cluster)))
             if ending:
                 raise ending
         except BaseException as error:
             self._variables.clear()  # as a GPU that has faulted starts afresh
             if isinstance(error, Finding):
-                raise error.explained(grid, block, self._sources) from None
+                raise error.explained(grid, block, self._sources, cluster) from None
             raise
         return traffic.counts() if traffic else Counts()
 
     @cached_property
     def _checker(self) -> Checker:
-        return Checker(self._steps)
+        return Checker(self._steps, math.prod(self._function.cluster))
 
     def _traffic_counter(self, grid: Triple, warps: int, trace: Trace | None) -> TrafficCounter:
         if not self._has_marked_merges:
             mark_merged_accesses(self._code, pack_shared(self._private)[0])
             self._has_marked_merges = True
-        return TrafficCounter(warps, trace, _traced_block(trace, grid, warps))
+        return TrafficCounter(warps, trace, _traced_block(trace, grid, self._function.cluster, warps))
 
     def _fill_constants(self, constants: Mapping[str, np.ndarray]) -> None:
         symbols = {readable_name(each.name): each.name for each in self._static if each.space == "const"}
@@ -135,16 +142,20 @@ class EmulatedKernel:
                 f"A block of {threads} threads is more than the {bound} that the kernel's __launch_bounds__ allow, so "
                 "a GPU refuses the launch. Launch fewer threads, or raise the bound."
             )
+        cluster = self._function.cluster
+        if math.prod(cluster) > MOST_BLOCKS:
+            raise KernelError(f"A cluster of {cluster} has {math.prod(cluster)} blocks. The most is {MOST_BLOCKS}.")
+        if any(extent % size for extent, size in zip(grid, cluster, strict=True)):
+            raise KernelError(f"A grid of {grid} does not hold whole clusters of {cluster}, so a GPU refuses it.")
         if shared_bytes < 0:
             raise KernelError(f"shared_bytes must not be negative, but it is {shared_bytes}.")
 
 
-def _traced_block(trace: Trace | None, grid: Triple, warps: int) -> int:
+def _traced_block(trace: Trace | None, grid: Triple, cluster: Triple, warps: int) -> int:
     if trace is None:
         return 0
     if not (0 <= trace.warp < warps and all(0 <= at < extent for at, extent in zip(trace.block, grid, strict=True))):
         raise KernelError(
             f"Cannot trace warp {trace.warp} of block {trace.block}: the grid is {grid} and a block has {warps} warps."
         )
-    x, y, z = trace.block
-    return (z * grid[1] + y) * grid[0] + x
+    return block_number(trace.block, grid, cluster)

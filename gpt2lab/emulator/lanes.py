@@ -8,6 +8,7 @@ therefore done once for all blocks. A mask is such a value of booleans.
 import numpy as np
 
 WARP = 32
+WARPGROUP = 128
 LANE: np.ndarray = np.arange(WARP, dtype=np.int32).reshape(1, 1, WARP)
 ALL_LANES = 0xFFFFFFFF
 EVERYONE = np.ones((1, 1, 1), bool)

@@ -6,16 +6,17 @@ alignment, sectors and banks are true. All spaces share the one numbering, which
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from gpt2lab.emulator.lanes import any_along, common_shape, compact, first_of, spread
 from gpt2lab.emulator.ptx.syntax import Instruction
+from gpt2lab.emulator.tiles import PIECE, MappedArray
 
 SHARED_LIMIT = 1 << 32  # a shared address must fit a 32-bit register
-_SHARED_SLOT = 1 << 24
+SHARED_SLOT = 1 << 24
 _SLOT = 1 << 40
 WIDEST_ACCESS = 16
 # The shared memory that a GPU sets aside in each block, where the warps of cooperative groups' wide tiles meet.
@@ -24,12 +25,12 @@ RESERVED_SHARED = "%reserved_smem_offset_1"
 
 def slot_start(space: str, number: int) -> int:
     """Where the array with this number starts: in the middle of its slot. The slot of the null pointer stays empty."""
-    size = _SHARED_SLOT if space == "shared" else _SLOT
+    size = SHARED_SLOT if space == "shared" else _SLOT
     return (number + 1) * size + size // 2
 
 
 def slot_of(address: int) -> range:
-    size = _SHARED_SLOT if 0 <= address < SHARED_LIMIT else _SLOT
+    size = SHARED_SLOT if 0 <= address < SHARED_LIMIT else _SLOT
     start = address - address % size
     return range(SHARED_LIMIT if start == 0 and size == _SLOT else start, start + size)
 
@@ -45,6 +46,7 @@ class Region:
     # Its bytes: one-dimensional if all threads see the same ones. Otherwise (blocks, 1, 1, bytes) for shared memory
     # and (blocks, warps, 32, bytes) for local, padded at both ends to addresses that are multiples of 16.
     data: np.ndarray
+    mapped: tuple[MappedArray, int] | None = None  # if it is a tensor map: what that holds, and its array's address
 
     @property
     def is_private(self) -> bool:
@@ -76,8 +78,9 @@ class Access:
 class Pointer:
     """The addresses in one register, studied once for all the accesses that add a constant offset to them."""
 
-    def __init__(self, base: np.ndarray, mask: np.ndarray) -> None:
+    def __init__(self, base: np.ndarray, mask: np.ndarray, owners: np.ndarray | None = None) -> None:
         self.base = base
+        self.owners = owners  # the batch's block whose shared memory each address is in, unless each is in its own
         self.mask = mask
         addresses = base.view(np.int64) if base.itemsize == 8 else base.astype(np.int64)
         if mask.size > 1:  # an idle thread may hold anything: give it the address of a busy one
@@ -96,7 +99,8 @@ class Pointer:
         if self.lowest + self.span < slot.stop:
             return [self]
         inside = self.relative + self.lowest <= slot.stop - 1
-        return [part for side in (inside, ~inside) for part in Pointer(self.base, compact(self.mask & side)).parts()]
+        sides = (Pointer(self.base, compact(self.mask & side), self.owners) for side in (inside, ~inside))
+        return [part for side in sides for part in side.parts()]
 
     def elements(self, width: int) -> np.ndarray:
         """How many elements of `width` bytes each thread points past the lowest address."""
@@ -113,13 +117,14 @@ class Pointer:
         if (region, width) not in self.memo:
             *copies, size = region.data.shape
             starts = np.arange(0, region.data.size // width, size // width).reshape(copies)
+            starts = starts if self.owners is None or region.space != "shared" else starts.take(self.owners)
             self.memo[region, width] = starts + self.elements(width)
         return region.data.reshape(-1)[first:].view(element), self.memo[region, width]
 
     def read(self, region: Region, offset: int, access: Access) -> np.ndarray:
         """Each thread's bytes, as one element."""
         width, first = access.width, self.lowest + offset - region.origin
-        if region.space == "shared" and len(self.relative) == 1:  # the same addresses in every block
+        if region.space == "shared" and len(self.relative) == 1 and self.owners is None:  # alike in every block
             return region.data[:, 0, 0].view(element_type(width)).take(self.elements(width)[0] + first // width, axis=1)
         if access.unread:
             count = width - access.unread
@@ -133,6 +138,36 @@ class Pointer:
         elements, index = self.locate(region, offset, value.itemsize)
         places, values = select(self.mask, index, value)
         elements[places] = values
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Memory that an engine moves for some threads. Arrays have three axes: one of tiles, one of warps, and pieces."""
+
+    access: Access
+    region: Region
+    pointer: Pointer
+    blocks: np.ndarray  # of the threads, within their batch
+    threads: np.ndarray  # one for a copy, and the first of each warp for a wgmma
+    barriers: tuple[np.ndarray, np.ndarray] | None = None  # the mbarrier that counts each copy, and its block
+
+    @property
+    def owners(self) -> np.ndarray:
+        return self.blocks if self.pointer.owners is None else self.pointer.owners
+
+    @property
+    def first(self) -> int:
+        """The lowest byte of the region's data that it touches."""
+        return self.pointer.lowest - self.region.origin
+
+    @property
+    def end(self) -> int:
+        return self.first + self.pointer.span + self.access.width
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        """Of each piece of shared memory, counted through all the batch's copies of the array."""
+        return self.pointer.locate(self.region, 0, PIECE)[1] + self.first // PIECE
 
 
 @cache

@@ -77,6 +77,8 @@ class Traffic(Printed):
     bank_conflicts: int | None = None
     global_atomic_sectors: int | None = None  # each is read and written, in L2
     atomics: int | None = None  # one for each thread's, in global or shared memory; if emulated or estimated
+    bulk_load_bytes: int | None = None  # that Hopper's copy engine reads from global memory; only if emulated
+    bulk_store_bytes: int | None = None
     lines: tuple[LineCounts, ...] | None = None  # the counts above for each source line, if emulated or estimated
     dram_read_bytes: int | None = None  # each launch starts with empty caches
     dram_write_bytes: int | None = None  # without what is still in L2 when a launch ends
@@ -95,6 +97,8 @@ class Traffic(Printed):
             (self.global_load_sectors, "{:,} sectors loaded"),
             (self.global_store_sectors, "{:,} stored"),
             (self.global_atomic_sectors or None, "{:,} updated by atomics"),
+            (self.bulk_load_bytes or None, "{:,} bytes loaded by the copy engine"),
+            (self.bulk_store_bytes or None, "{:,} bytes stored by it"),
             (self.shared_load_wavefronts, "{:,} shared wavefronts loaded"),
             (self.shared_store_wavefronts, "{:,} stored"),
             (self.bank_conflicts, "{:,} bank conflicts"),

@@ -130,6 +130,9 @@ def why_not_on(variant: Variant, device: Device) -> str | None:
         return f'The device "cpu" runs NumPy, not kernels such as {name}. Use device="emulator" to run it with no GPU.'
     if variant.source is None and not device.has_libraries:
         return f"{name} is a library's kernel, with no source to emulate: it needs a GPU."
+    if isinstance(device, Emulator) and not _claims(variant, device.card):
+        card = emulated_card(variant).name
+        return f'{name} does not run on {device.card.name}. Emulate {card}, with device="emulator:{card.split()[-1]}".'
     if variant.min_arch > device.capability:
         return f"{name} needs a GPU of sm_{variant.min_arch} or later; {device.description} is sm_{device.capability}."
     if variant.max_arch is not None and variant.max_arch < device.capability:

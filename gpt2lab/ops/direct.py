@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.errors import LabError
-from gpt2lab.ops.call import add_op, fused_shape, why_not_at, why_not_on
+from gpt2lab.ops.call import add_op, emulator_for, fused_shape, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.op import ArraySpec, Op, is_whole
 from gpt2lab.ops.sizes import find_sizes, shape_like
@@ -32,7 +32,7 @@ def run(variant: Variant, /, *, device: str = "auto", precision: str | None = No
     specs = op.arrays_at({name: each.default for name, each in op.options_at(options).items()} | options)
     originals = {name: value for name, value in given.items() if name not in options}
     _check_names(op, specs, originals, options)
-    library = _Library(originals, device)
+    library = _Library(originals, device, variant)
     target = library.device
     if reason := why_not_on(variant, target):
         raise LabError(reason)
@@ -112,7 +112,7 @@ def _precision(
 class _Library:
     """Whose arrays the caller has given, and where they lie."""
 
-    def __init__(self, arrays: Mapping[str, Any], device: str) -> None:
+    def __init__(self, arrays: Mapping[str, Any], device: str, variant: Variant) -> None:
         kinds = {name: _kind(name, value) for name, value in arrays.items()}
         if len(set(kinds.values())) > 1:
             raise LabError(f"The arrays must be of one kind, but {', '.join(map(' is '.join, kinds.items()))}.")
@@ -121,9 +121,8 @@ class _Library:
         self.is_on_host = isinstance(self._first, np.ndarray) or bool(self._torch and not self._first.is_cuda)
         if not self.is_on_host and device not in ("auto", "cuda"):
             raise LabError(f'These arrays are on the GPU. For device="{device}", pass NumPy arrays.')
-        self.device: Device = (
-            open_device("emulator" if why_no_gpu() else "cuda") if device == "auto" else open_device(device)
-        )
+        is_emulated = device == "emulator" or (device == "auto" and why_no_gpu())
+        self.device: Device = emulator_for(variant) if is_emulated else open_device(device)
 
     def stream(self) -> AbstractContextManager[object]:
         if self.is_on_host or not self._torch:

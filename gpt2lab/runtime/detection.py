@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpt2lab.errors import LabError
 from gpt2lab.install import CUPY_BUILDS, cupy_builds, install_command, suitable_extra, uninstall_command
+from gpt2lab.runtime.cards import card_named
 from gpt2lab.runtime.device import Device
 from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.toolkit import nvrtc_version, why_no_compiler
@@ -23,7 +24,9 @@ _OLDEST_CAPABILITY = 75
 
 
 def open_device(name: str) -> Device:
-    """`auto` is `cuda` where that works, else `cpu`."""
+    """`auto` is `cuda` where that works, else `cpu`. "emulator:H100" is the emulator, standing for that card."""
+    if isinstance(name, str) and name.startswith("emulator:"):
+        return Emulator(card_named(name.partition(":")[2]))
     if name not in DEVICES:
         raise LabError(f"There is no device named {name!r}. Choose from: {', '.join(DEVICES)}.")
     if name == "emulator":

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.emulator.analysis.traffic import Counts, Trace
+from gpt2lab.emulator.execution.layout import Argument
 from gpt2lab.emulator.kernel import EmulatedKernel, Variables
+from gpt2lab.emulator.tiles import PIECE, MappedArray
 from gpt2lab.errors import LabError
 from gpt2lab.files import read_text
 from gpt2lab.limits import owner_of
-from gpt2lab.runtime.cards import CARDS, Card
+from gpt2lab.runtime.cards import CARDS, Card, card_named
 from gpt2lab.runtime.compiler import FAST_MATH, Kernel
 from gpt2lab.runtime.device import Action, Array, Device, Launch
-from gpt2lab.runtime.launch import Extent, checked_launch
+from gpt2lab.runtime.launch import Extent, TensorMap, checked_launch
 
 
 class Emulator(Device):
@@ -64,16 +66,19 @@ class Emulator(Device):
         super().fill_bytes(array, byte)
         self._mark(array, 0)
 
+    def load(self, kernel: Kernel) -> EmulatedKernel:
+        return _load(kernel)
+
     def prepare(self, launch: Launch) -> Action:
-        kernel = _load(launch.kernel)
+        kernel, arguments = self.load(launch.kernel), emulated_arguments(launch)
 
         def run() -> None:
-            arrays = {number: each for number, each in enumerate(launch.arguments) if self.holds(each)}
-            undefined = {number: self._undefined_bits(each) for number, each in arrays.items()}
+            arrays = enumerate(each.memory if isinstance(each, MappedArray) else each for each in arguments)
+            undefined = {number: self._undefined_bits(each) for number, each in arrays if self.holds(each)}
             self.counts += kernel.run(
                 launch.grid,
                 launch.block,
-                launch.arguments,
+                arguments,
                 launch.shared_bytes,
                 names=[parameter.name for parameter in launch.kernel.parameters],
                 constants=launch.constants,
@@ -92,6 +97,15 @@ class Emulator(Device):
     def _mark(self, array: Array, byte: int) -> None:
         if (bits := self._undefined_bits(array)) is not None:
             bits[:] = byte
+
+
+def emulated_arguments(launch: Launch) -> list[Argument]:
+    return [
+        MappedArray(each.array, tuple(each.box), each.box[-1] * each.array.itemsize if each.swizzle else PIECE)
+        if isinstance(each, TensorMap)
+        else each
+        for each in launch.arguments
+    ]
 
 
 @lru_cache(maxsize=128)
@@ -114,10 +128,12 @@ def emulate(
     constants: Mapping[str, Array] | None = None,
     *,
     fast_math: bool = False,
+    gpu: str = "A100",
 ) -> Counts:
     """Run a kernel of any CUDA source, or of the file at a Path, on the CPU. Returns its memory traffic.
 
     The NumPy arrays in `args` change in place, and None is a null pointer. `constants` fills __constant__ variables.
+    The source is compiled for `gpu`, whose limits apply. An "H100" has TMA, wgmma and clusters, and takes a TensorMap.
     A fault, such as a race or an undefined value, raises a KernelError that names the line and the thread.
     """
     if not isinstance(source, str | os.PathLike) or not isinstance(kernel_name, str):
@@ -129,7 +145,7 @@ def emulate(
     ):
         raise LabError("constants must be a dict from each __constant__'s name to a NumPy array or scalar of its type.")
     text, file = (source, "source.cu") if isinstance(source, str) else (read_text(source), str(Path(source).absolute()))
-    device = Emulator(races=True, count=True)
+    device = Emulator(card_named(gpu), races=True, count=True)
     kernel = device.compile(text, kernel_name, file, {FAST_MATH: 1} if fast_math else {})
     device.prepare(checked_launch(device, kernel, grid, block, args, shared_bytes, constants))()
     return device.counts

@@ -35,33 +35,47 @@ class ArgumentError(KernelError):
 
 @dataclass(eq=False, slots=True)
 class TensorMap:
-    """An argument for a kernel's parameter `const __grid_constant__ TensorMap`.
+    """An argument for a kernel's parameter `const __grid_constant__ TensorMap`, or `CUtensorMap`.
 
-    `array` may be any view whose last axis is contiguous. `box` is the shape of a tile. In shared memory the rows of
-    a tile are swizzled over their whole width, which is 32, 64 or 128 bytes.
+    `array` may be any view whose last axis is contiguous. `box` is the shape of a tile, in the same order of axes. In
+    shared memory the rows of a tile are swizzled over their whole width, which is 32, 64 or 128 bytes. With
+    `swizzle=False` they lie there as they are, and may have any multiple of 16 bytes.
     """
 
     array: Array
     box: tuple[int, ...]
+    swizzle: bool = True
 
     def check(self, device: Device) -> None:
         """Raises a ValueError that ends a sentence about the parameter."""
         array = self.array
         if not device.holds(array) or array.dtype not in _MAPPED_TYPES:
             raise ValueError(f"must map an array of float16 or float32 on {device.name}")
-        _check_map(array.shape, array.strides, array.itemsize, tuple(self.box), device.address(array) % _GRANULE)
+        if not isinstance(self.box, (tuple, list)) or not all(isinstance(side, _WHOLE_NUMBERS) for side in self.box):
+            raise ValueError(f"needs a box that is a tuple of whole numbers, not {self.box!r}")
+        if not isinstance(self.swizzle, bool):
+            raise ValueError(f"takes True or False for swizzle, whose width is a row of the box, not {self.swizzle!r}")
+        _check_map(*self._form, device.address(array) % _GRANULE)
 
     def encode(self, address: int) -> bytes:
         """The bytes that the kernel is given."""
-        return _encode_map(self.array.shape, self.array.strides, self.array.itemsize, tuple(self.box), address)
+        return _encode_map(*self._form, address)
+
+    @property
+    def _form(self) -> tuple[Sizes, Sizes, int, Sizes, bool]:
+        return self.array.shape, self.array.strides, self.array.itemsize, tuple(self.box), self.swizzle
 
 
 @lru_cache(maxsize=1024)  # layers and passes repeat their maps
-def _check_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, address: int) -> None:
+def _check_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, swizzle: bool, address: int) -> None:
     if not 2 <= len(shape) == len(box) <= 5:
         raise ValueError(f"must map 2 to 5 axes, each with a side of the box: not {shape} and {box}")
-    if not all(1 <= side <= _LONGEST_SIDE for side in box) or box[-1] * itemsize not in _SWIZZLES:
-        raise ValueError(f"needs a box with sides up to 256 and rows of 32, 64 or 128 bytes, not {box}")
+    row_fits = box[-1] * itemsize in _SWIZZLES if swizzle else box[-1] * itemsize % _GRANULE == 0
+    if not all(1 <= side <= _LONGEST_SIDE for side in box) or not row_fits:
+        rows = "32, 64 or 128" if swizzle else f"a multiple of {_GRANULE}"
+        raise ValueError(f"needs a box with sides up to 256 and rows of {rows} bytes, not {box}")
+    if 0 in shape or min(_outer_strides(shape, strides)) < 0:
+        raise ValueError("must map an array that is neither empty nor reversed")
     if strides[-1] != itemsize and shape[-1] > 1:
         raise ValueError("must map an array whose last axis is contiguous")
     if any(number % _GRANULE for number in (address, *_outer_strides(shape, strides))):
@@ -69,7 +83,7 @@ def _check_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, address:
 
 
 @lru_cache(maxsize=4096)
-def _encode_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, address: int) -> bytes:
+def _encode_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, swizzle: bool, address: int) -> bytes:
     """The driver counts axes from the innermost."""
     from cuda.bindings import driver
 
@@ -82,7 +96,7 @@ def _encode_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, address
         [driver.cuuint32_t(side) for side in reversed(box)],
         [driver.cuuint32_t(1) for _ in box],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * itemsize}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{box[-1] * itemsize}B' if swizzle else 'NONE'}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
     )

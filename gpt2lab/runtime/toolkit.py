@@ -93,7 +93,8 @@ def library_folders() -> tuple[Path, ...]:
 def cutlass_folder() -> Path:
     folder = wheel_folder(*_CUTLASS)
     if folder is None:
-        raise LabError(f"This kernel includes CUTLASS, which is missing. {_mend()}")
+        first = "Allow long paths in Windows, then run" if os.name == "nt" else "Run"
+        raise LabError(f"This kernel includes CUTLASS, which is missing. {first}: {install_command('cutlass')}")
     return folder
 
 

@@ -106,7 +106,7 @@ def test_other_sound_rings_pass(launch, name):
 RACE, UNAWAITED, MISUSE = "shared-memory race", "missing cp.async wait", "mbarrier misuse"
 BROKEN_RINGS = {
     "a read before the wait": (UNAWAITED, "array ring", {READ: "", WAIT_FOR_FULL: f"{READ} {WAIT_FOR_FULL}"}),
-    "a wait for the wrong phase": ("deadlock", r"empty\[slot", {"(turn / 3 % 2))": "(turn / 3 % 2 ^ 1))"}),
+    "a wait for the wrong phase": ("wrong phase", r"\[slot", {"(turn / 3 % 2))": "(turn / 3 % 2 ^ 1))"}),
     "an arrival that is not the copies'": (UNAWAITED, "array ring", {ARRIVE: "full[slot].arrive();"}),
     "one lane waits for itself": (UNAWAITED, "array ring", {WAIT_FOR_FULL: f"if (lane == 0) {WAIT_FOR_FULL}"}),
     "no wait for an empty slot": (UNAWAITED, "array ring", {WAIT_FOR_EMPTY: ""}),

@@ -17,7 +17,7 @@ def builds():
 
 @pytest.mark.parametrize(("variant", "precision", "device"), list(builds()))
 def test_every_variant_passes_its_check(variant, precision, device):
-    if reason := why_not_on(variant, checking_device(device)):
+    if reason := why_not_on(variant, checking_device(device, variant)):
         pytest.skip(reason)
     result = gpt2lab.check(variant, device, precision=precision)
     assert result.passed, result.message

@@ -24,7 +24,7 @@ def test_a_race_that_the_gpu_hides_fails(sent_to_gpu, device, shape):
 
 
 def test_a_race_gets_no_time(sent_to_gpu):
-    with pytest.raises(gpt2lab.KernelError, match=r"gets no time.* on the emulator fails"):
+    with pytest.raises(gpt2lab.KernelError, match=r"gets no time.* on the emulator of an H100 fails"):
         benchmark.time_case(case_for(RACY, "beyond L2"))
 
 
@@ -42,14 +42,28 @@ def test_a_right_kernel_passes_on_both(sent_to_gpu):
     ],
     ids=["a newer architecture", "more shared memory"],
 )
-def test_the_gpu_alone_judges_what_the_emulator_cannot_start(sent_to_gpu, changes):
+def test_the_emulator_stands_for_the_card_at_hand(sent_to_gpu, changes):
     verdict = gpt2lab.check(GELU.replace(name="mine", **changes), shape=(64,))
+    assert (verdict.passed, verdict.device) == (True, "cuda")
+    assert "passes in the emulator too" in verdict.message
+
+
+@pytest.mark.parametrize("condition", [">= 900", "< 900"])
+def test_a_race_in_the_code_for_one_card_fails(sent_to_gpu, condition):
+    source = f"#if __CUDA_ARCH__ {condition}\n#define __syncthreads()\n#endif\n{BLOCK.source}"
+    verdict = gpt2lab.check(BLOCK.replace(name="racy", source=source), shape=(2, 768))
+    assert (verdict.passed, verdict.device) == (False, "emulator")
+    assert ("of an H100" in verdict.message) == (condition == ">= 900")
+
+
+def test_the_gpu_alone_judges_what_the_emulator_cannot_start(sent_to_gpu):
+    verdict = gpt2lab.check(GELU.replace(name="mine", source=GELU.source.replace("0.5f", "clock()")), shape=(64,))
     assert (verdict.passed, verdict.device) == (True, "cuda")
     assert "the GPU alone decides" in verdict.message
 
 
 def test_a_shape_that_the_emulator_cannot_start_does_not_excuse_the_others(sent_to_gpu):
-    greedy_at_one_row = Inherited(BLOCK.launch, shared_bytes="200000 // M")
+    greedy_at_one_row = Inherited(BLOCK.launch, shared_bytes="300000 // M")
     verdict = gpt2lab.check(RACY.replace(launch=greedy_at_one_row))
     assert (verdict.passed, verdict.device) == (False, "emulator")
     assert verdict.shape["M"] > 1

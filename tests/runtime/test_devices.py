@@ -104,7 +104,7 @@ def test_nvidias_packages_are_asked_for_everywhere_but_on_macos(extra):
     project = tomllib.loads((KERNELS.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     for requirement in map(Requirement, project["optional-dependencies"][extra]):
         wanted = [requirement.marker.evaluate({"sys_platform": each}) for each in ("linux", "win32", "darwin")]
-        assert wanted == [True, True, False]
+        assert wanted == [True, "cutlass" not in requirement.name, False]  # its paths are too long for Windows
 
 
 def test_an_environment_made_by_uv_is_mended_by_uv(monkeypatch):

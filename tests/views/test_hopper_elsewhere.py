@@ -8,18 +8,9 @@ from gpt2lab import LabError, views
 HOPPER = gpt2lab.variant("attention", "flash_hopper")
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda: gpt2lab.check(HOPPER, "emulator"),
-        lambda: gpt2lab.traffic(HOPPER, "emulator"),
-        lambda: views.hot_lines(HOPPER),
-        lambda: views.banks(HOPPER),
-    ],
-)
-def test_the_emulator_says_which_gpu_it_takes(use):
-    with pytest.raises(LabError, match="needs a GPU of sm_90: the emulator lacks"):
-        use()
+def test_the_emulator_of_another_card_says_which_it_takes():
+    with pytest.raises(LabError, match=r'does not run on an A100\. Emulate an H100, with device="emulator:H100"'):
+        gpt2lab.check(HOPPER, "emulator:A100")
 
 
 def test_a_long_kernel_is_shown_in_parts_also_from_its_headers():

@@ -6,6 +6,7 @@ barriers (ordering.py) nor flags (flags.py) order them. Threads may store equal 
 
 import numpy as np
 
+from gpt2lab.emulator.analysis.engine_reports import unfenced
 from gpt2lab.emulator.analysis.flags import FlagGraph, Reach
 from gpt2lab.emulator.analysis.history import (
     ACTOR,
@@ -44,6 +45,7 @@ class LaunchRecord:
         self.dataflow = dataflow
         self.histories = global_histories(regions, written)
         self.accesses: list[Access] = []  # that of time 1 comes first
+        self.proxy_fenced = 0  # the time of the last proxy fence for global memory
         self.graph, self.racy_reads, self.findings = FlagGraph(), RacyReads(), Findings()
 
 
@@ -72,7 +74,7 @@ class Conflicts:
             if role in _ATOMICS and event.role in _ATOMICS:
                 late &= _blocks(stamps) != _blocks(actors)
             if late.any():
-                late[late] = ~self._are_ordered(history, role, cells[late], actors[late], stamps[late])
+                late[late] = ~self.are_ordered(history, role, cells[late], actors[late], stamps[late])
             if role in _STORES and event.value is not None and late.any():
                 is_excused = True
                 late &= history.changed_by(event)
@@ -96,6 +98,17 @@ class Conflicts:
         if differ.any():
             self._report(history, event, event.role, cells, actors, stamps, differ)
 
+    def check_proxy_fence(self, history: History, load: Event) -> None:
+        """A bulk copy reads global memory. Any thread's fence will do, if it has come since the store."""
+        cells, actors = history.cells(load)
+        stamps = history.latest(Role.WRITE).take(cells)
+        for at in np.flatnonzero(stamps >> TIME_SHIFT > self._launch.proxy_fenced)[:1]:
+            store = self._launch.accesses[(stamps[at] >> TIME_SHIFT) - 1]
+            if not store.instruction.has("bulk") and self._launch.findings.held is None:
+                place = f"byte {cells[at] * history.cell + load.start - load.region.start} of global array"
+                sites = _site(actors.item(at), load.access), _site(stamps.item(at), store)
+                raise unfenced(*sites, f"{place} {load.region.name}")
+
     def check_against_copy(self, history: History, event: Event, copy: Event) -> None:
         history.separate(event)
         history.narrow_to(min(event.access.width, copy.access.width))
@@ -105,13 +118,13 @@ class Conflicts:
             stamps = copiers[theirs] | (copy.time << TIME_SHIFT | COPIER)
             self._report(history, event, Role.WRITE, cells[mine], actors[mine], stamps, np.ones(mine.size, bool))
 
-    def _are_ordered(
+    def are_ordered(
         self, history: History, role: Role, cells: np.ndarray, actors: np.ndarray, stamps: np.ndarray
     ) -> np.ndarray:
         same_block, is_copier = _blocks(stamps) == _blocks(actors), stamps & COPIER != 0
         blocks = _blocks(actors) - self._first_block
-        known = self._ordering.done_until(blocks, actors & THREAD, stamps & THREAD * same_block, is_copier)
-        ordered = same_block & (known >= stamps >> TIME_SHIFT)
+        others = _blocks(stamps) - self._first_block, stamps & THREAD
+        ordered = self._ordering.done_until(blocks, actors & THREAD, *others, is_copier) >= stamps >> TIME_SHIFT
         if (rest := ~ordered & ~is_copier).any() and self._ordering.acquired.any():
             # A read is done once its value has come, so the next block's write needs no fence after it.
             needed = Reach.KNOWN if role in (Role.READ, Role.POLL) else Reach.FENCED

@@ -6,14 +6,14 @@ from the same warp, one from another warp, and one from another block. Whichever
 any earlier access unordered, they leave one of these.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpt2lab.emulator.lanes import WARP, spread
 from gpt2lab.emulator.ptx.dataflow import Role
-from gpt2lab.emulator.regions import WIDEST_ACCESS, Access, Pointer, Region, select
+from gpt2lab.emulator.regions import WIDEST_ACCESS, Access, Pieces, Pointer, Region, select
 
 COPIER = 1 << 10
 THREAD = COPIER - 1
@@ -40,7 +40,7 @@ class Event:
     time: int
     value: np.ndarray | None  # what a store writes
 
-    def overlaps(self, other: "Event") -> bool:
+    def overlaps(self, other: "Event | Pieces") -> bool:
         return self.first < other.end and other.first < self.end
 
 
@@ -73,8 +73,8 @@ class History:
         if len(self._unstamped) > (_UNSTAMPED_SHARED if self._is_shared else _UNSTAMPED_GLOBAL):
             self._stamp_reads()
 
-    def stamp_reads_near(self, write: Event) -> None:
-        if any(map(write.overlaps, self._unstamped.values())):
+    def stamp_reads_near(self, write: Event | Pieces) -> None:
+        if any(read.overlaps(write) for read in self._unstamped.values()):
             self._stamp_reads()
 
     def add_write(self, event: Event, copier: int, keeps_earlier: bool) -> bool:
@@ -84,7 +84,7 @@ class History:
             self._written = {(min(first for first, _ in self._written), max(end for _, end in self._written)): None}
         return self._stamp(event, copier, keeps_earlier)
 
-    def is_written_near(self, event: Event) -> bool:
+    def is_written_near(self, event: Event | Pieces) -> bool:
         return any(first < event.end and event.first < end for first, end in self._written)
 
     def has(self, roles: tuple[Role, ...]) -> bool:
@@ -93,6 +93,21 @@ class History:
     def tables(self, roles: tuple[Role, ...]) -> list[tuple[Role, np.ndarray]]:
         """Each has a stamp, or 0, for every cell."""
         return [(role, table) for (role, _), table in self._tables.items() if role in roles]
+
+    def stamps_in(self, pieces: Pieces, with_reads: bool) -> Iterator[tuple[Role, np.ndarray, np.ndarray]]:
+        """For each table of a shared array: its role, and along a fourth axis each piece's cells and their stamps."""
+        roles = set(Role) - {Role.READ, Role.POLL} if self.is_written_near(pieces) else set()
+        if with_reads:
+            self.stamp_reads_near(pieces)
+            roles |= {Role.READ, Role.POLL}
+        if tables := self.tables(tuple(roles)):
+            count, is_separate = WIDEST_ACCESS // self.cell, self._copies > 1
+            index = pieces.index if is_separate else pieces.index % (self.size // WIDEST_ACCESS)
+            cells = index[..., None] * count + np.arange(count)
+            for role, table in tables:
+                if (stamps := table.take(cells)).any():
+                    blocks = 0 if is_separate else (pieces.owners[..., None] << BLOCK_SHIFT) * (stamps != 0)
+                    yield role, cells, stamps + blocks
 
     def latest(self, role: Role) -> np.ndarray:
         return self._table(role, _LATEST)
@@ -148,7 +163,8 @@ class History:
         if event.mask is not event.pointer.mask or key not in memo:
             starts, actors = event.pointer.elements(cell), event.actors
             if self._is_shared:
-                starts, actors = starts + np.arange(copies).reshape(-1, 1, 1) * (self.size // cell), actors[:copies]
+                owners = np.arange(copies).reshape(-1, 1, 1) if event.pointer.owners is None else event.pointer.owners
+                starts, actors = starts + owners * (self.size // cell), actors[:copies]
             starts, actors = select(event.mask, starts, actors)
             if (count := event.access.width // cell) > 1:
                 starts, actors = (starts[:, None] + np.arange(count)).reshape(-1), actors.repeat(count)

@@ -80,6 +80,8 @@ class Race:
             return (
                 "Several threads write this element. Give each element one owner, or use an atomic such as atomicAdd."
             )
+        if self.distance is Distance.OTHER_BLOCK and self.region.space == "shared":
+            return "Put the cluster's barrier between them."
         if roles == {Role.POLL, Role.WRITE} and self.distance is Distance.OTHER_BLOCK:
             return "Write a flag with an atomic, or through a volatile pointer."
         if self.distance is Distance.OTHER_BLOCK and self.reach is Reach.SENT_LATER:

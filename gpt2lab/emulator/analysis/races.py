@@ -10,12 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from gpt2lab.emulator.analysis.conflicts import Conflicts, LaunchRecord
+from gpt2lab.emulator.analysis.engines import ENGINES, Engines
 from gpt2lab.emulator.analysis.flags import Flags
 from gpt2lab.emulator.analysis.history import BLOCK_SHIFT, COPIER, Event, History, actors_of
 from gpt2lab.emulator.analysis.ordering import Ordering
-from gpt2lab.emulator.lanes import WARP, compact, uniform
+from gpt2lab.emulator.lanes import WARP, compact, spread, uniform
 from gpt2lab.emulator.ptx.dataflow import Role
-from gpt2lab.emulator.regions import RESERVED_SHARED, Access, Pointer, Region
+from gpt2lab.emulator.ptx.syntax import Instruction
+from gpt2lab.emulator.regions import RESERVED_SHARED, Access, Pieces, Pointer, Region
 
 
 class CopiesInFlight:
@@ -29,7 +31,7 @@ class CopiesInFlight:
     def commit(self, mask: np.ndarray) -> None:
         self._commits = compact(self._commits + mask)
 
-    def near(self, event: Event) -> list[Event]:
+    def near(self, event: Event | Pieces) -> list[Event]:
         return [copy for copy, _ in self._copies if copy.region is event.region and copy.overlaps(event)]
 
     def wait(self, mask: np.ndarray, groups_left: int) -> list[Event]:
@@ -59,13 +61,19 @@ def _among(copy: Event, mask: np.ndarray) -> list[Event]:
 
 
 class RaceDetector:
-    """Watches one batch of blocks. With `has_teams`, only some of a block's warps meet at its barriers."""
+    """Watches one batch of blocks. With `has_teams`, only some of a block's warps meet at its barriers.
 
-    def __init__(self, launch: LaunchRecord, blocks: range, warps: int, has_teams: bool) -> None:
+    With `has_engines`, the kernel has bulk copies, wgmmas or clusters.
+    """
+
+    def __init__(
+        self, launch: LaunchRecord, blocks: range, warps: int, has_teams: bool, has_engines: bool, cluster: int
+    ) -> None:
         self._launch, self._first_block, self._has_teams = launch, blocks.start, has_teams
-        self._ordering = Ordering((len(blocks), warps, WARP))
+        self._ordering = Ordering((len(blocks), warps, WARP), cluster, ENGINES * has_engines)
         self._flags = Flags(launch.graph, self._ordering, blocks.start) if launch.dataflow.acquiring else None
         self._conflicts = Conflicts(launch, self._ordering, blocks.start)
+        self.engines = Engines(launch, self._ordering, self._conflicts, blocks.start) if has_engines else None
         self._copies = CopiesInFlight()
         self._shared: dict[Region, tuple[History, int]] = {}
         self._actors = actors_of(blocks, warps)
@@ -87,6 +95,8 @@ class RaceDetector:
         first = pointer.lowest + offset - start
         end = first + pointer.span + access.width
         event = Event(access, role, region, start, pointer, pointer.mask, self._actors, first, end, self._now, value)
+        if self.engines and region.space == "shared":
+            self.engines.check_thread(event)
         if access.kind == "copy":
             self._copies.start(event)
         else:
@@ -99,6 +109,28 @@ class RaceDetector:
             return
         if history.is_written_near(event):
             self._conflicts.check(history, event)
+        history.add_read(event)
+
+    def record_pieces(self, pieces: Pieces, values: np.ndarray | None) -> None:
+        """In global memory, a bulk copy counts as an access of the thread that starts it."""
+        access, region, pointer = pieces.access, pieces.region, pieces.pointer
+        history, start = self._history_of(region)
+        if history is None or self.engines is None:
+            return
+        if region.space == "shared":
+            self.engines.record(pieces, history, self._copies.near(pieces))
+            return
+        self._launch.accesses.append(access)
+        role = {"load": Role.READ, "store": Role.WRITE, "atomic": Role.ATOMIC}[access.kind]
+        actors = spread(pieces.blocks + self._first_block << BLOCK_SHIFT | pieces.threads, pointer.relative.shape)
+        first, end = pointer.lowest - start, pointer.lowest - start + pointer.span + access.width
+        event = Event(access, role, region, start, pointer, pointer.mask, actors, first, end, self._now, values)
+        if role is not Role.READ:
+            self._write(history, event)
+            return
+        if history.is_written_near(event):
+            self._conflicts.check(history, event)
+            self._conflicts.check_proxy_fence(history, event)
         history.add_read(event)
 
     def block_barrier(self, blocks: np.ndarray) -> None:
@@ -118,13 +150,38 @@ class RaceDetector:
     def counted_barrier(self, mask: np.ndarray) -> None:
         self._ordering.counted_barrier(mask, self._now)
 
-    def arrive(self, barrier: int, mask: np.ndarray, ending: np.ndarray, for_copies: bool) -> None:
-        if for_copies:
+    def arrive(self, instruction: Instruction, barrier: int, mask: np.ndarray, rank: int | None = None) -> None:
+        """At an mbarrier of the threads' own block, or of the block of that rank."""
+        engine = self.engines.actor("mbarrier", barrier) if self.engines and instruction.has("bulk") else None
+        if for_copies := instruction.name == "cp" and engine is None:
             self._land(self._copies.hand_over(mask), COPIER)
-        self._ordering.arrive(barrier, mask, ending, self._now, for_copies)
+        self._ordering.arrive(barrier, mask, self._now, for_copies, rank, engine)
 
-    def pass_wait(self, barrier: int, mask: np.ndarray) -> None:
+    def end_phase(self, barrier: int, blocks: np.ndarray) -> None:
+        self._ordering.end_phase(barrier, blocks)
+
+    def pass_wait(self, instruction: Instruction, barrier: int, mask: np.ndarray) -> None:
         self._ordering.pass_wait(barrier, mask)
+        if self.engines:
+            self.engines.note_wait(barrier, instruction)
+
+    def arrive_in_cluster(self, mask: np.ndarray) -> None:
+        self._ordering.arrive_in_cluster(mask, self._now)
+
+    def pass_cluster_barrier(self, mask: np.ndarray) -> None:
+        self._ordering.pass_cluster_barrier(mask)
+        if self.engines:
+            self.engines.note_cluster_barrier(mask)
+
+    def proxy_fence(self, mask: np.ndarray, space: str | None) -> None:
+        if self.engines and space != "global":
+            self.engines.fence(mask)
+        if space != "shared":
+            self._launch.proxy_fenced = self._now
+
+    def leave(self, alive: np.ndarray) -> None:
+        if self.engines:
+            self.engines.leave(alive)
 
     def fence(self, mask: np.ndarray, whole_gpu: bool) -> None:
         if self._flags:

@@ -35,6 +35,8 @@ class Shadow:
         return self._stored or Origin(f"{self._bits.space} array {self._bits.name}, where nothing was written", load)
 
     def read(self, access: Access, pointer: Pointer, offset: int) -> np.ndarray:
+        if pointer.owners is not None:
+            self._widen(self._copies)
         return pointer.read(self._bits, offset, access)
 
     def is_defined(self, access: Access, pointer: Pointer, offset: int) -> bool:
@@ -58,9 +60,13 @@ class Shadow:
         self._stored, self._version = origin, object()
 
     def _write(self, pointer: Pointer, offset: int, bits: np.ndarray) -> None:
-        data = self._bits.data
-        if self._copies:
-            shape = tuple(map(min, common_shape(pointer.mask, pointer.relative, bits, data[..., 0]), self._copies))
-            if shape != data.shape[:-1]:
-                self._bits = replace(self._bits, data=spread(data, (*shape, data.shape[-1])).copy())
+        if pointer.owners is not None:
+            self._widen(self._copies)
+        elif self._copies:
+            shape = common_shape(pointer.mask, pointer.relative, bits, self._bits.data[..., 0])
+            self._widen(tuple(map(min, shape, self._copies)))
         pointer.write(self._bits, offset, bits)
+
+    def _widen(self, copies: tuple[int, ...]) -> None:
+        if copies != (data := self._bits.data).shape[:-1]:
+            self._bits = replace(self._bits, data=spread(data, (*copies, data.shape[-1])).copy())

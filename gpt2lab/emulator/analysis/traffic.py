@@ -8,7 +8,8 @@ import numpy as np
 
 from gpt2lab.emulator.lanes import WARP, by_lane, spread
 from gpt2lab.emulator.ptx.syntax import Instruction, Location
-from gpt2lab.emulator.regions import Access, Pointer, Region
+from gpt2lab.emulator.regions import Access, Pieces, Pointer, Region
+from gpt2lab.emulator.tiles import PIECE, MappedArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,8 @@ class Totals:
     bank_conflicts: int = 0  # the wavefronts, of loads and of stores, that a better layout would save
     global_atomic_sectors: int = 0  # each is read and written, in L2
     atomics: int = 0  # one for each thread's, in global or shared memory
+    bulk_load_bytes: int = 0  # that the copy engine reads from global memory. A multicast reads them once
+    bulk_store_bytes: int = 0  # that it writes there, or adds to what is there
 
 
 @dataclass(frozen=True)
@@ -61,18 +64,32 @@ class WarpAccess:
 
 
 @dataclass(frozen=True)
+class TileCopy:
+    """One tile that the copy engine has moved by a tensor map."""
+
+    file: str
+    line: int
+    kind: str  # "load" or "store", of global memory
+    array: str  # the global one
+    box: tuple[int, ...]
+    swizzle: int  # bytes, or 0 for none
+    banks: tuple[tuple[int, ...], ...]  # for each row of the tile, the first bank of each 16 bytes in shared memory
+
+
+@dataclass(frozen=True)
 class Counts(Totals):
     """The traffic of a launch, or with `+` of several."""
 
     lines: tuple[LineCounts, ...] = ()  # sorted by file and line
     accesses: tuple[WarpAccess, ...] = ()  # what a Trace asked for, in the order it ran
+    tiles: tuple[TileCopy, ...] = ()  # the same, from all the warps of its block
 
     def __add__(self, other: "Counts") -> "Counts":
         places: dict[tuple[str, int], list[Totals]] = {}
         for counts in self.lines + other.lines:
             places.setdefault((counts.file, counts.line), []).append(counts)
         lines = tuple(LineCounts(file, line, **_sums(places[file, line])) for file, line in sorted(places))
-        return Counts(lines, self.accesses + other.accesses, **_sums([self, other]))
+        return Counts(lines, self.accesses + other.accesses, self.tiles + other.tiles, **_sums([self, other]))
 
 
 def _sums(parts: list[Totals]) -> dict[str, int]:
@@ -96,6 +113,7 @@ class TrafficCounter:
         self.traced_block = traced_block
         self.lines: defaultdict[Location, Counter[str]] = defaultdict(Counter)
         self.accesses: list[WarpAccess] = []
+        self.tiles: list[TileCopy] = []
 
     def record(self, access: Access, region: Region, pointer: Pointer, offset: int, blocks: range) -> None:
         shift, width = access.instruction.merged or (0, access.width)
@@ -121,7 +139,7 @@ class TrafficCounter:
         line[f"{region.space}_{access.kind}_{'sectors' if region.space == 'global' else 'wavefronts'}"] += total
         line["bank_conflicts"] += conflicts
         is_traced = self.traced_block in blocks and access.kind != "atomic"
-        if self.trace and is_traced and self._wanted(self.trace, access.instruction):
+        if self.trace and is_traced and _is_wanted(self.trace, access.instruction, len(self.accesses)):
             warp, shape = (blocks.index(self.traced_block), self.trace.warp), (len(blocks), self.warps, WARP)
             busy = spread(pointer.mask, shape)[warp]
             if busy.any():
@@ -129,16 +147,34 @@ class TrafficCounter:
                 cost, conflicts = (int(spread(each, shape[:2])[warp]) for each in costs)
                 self.accesses.append(_warp_access(access, region, width, addresses, busy, cost, conflicts))
 
-    def _wanted(self, trace: Trace, instruction: Instruction) -> bool:
-        return len(self.accesses) < trace.limit and any(
-            trace.file in (None, location.file) and trace.line in (None, location.line)
-            for location in instruction.locations or [_NOWHERE]
-        )
+    def record_copy(self, pieces: Pieces, blocks: range) -> None:
+        """The copy engine moves these pieces of global memory."""
+        access, pointer = pieces.access, pieces.pointer
+        moved = int(spread(pointer.mask, pointer.relative.shape).sum()) * access.width
+        self.lines[_location(access.instruction)][f"bulk_{'load' if access.kind == 'load' else 'store'}_bytes"] += moved
+
+    def record_tile(self, source: Pieces, target: Pieces, mapped: MappedArray, blocks: range) -> None:
+        is_load, instruction = source.region.space == "global", source.access.instruction
+        outer, tile = (source, target) if is_load else (target, source)
+        for row in np.flatnonzero(tile.owners + blocks.start == self.traced_block):
+            if self.trace and _is_wanted(self.trace, instruction, len(self.tiles)):
+                banks = (tile.pointer.relative[row] + tile.pointer.lowest) // WORD % BANKS
+                rows = tuple(map(tuple, banks.reshape(math.prod(mapped.box[:-1]), -1).tolist()))
+                place, kind = _location(instruction), "load" if is_load else "store"
+                swizzle = mapped.swizzle * (mapped.swizzle > PIECE)
+                self.tiles.append(TileCopy(place.file, place.line, kind, outer.region.name, mapped.box, swizzle, rows))
 
     def counts(self) -> Counts:
         places = sorted(self.lines, key=lambda place: (place.file, place.line))
         lines = tuple(LineCounts(place.file, place.line, **self.lines[place]) for place in places)
-        return Counts(lines, tuple(self.accesses), **sum(self.lines.values(), Counter[str]()))
+        return Counts(lines, tuple(self.accesses), tuple(self.tiles), **sum(self.lines.values(), Counter[str]()))
+
+
+def _is_wanted(trace: Trace, instruction: Instruction, taken: int) -> bool:
+    return taken < trace.limit and any(
+        trace.file in (None, location.file) and trace.line in (None, location.line)
+        for location in instruction.locations or [_NOWHERE]
+    )
 
 
 def _location(instruction: Instruction) -> Location:

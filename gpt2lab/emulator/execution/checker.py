@@ -12,6 +12,7 @@ from gpt2lab.emulator.analysis.shadow import Shadow
 from gpt2lab.emulator.analysis.traffic import TrafficCounter
 from gpt2lab.emulator.execution.grid import Grid
 from gpt2lab.emulator.execution.undefined import never_set, with_tracking
+from gpt2lab.emulator.execution.unfinished import with_unfinished_sums
 from gpt2lab.emulator.faults import Finding, Findings
 from gpt2lab.emulator.instructions.memory import Memory
 from gpt2lab.emulator.instructions.steps import Step
@@ -23,11 +24,13 @@ from gpt2lab.errors import TooLargeError
 class Checker:
     """For the launches of one kernel."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[Step], cluster: int = 1) -> None:
         code = [step.instruction for step in steps]
         self._dataflow = Dataflow(code)
-        self._has_teams = any(each.is_counted_barrier or each.name == "mbarrier" for each in code)
-        self._steps, self._never_set = with_tracking(steps), never_set(steps)
+        self._cluster = cluster
+        self._has_engines = cluster > 1 or any(each.name == "wgmma" or each.has("bulk") for each in code)
+        self._has_teams = self._has_engines or any(each.is_counted_barrier or each.name == "mbarrier" for each in code)
+        self._steps, self._never_set = with_unfinished_sums(with_tracking(steps)), never_set(steps)
 
     def run(
         self, grid: Grid, undefined: Mapping[Region, np.ndarray], traffic: TrafficCounter | None
@@ -44,8 +47,8 @@ class Checker:
                 for each in regions
                 if each.starts_undefined or each in undefined
             }
-            detector = RaceDetector(record, blocks, grid.warps, self._has_teams)
-            return Memory(regions, blocks, traffic, detector, shadows, record.findings)
+            detector = RaceDetector(record, blocks, grid.warps, self._has_teams, self._has_engines, self._cluster)
+            return Memory(regions, blocks, traffic, detector, shadows, record.findings, cluster=self._cluster)
 
         ending = grid.run(self._steps, memory_for, self._never_set, self._block_bytes(grid))
         if record.racy_reads.writers and not isinstance(ending, TooLargeError):
@@ -66,7 +69,7 @@ class Checker:
             for region, (history, start) in record.histories.items():
                 if history in racy.writers:
                     shadows[region] = RacyShadow(racy.writers[history], start, actors_of(blocks, grid.warps))
-            return Memory(regions, blocks, None, None, shadows, findings, is_quiet=True)
+            return Memory(regions, blocks, None, None, shadows, findings, is_quiet=True, cluster=self._cluster)
 
         grid.run(self._steps, memory_for, self._never_set, self._block_bytes(grid))
         escape, known = findings.held, record.findings.held

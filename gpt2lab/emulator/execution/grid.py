@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpt2lab.emulator.cluster import LONE_BLOCKS
 from gpt2lab.emulator.execution.layout import Layout
 from gpt2lab.emulator.execution.scheduler import Scheduler
 from gpt2lab.emulator.faults import FaultError, Finding
@@ -52,6 +53,7 @@ class Watchdog:
     def note_progress(self, finished: int, blocks: int) -> None:
         """A batch has ended, which makes `finished` of the launch's blocks."""
         self.progressed = self.worked = time.thread_time()
+        self.fingerprints, self.whereabouts = [], []  # the next batch may stand just where this one stood
         spent = self.progressed - self.began
         left = spent * (blocks / finished - 1)
         if spent > self.patience / 10 and left > _LAUNCH_PATIENCE * self.patience:
@@ -98,6 +100,7 @@ class Grid:
     layout: Layout
     register_count: int
     patience: float
+    cluster: Triple = LONE_BLOCKS
 
     @property
     def threads(self) -> int:
@@ -117,12 +120,16 @@ class Grid:
         """Gives what stopped the launch, if anything did. `block_bytes` is what watching one block takes."""
         blocks, watchdog = range(math.prod(self.grid)), Watchdog(self.name, self.patience)
         block_bytes += self.layout.private_bytes(self.threads) + 1
-        size = max(1, min(_BATCH_THREADS // (self.warps * WARP), _BATCH_BYTES // block_bytes))
+        most, together = (
+            min(_BATCH_THREADS // (self.warps * WARP), _BATCH_BYTES // block_bytes),
+            math.prod(self.cluster),
+        )
+        size = max(1, most // together) * together
         existing = compact(np.arange(self.warps * WARP).reshape(1, self.warps, WARP) < self.threads)
 
         def start(part: range) -> Scheduler:
             shape = len(part), self.warps, WARP
-            symbols = self.layout.addresses | special_registers(self.grid, self.block, part)
+            symbols = self.layout.addresses | special_registers(self.grid, self.block, part, self.cluster)
             batch = Batch(shape, self.register_count, symbols, memory_for(self.layout.regions_for(shape), part))
             batch.undefined |= undefined or {}
             return Scheduler(steps, batch, existing, watchdog.check_loop)

@@ -8,6 +8,7 @@ import numpy as np
 from gpt2lab.emulator.lanes import uniform
 from gpt2lab.emulator.ptx.syntax import Variable
 from gpt2lab.emulator.regions import WIDEST_ACCESS, Region, slot_start
+from gpt2lab.emulator.tiles import MAP_BYTES, MappedArray
 from gpt2lab.errors import KernelError
 from gpt2lab.limits import owner_of
 
@@ -20,6 +21,8 @@ _STATIC_LIMITS = {
 _ALLOCATION_ALIGNMENT = 256  # that of cudaMalloc
 _UNINITIALISED = 0xFF  # as a float of any width, NaN
 
+Argument = np.ndarray | np.generic | MappedArray
+
 
 class Layout:
     """The regions of one launch, and the address of each variable."""
@@ -29,13 +32,12 @@ class Layout:
         self.addresses: dict[str, np.ndarray] = {}
         self.targets: dict[str, Region] = {}  # the array that each pointer parameter, or variable, leads to
 
-    def add_arguments(
-        self, parameters: list[Variable], arguments: Sequence[np.ndarray | np.generic], names: Sequence[str]
-    ) -> None:
+    def add_arguments(self, parameters: list[Variable], arguments: Sequence[Argument], names: Sequence[str]) -> None:
         if len(arguments) != len(parameters):
             raise KernelError(f"The kernel takes {len(parameters)} arguments, but {len(arguments)} were given.")
         arrays: dict[tuple[int, int, bool], Region] = {}
-        for number, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True)):
+        for number, (parameter, passed) in enumerate(zip(parameters, arguments, strict=True)):
+            argument = passed.memory if isinstance(passed, MappedArray) else passed
             if not isinstance(argument, np.ndarray | np.generic):
                 raise KernelError(f"Argument {number} must be a NumPy array or scalar, not {type(argument).__name__}.")
             value: np.ndarray | np.generic = argument
@@ -50,10 +52,14 @@ class Layout:
                     arrays[identity] = self._add(name, "global", data, offset)
                 self.targets[parameter.name] = arrays[identity]
                 value = np.uint64(arrays[identity].start)
+            given = "a pointer" if value is not argument else f"a {value.dtype}"
+            if isinstance(passed, MappedArray):
+                given, value = "a tensor map", np.zeros(MAP_BYTES, np.uint8)
             if value.nbytes != parameter.size:
-                given = "a pointer" if value is not argument else f"a {value.dtype}"
                 raise KernelError(f"Parameter {number} has {parameter.size} bytes, but it was given {given}.")
             self.add_variables([parameter], {parameter.name: np.frombuffer(value.tobytes(), np.uint8)})
+            if isinstance(passed, MappedArray):
+                self.regions[-1] = replace(self.regions[-1], mapped=(passed, self.targets[parameter.name].start))
 
     def add_variables(self, variables: list[Variable], contents: Mapping[str, np.ndarray]) -> None:
         """Place variables of which there is one copy for all threads."""

@@ -6,12 +6,15 @@ behind runs first, until it catches up with another and joins it, or has to wait
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 
 import numpy as np
 
 from gpt2lab.emulator.faults import FaultError
 from gpt2lab.emulator.instructions.batch import UNSET, Batch, reader
+from gpt2lab.emulator.instructions.clusters import passing_barrier
 from gpt2lab.emulator.instructions.steps import Step
+from gpt2lab.emulator.instructions.wgmma import whole_warpgroups
 from gpt2lab.emulator.lanes import (
     ALL_LANES,
     EVERYONE,
@@ -106,6 +109,9 @@ class Scheduler:
         return hash((self.batch.meetings, groups))
 
     def deadlock(self) -> FaultError:
+        stuck = reduce(np.logical_or, self.polling.values())
+        if fault := next(filter(None, (explain(stuck) for explain in self.batch.stalls.values())), None):
+            return fault
         first, *others = sorted(self.polling)
         detail = "it waits in a loop for a value that no running thread will write."
         waits = [*map(self._poll_from, others), *(self.steps[position].instruction for position in self.at_barrier)]
@@ -176,9 +182,11 @@ class Scheduler:
             self._branch_by_table(step, taking)
         elif step.kind == "exit":
             self.alive = compact(self.alive & ~taking)
+            if self.batch.memory.races:
+                self.batch.memory.races.leave(self.alive)
         elif step.kind == "warp":
             _join(self.at_warp_barrier, position, taking)
-        elif skipping is None and not self._waiting() and not step.instruction.is_counted_barrier:
+        elif skipping is None and not self._waiting() and step.instruction.is_block_barrier:
             self._pass_barrier(position, taking, EVERYONE)
             return position + 1
         else:
@@ -222,6 +230,8 @@ class Scheduler:
 
     def _complete(self, step: Step, mask: np.ndarray) -> np.ndarray:
         """The threads for which every lane that they name has arrived or ended. If that is all, the mask itself."""
+        if step.instruction.name == "wgmma":
+            return whole_warpgroups(mask, self.batch.shape)
         if mask.shape[2] == 1 or mask is self.alive:
             return mask
         assert step.operand is not None
@@ -247,7 +257,9 @@ class Scheduler:
             _join(self.at_barrier, position, compact(self.at_barrier.pop(position) & ~mask))
             _join(self.ready, position + 1, mask)
         for position, mask in list(self.at_barrier.items()):
-            if self.steps[position].instruction.is_counted_barrier:
+            if self.steps[position].instruction.has("cluster"):
+                self._release_clusters(position, passing_barrier(self.batch, mask, self.alive))
+            if not self.steps[position].instruction.is_block_barrier:
                 continue
             blocks = ~any_along(self.alive & ~mask, (1, 2))
             passing, staying = _split(mask, blocks)
@@ -259,6 +271,13 @@ class Scheduler:
                 self._pass_barrier(position, passing, blocks)
                 _join(self.ready, position + 1, passing)
         return bool(self.ready)
+
+    def _release_clusters(self, position: int, mask: np.ndarray) -> None:
+        if mask.any():
+            _join(self.at_barrier, position, compact(self.at_barrier.pop(position) & ~mask))
+            self.batch.mask = mask
+            self.steps[position].action(self.batch)
+            _join(self.ready, position + 1, mask)
 
     def _check_no_barrier_skipped(self, step: Step, mask: np.ndarray) -> None:
         """A thread may end before a barrier, but it may not go around one and carry on working."""
@@ -273,9 +292,13 @@ class Scheduler:
     def _stuck(self) -> FaultError:
         """Every thread waits at some barrier, and not all at the same."""
         position, mask = next(iter((self.at_warp_barrier or self.at_barrier).items()))
-        if self.steps[position].instruction.is_counted_barrier:
+        instruction = self.steps[position].instruction
+        if instruction.name == "wgmma":
+            detail = "a wgmma needs all 128 threads of a warpgroup: four whole warps, from a multiple of four."
+            return FaultError("divergent barrier", detail, mask, instruction)
+        if instruction.is_counted_barrier or instruction.has("cluster"):
             detail = "it waits here for more threads than will ever come."
-            return FaultError("divergent barrier", detail, mask, self.steps[position].instruction)
+            return FaultError("divergent barrier", detail, mask, instruction)
         mask = spread(mask, self.batch.shape)
         block, warp, _ = np.unravel_index(mask.argmax(), mask.shape)
         mates = np.zeros(mask.shape, bool)

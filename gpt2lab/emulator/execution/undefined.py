@@ -24,9 +24,9 @@ from gpt2lab.emulator.instructions.transfers import address_of, space_of
 from gpt2lab.emulator.instructions.warps import lanes_without_source
 from gpt2lab.emulator.lanes import compact, uniform
 from gpt2lab.emulator.ptx.syntax import TYPES, Address, Instruction, Register, leaves
-from gpt2lab.emulator.regions import Access, element_type
+from gpt2lab.emulator.regions import Access, Pieces, element_type
 
-_LOADS = {"ld", "ldu", "ldmatrix", "wmma", "cp", "atom", "red"}
+_LOADS = {"ld", "ldu", "ldmatrix", "wmma", "cp", "atom", "red", "wgmma"}
 _RUN_TWICE = {*_LOADS, "st", "mov", "cvta", "selp", "and", "or", "not", "shl", "shr", "shf", "prmt", "bfe", "bfi"}
 _RUN_TWICE |= {"shfl", "vote", "match", "redux", "bar", "barrier", "mma", "movmatrix", "stmatrix"}
 _NEVER_SET = Origin("a variable that was never set", None)
@@ -68,6 +68,8 @@ class _Tracked:
         addresses = [each for each in instruction.operands if isinstance(each, Address)]
         self._addresses = [each for each in leaves(tuple(addresses)) if isinstance(each, Register)]
         self._inputs = instruction.read[instruction.guard is not None :]
+        if instruction.has("bulk", "mma_async"):  # a size, a mask of blocks or a descriptor says where, too
+            self._addresses = [each for each in self._inputs if instruction.has("bulk") or each.size == 8]
         self._touched = frozenset(each.index for each in self._inputs + instruction.written)
         self._source = _source_of_undefined(instruction)
         self._may_load = instruction.name in _LOADS
@@ -102,6 +104,8 @@ class _Tracked:
     def _spread(self, batch: Batch, values: dict[int, np.ndarray], origin: Origin) -> _Bits:
         """The undefined bits of the results. Those of a store go to memory."""
         instruction = self._instruction
+        if instruction.has("bulk"):  # the copy has taken the undefined bits along
+            return {}
         if instruction.name in ("atom", "red"):
             return self._through_atomic(batch, values, origin)
         if instruction.name in _RUN_TWICE or (
@@ -167,6 +171,10 @@ class _MemoryAside:
         self._memory, self._fill = memory, fill
         self.stores: list[tuple] = []
         self.races = None
+
+    def load_pieces(self, pieces: Pieces) -> np.ndarray:
+        bits = self._memory.undefined_in(pieces)
+        return bits if self._fill else np.zeros_like(bits)
 
     def load(self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray) -> np.ndarray:
         if self._fill:

@@ -1,15 +1,17 @@
 """The state of a batch of blocks that run together, and how an instruction becomes an action on it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpt2lab.emulator.analysis.shadow import Origin
+from gpt2lab.emulator.faults import FaultError
 from gpt2lab.emulator.instructions.memory import Memory
 from gpt2lab.emulator.lanes import EVERYONE, LANE, WARP, compact, uniform
 from gpt2lab.emulator.ptx.syntax import TYPES, Instruction, Operand, Register, Symbol, UnsupportedError
+from gpt2lab.emulator.regions import Pieces, Region
 
 UNSET = uniform(0, np.uint64)
 
@@ -19,6 +21,13 @@ class Undefined(NamedTuple):
 
     bits: np.ndarray
     origin: Origin
+
+
+class Unfinished(NamedTuple):
+    """The sums of a wgmma in a register."""
+
+    started: np.ndarray  # the time for each thread, or 0
+    wgmma: Instruction
 
 
 class Batch:
@@ -35,8 +44,16 @@ class Batch:
         self.polls: dict[Instruction, bytes] = {}  # the addresses that each volatile load or atomic last read
         self.is_polling = False  # one of them has just read the same addresses again
         self.reads = 0  # how many loads were not such a repeat
+        self.cycles = 0  # what clock() has last given
         self.meetings = 0  # how often threads have passed a barrier, or ended a phase of an mbarrier
         self.matrices: defaultdict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)  # a cache of tensor.py
+        self.tiles: dict[Hashable, list[tuple[list[int], Pieces]]] = {}  # a cache of wgmma.py
+        self.unfinished: dict[int, Unfinished] = {}  # by register; see unfinished.py
+        self.owed: dict[Region, np.ndarray] = {}  # see mbarriers.py
+        self.promises: dict[int, Instruction] = {}  # by an mbarrier's address, the last to tell it of bytes
+        # For each wait that has just failed: given the threads that are stuck for good, it says why, if it can.
+        self.stalls: dict[Instruction, Callable[[np.ndarray], FaultError | None]] = {}
+        self.cluster_arrivals = self.cluster_waits = uniform(0, np.int32)  # of each thread, at its cluster's barrier
 
     def write(self, register: Operand, value: np.ndarray) -> None:
         """Set a register in the running threads. It takes the value in the others too, unless they need the old."""

@@ -44,7 +44,7 @@ def _simple(instruction: Instruction) -> Action:
     return elementwise(instruction, _SIMPLE[instruction.name])
 
 
-@decoders.register("mov cvta", "to global shared local const param")
+@decoders.register("mov cvta", "to global shared shared::cta shared::cluster local const param")
 def _move(instruction: Instruction) -> Action:
     (result, source), dtype = instruction.operands, instruction.dtype
     if isinstance(source, tuple):

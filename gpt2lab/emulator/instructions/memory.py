@@ -1,16 +1,19 @@
 """Loads, stores and atomics. Each is checked, and shown to the traffic counter, the race detector and the shadows."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from gpt2lab.emulator.analysis.history import BLOCK_SHIFT
 from gpt2lab.emulator.analysis.races import RaceDetector
 from gpt2lab.emulator.analysis.racy_reads import RacyShadow
 from gpt2lab.emulator.analysis.shadow import Origin, Shadow
 from gpt2lab.emulator.analysis.traffic import TrafficCounter
-from gpt2lab.emulator.faults import FaultError, Findings
-from gpt2lab.emulator.lanes import common_shape, first_of, spread
-from gpt2lab.emulator.regions import Access, Pointer, Region, element_type, select, slot_of
+from gpt2lab.emulator.cluster import pointer_in_cluster
+from gpt2lab.emulator.faults import FaultError, Finding, Findings, Site
+from gpt2lab.emulator.lanes import EVERYONE, common_shape, first_of, spread
+from gpt2lab.emulator.regions import Access, Pieces, Pointer, Region, element_type, select, slot_of
 
 _POINTERS_KEPT = 64
 _VERBS = {"load": "reads", "store": "writes", "copy": "writes", "atomic": "updates"}
@@ -28,9 +31,11 @@ class Memory:
         shadows: Mapping[Region, Shadow | RacyShadow] | None = None,
         findings: Findings | None = None,
         is_quiet: bool = False,
+        cluster: int = 1,
     ) -> None:
         self.regions = {slot_of(region.start).start: region for region in regions}
         self.blocks = blocks
+        self.cluster = cluster  # how many blocks one has
         self.traffic = traffic
         self.races = races
         self.findings = findings or Findings()
@@ -44,7 +49,7 @@ class Memory:
     def load(self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray) -> np.ndarray:
         """Each thread's bytes, as one element along a fourth axis of length 1."""
         loaded = None
-        for pointer in self._pointer(base, mask).parts():
+        for pointer in self.pointer(base, mask).parts():
             part = pointer.read(self._admit(access, pointer, offset), offset, access)
             loaded = part if loaded is None else np.where(pointer.mask, part, loaded)
         assert loaded is not None
@@ -53,7 +58,7 @@ class Memory:
     def store(self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray, vector: np.ndarray) -> None:
         """Write each thread's bytes, which lie along the fourth axis of `vector`."""
         value = vector.view(element_type(access.width))[..., 0]
-        for pointer in self._pointer(base, mask).parts():
+        for pointer in self.pointer(base, mask).parts():
             pointer.write(self._admit(access, pointer, offset, value), offset, value)
         self.changes += 1
 
@@ -72,7 +77,7 @@ class Memory:
         """
         shape = common_shape(*operands)
         before = np.zeros(shape, operands[0].dtype)
-        for pointer in self._pointer(base, mask).parts():
+        for pointer in self.pointer(base, mask).parts():
             elements, index = pointer.locate(self._admit(access, pointer, offset), offset, access.width)
             elements = elements.view(before.dtype)
             index, *values = select(pointer.mask, index, *operands)
@@ -89,7 +94,7 @@ class Memory:
         self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray
     ) -> tuple[Region, np.ndarray, np.ndarray]:
         """The array that the threads point into, its elements, and each thread's index. It counts as no traffic."""
-        pointer = self._pointer(base, mask)
+        pointer = self.pointer(base, mask)
         region = self._check(access, pointer, offset)
         if self.races:
             self.races.record(access, region, pointer, offset, None)
@@ -98,7 +103,7 @@ class Memory:
     def load_undefined(self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray) -> np.ndarray:
         """The undefined bits of what `load` gives."""
         bits = np.zeros((1, 1, 1), element_type(access.width))
-        for pointer in self._pointer(base, mask).parts():
+        for pointer in self.pointer(base, mask).parts():
             if shadow := self._shadows.get(self._check(access, pointer, offset)):
                 bits = np.where(pointer.mask, shadow.read(access, pointer, offset), bits)
         return bits[..., None]
@@ -108,7 +113,7 @@ class Memory:
     ) -> list[tuple[Region, np.ndarray]]:
         """Note the undefined bits of a store. Gives each global array that some went to, with the threads at fault."""
         escaped = []
-        for pointer in self._pointer(base, mask).parts():
+        for pointer in self.pointer(base, mask).parts():
             region, threads = self._check(access, pointer, offset), pointer.mask & bits.any(axis=3)
             shadow = self._shadows.get(region)
             if not threads.any():
@@ -120,16 +125,76 @@ class Memory:
                 escaped.append((region, threads))
         return escaped
 
+    def pieces(
+        self,
+        access: Access,
+        addresses: np.ndarray,
+        blocks: np.ndarray,
+        threads: np.ndarray,
+        mask: np.ndarray = EVERYONE,
+        owners: np.ndarray | None = None,
+    ) -> Pieces:
+        """Check what an engine is to move. The other arrays have an item for each row of `addresses`."""
+        blocks, threads = blocks[:, None, None], threads.reshape(len(blocks), -1, 1)
+        homes = blocks if owners is None else owners[:, None, None]
+        pointer = Pointer(addresses, mask, homes if access.space == "shared" else None)
+        try:
+            return Pieces(access, self._check(access, pointer, 0), pointer, blocks, threads)
+        except FaultError as fault:
+            fault.block, fault.thread = blocks.item(fault.block), int(threads[fault.block, 0, 0])
+            raise
+
+    def load_pieces(self, pieces: Pieces) -> np.ndarray:
+        self._admit_pieces(pieces, None)
+        if (shadow := self._shadow_for(pieces)) and not shadow.is_defined(pieces.access, pieces.pointer, 0):
+            self.met_undefined = shadow.origin(pieces.access.instruction)
+        return pieces.pointer.read(pieces.region, 0, pieces.access)
+
+    def undefined_in(self, pieces: Pieces) -> np.ndarray:
+        """The undefined bits of what `load_pieces` gives."""
+        if shadow := self._shadow_for(pieces):
+            return shadow.read(pieces.access, pieces.pointer, 0)
+        return np.zeros(pieces.pointer.relative.shape, element_type(pieces.access.width))
+
+    def store_pieces(self, pieces: Pieces, values: np.ndarray, bits: np.ndarray | None, origin: Origin | None) -> None:
+        """`bits` are the values' undefined ones, if they have any."""
+        self._admit_pieces(pieces, values)
+        pieces.pointer.write(pieces.region, 0, values)
+        self._pass_on_undefined(pieces, bits, origin)
+
+    def reduce_pieces(
+        self,
+        pieces: Pieces,
+        values: np.ndarray,
+        bits: np.ndarray | None,
+        origin: Origin | None,
+        combine: np.ufunc,
+        dtype: np.dtype,
+    ) -> None:
+        """Combine the values with what global memory holds, element by element."""
+        self._admit_pieces(pieces, None)
+        if (shadow := self._shadow_for(pieces)) and not shadow.is_defined(pieces.access, pieces.pointer, 0):
+            bits, origin = self.undefined_in(pieces), shadow.origin(pieces.access.instruction)
+        elements, index = pieces.pointer.locate(pieces.region, 0, pieces.access.width)
+        places, chosen = select(pieces.pointer.mask, index, values)
+        count = pieces.access.width // dtype.itemsize
+        combine.at(elements.view(dtype), (places[:, None] * count + np.arange(count)).ravel(), chosen.view(dtype))
+        self._pass_on_undefined(pieces, bits, origin)
+
     def region_at(self, address: int) -> Region | None:
         return self.regions.get(slot_of(address).start)
 
-    def _pointer(self, base: np.ndarray, mask: np.ndarray) -> Pointer:
+    def pointer(self, base: np.ndarray, mask: np.ndarray) -> Pointer:
         key = _identity(base), _identity(mask)
         pointer = self._pointers.get(key)
         if pointer is None:
             if len(self._pointers) == _POINTERS_KEPT:
                 del self._pointers[next(iter(self._pointers))]
-            pointer = self._pointers[key] = Pointer(base, mask)
+            is_alone = self.cluster == 1
+            pointer = (
+                Pointer(base, mask) if is_alone else pointer_in_cluster(base, mask, len(self.blocks), self.cluster)
+            )
+            self._pointers[key] = pointer
         return pointer
 
     def _admit(self, access: Access, pointer: Pointer, offset: int, value: np.ndarray | None = None) -> Region:
@@ -147,6 +212,35 @@ class Memory:
             elif not shadow.is_defined(access, pointer, offset):
                 self.met_undefined = shadow.origin(access.instruction)
         return region
+
+    def _admit_pieces(self, pieces: Pieces, values: np.ndarray | None) -> None:
+        if pieces.region.space == "global":
+            self.visited.add(pieces.pointer.lowest)
+            if self.traffic:
+                self.traffic.record_copy(pieces, self.blocks)
+        if self.races:
+            self.races.record_pieces(pieces, values)
+        self.changes += pieces.access.kind != "load"
+
+    def _shadow_for(self, pieces: Pieces) -> Shadow | RacyShadow | None:
+        shadow = self._shadows.get(pieces.region)
+        if isinstance(shadow, RacyShadow):
+            return replace(shadow, actors=pieces.blocks + self.blocks.start << BLOCK_SHIFT | pieces.threads)
+        return shadow
+
+    def _pass_on_undefined(self, pieces: Pieces, bits: np.ndarray | None, origin: Origin | None) -> None:
+        shadow, region = self._shadows.get(pieces.region), pieces.region
+        if shadow:
+            shadow.define(pieces.access, pieces.pointer, 0)
+        if bits is None or origin is None:
+            return
+        if isinstance(shadow, Shadow) and region.is_private:
+            shadow.undefine(pieces.pointer, 0, bits, origin)
+        elif (spoiled := pieces.pointer.mask & bits[..., None].view(np.uint8).any(axis=3)).any():
+            block, thread = first_of(spoiled, pieces.blocks), first_of(spoiled, pieces.threads)
+            site = Site(self.blocks.start + block, thread, pieces.access.instruction)
+            detail = f"it writes an undefined value to global array {region.name}. The value comes from {origin.what}."
+            self.findings.add(Finding("undefined value", detail, site, origin=origin.instruction, rank=0))
 
     def _check(self, access: Access, pointer: Pointer, offset: int) -> Region:
         lowest = pointer.lowest + offset

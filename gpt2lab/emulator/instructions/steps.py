@@ -1,17 +1,33 @@
 """Prepares a parsed kernel for the scheduler, and refuses it if the emulator lacks one of its instructions."""
 
+import re
 from dataclasses import dataclass
 
 from gpt2lab.emulator.faults import place
-from gpt2lab.emulator.instructions import arithmetic, bits, debugging, mbarriers, tensor, transfers, warps
+from gpt2lab.emulator.instructions import (
+    arithmetic,
+    bits,
+    bulk_copies,
+    clusters,
+    debugging,
+    mbarriers,
+    tensor,
+    transfers,
+    warps,
+    wgmma,
+)
 from gpt2lab.emulator.instructions.batch import Action, Reader, reader, special_registers
+from gpt2lab.emulator.ptx.dataflow import Dataflow
 from gpt2lab.emulator.ptx.flow import barriers_before, in_reconverging_order, live_registers, successors_of
 from gpt2lab.emulator.ptx.syntax import TYPES, Function, Instruction, Symbol, UnsupportedError, leaves
 from gpt2lab.errors import NotEmulatedError
 
-_FAMILIES = [family.decoders for family in (arithmetic, bits, transfers, mbarriers, warps, tensor, debugging)]
-_HOPPER = {"wgmma", "stmatrix", "setmaxnreg", "elect", "mapa", "griddepcontrol", "bulk", "cluster"}
-_HOPPER |= {"try_wait", "expect_tx", "complete_tx"}  # of an mbarrier
+_FAMILIES = [
+    each.decoders for each in (arithmetic, bits, transfers, mbarriers, warps, tensor, wgmma, clusters, debugging)
+]
+_CLOCKS = {"%clock", "%clock64"}
+_HOPPER_ONLY = {"wgmma", "setmaxnreg"}
+_FROM_HOPPER_ON = {"stmatrix", "elect", "mapa", "griddepcontrol", "bulk", "cluster", "try_wait", "expect_tx"}
 GRID_WORKSPACE = "%envreg1", "%envreg2"  # the halves of the address at which grid.sync() counts its blocks
 _SPECIAL_REGISTERS = set(special_registers((1, 1, 1), (1, 1, 1), range(1)))
 
@@ -32,13 +48,18 @@ class Step:
 
 
 def prepare(function: Function) -> list[Step]:
-    code = in_reconverging_order(function.instructions)
+    code = in_reconverging_order(clusters.with_async_stores_split(function.instructions))
+    _check_target(code, function.target)
     live = live_registers(code)
     steps = []
     refused: dict[str, Instruction] = {}
     known = {*_SPECIAL_REGISTERS, *GRID_WORKSPACE, *function.variables}
     if not any(each.name == "nanosleep" for each in code):
         known.remove("%globaltimer")  # it stands still, which harms only a wait's choice of how long to sleep
+    if timers := [each for each in code if symbols_in(each) & _CLOCKS]:
+        dataflow = Dataflow(code)
+        if all(dataflow.ends_of(each) <= {"bra"} for each in timers):  # they make pauses, and time nothing
+            known |= _CLOCKS
     for instruction, successors, needed, before in zip(
         code, successors_of(code), live, barriers_before(code), strict=True
     ):
@@ -57,10 +78,21 @@ def prepare(function: Function) -> list[Step]:
         steps.append(Step(instruction, kind, action, operand, guard, successors, needed, dying, barriers))
     if refused:
         listed = "; ".join(f"{name} (at {place(instruction)})" for name, instruction in refused.items())
-        needs_hopper = any(_HOPPER.intersection(name.split(".")) for name in refused)
-        needs = f"This kernel needs a {'Hopper ' * needs_hopper}GPU."
-        raise NotEmulatedError(f"The emulator does not support {listed}. {needs}")
+        raise NotEmulatedError(f"The emulator does not support {listed}. This kernel needs a GPU.")
     return steps
+
+
+def _check_target(code: list[Instruction], target: str) -> None:
+    """ptxas refuses these, but it never sees the PTX that the emulator runs."""
+    if target == "sm_90a":
+        return
+    lacking = _HOPPER_ONLY | (_FROM_HOPPER_ON if int(re.sub(r"\D", "", target)) < 90 else set())
+    for each in code:
+        if each.name in lacking or not lacking.isdisjoint(each.modifiers):
+            raise NotEmulatedError(
+                f"{each.opcode} (at {place(each)}) needs a Hopper GPU, and the kernel is compiled for {target}. Have "
+                'the emulator stand for one: with gpu="H100" in `emulate`, and elsewhere with device="emulator:H100".'
+            )
 
 
 def symbols_in(instruction: Instruction) -> set[str]:
@@ -75,6 +107,10 @@ def decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
         return "exit", _no_action, None
     if name in ("bar", "barrier"):
         return _decode_barrier(instruction)
+    if name == "mov" and symbols_in(instruction) & _CLOCKS:
+        return "plain", transfers.read_clock(instruction), None
+    if name == "cp" and instruction.has("bulk"):
+        return "plain", bulk_copies.decoders.decode(instruction), None
     if name == "cp" and instruction.modifiers[:3] == ["async", "mbarrier", "arrive"]:
         # Without .noinc it first adds an arrival to wait for, and the copies here have landed already.
         return "plain", mbarriers.arrive(instruction, None, operands[0], int(instruction.has("noinc"))), None
@@ -89,6 +125,10 @@ def decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
 
 def _decode_barrier(instruction: Instruction) -> tuple[str, Action, Reader | None]:
     operands = instruction.operands
+    if instruction.has("cluster"):
+        return (
+            ("plain", clusters.arrive, None) if instruction.has("arrive") else ("barrier", clusters.pass_barrier, None)
+        )
     if instruction.has("warp"):
         return "warp", warps.warp_barrier(instruction), reader(operands[0], TYPES["u32"])
     if instruction.has("sync"):

@@ -13,9 +13,10 @@ from gpt2lab.emulator.ptx.syntax import TYPES, Address, Instruction, Operand, Re
 from gpt2lab.emulator.regions import WIDEST_ACCESS, Access, slot_of
 
 decoders = Decoders()
-_SPACES = "global shared shared::cta local const param "
+_SPACES = "global shared shared::cta shared::cluster local const param "
 _ORDERING = "weak volatile relaxed acquire release acq_rel sc cta cluster gpu sys gl "
 _CACHING = "nc ca cg cs lu cv wb wt "
+_CYCLES_A_READING = 4096
 _ATOMIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
@@ -32,7 +33,9 @@ _ATOMIC: dict[str, Callable[..., Any]] = {
 
 def space_of(instruction: Instruction) -> str | None:
     """None if the address may lie in any space. A parameter is local if it belongs to a call."""
-    return "shared" if instruction.has("shared::cta") else instruction.which("global", "shared", "local", "const")
+    if instruction.has("shared::cta", "shared::cluster"):
+        return "shared"
+    return instruction.which("global", "shared", "local", "const")
 
 
 def address_of(operand: Operand) -> tuple[Reader, int]:
@@ -187,13 +190,26 @@ def _sleep(instruction: Instruction) -> Action:
     return sleep
 
 
-@decoders.register("membar fence", _ORDERING + "mbarrier_init")
+def read_clock(instruction: Instruction) -> Action:
+    """It leaps with each reading, so that a pause is soon over."""
+
+    def read(batch: Batch) -> None:
+        batch.cycles += _CYCLES_A_READING
+        batch.write(instruction.operands[0], uniform(batch.cycles, instruction.dtype))
+
+    return read
+
+
+@decoders.register("membar fence", _ORDERING + "mbarrier_init proxy async alias global shared::cta shared::cluster")
 def _fence(instruction: Instruction) -> Action:
     """Every write is seen by all threads at once. It is the race detector that holds a kernel to its fences."""
 
     def fence(batch: Batch) -> None:
-        if batch.memory.races and not instruction.has("acquire"):
-            batch.memory.races.fence(batch.mask, whole_gpu=not instruction.has("cta"))
+        races = batch.memory.races
+        if races and instruction.has("async"):
+            races.proxy_fence(batch.mask, space_of(instruction))
+        elif races and not instruction.has("acquire", "mbarrier_init", "proxy"):
+            races.fence(batch.mask, whole_gpu=not instruction.has("cta"))
 
     return fence
 

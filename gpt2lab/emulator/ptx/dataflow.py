@@ -56,18 +56,28 @@ class Dataflow:
 
     def _is_waited_for(self, load: Instruction, loops: list[tuple[set[Instruction], set[Instruction]]]) -> bool:
         """Whether its value ends a loop around it, or does nothing but steer."""
-        reached = found = self._users_of([load])
+        if load.has("volatile") and self.ends_of(load) == {"bra"}:
+            return True
+        reached = self._reached_from(load)
+        return any(load in body and not exits.isdisjoint(reached) for body, exits in loops)
+
+    def ends_of(self, instruction: Instruction) -> set[str]:
+        """The names of the instructions with no result that its own result gets to."""
+        return {each.name for each in self._reached_from(instruction) if not each.written}
+
+    def _reached_from(self, instruction: Instruction) -> set[Instruction]:
+        reached = found = self._users_of([instruction])
         while found := self._users_of(found) - reached:
             reached = reached | found
-        ends = [each for each in reached if not each.written]
-        only_steers = load.has("volatile") and bool(ends) and all(each.name == "bra" for each in ends)
-        return only_steers or any(load in body and not exits.isdisjoint(reached) for body, exits in loops)
+        return reached
 
     def _written_symbols(self, code: list[Instruction]) -> set[str] | None:
         """The parameters and variables that the addresses of global writes come from. None if it could be any."""
         writes = [each for each in code if each.name in ("st", "atom", "red") or each.has("store")]
-        writes = [each for each in writes if not each.has("shared", "shared::cta", "local", "param")]
+        writes = [each for each in writes if not each.has("shared", "shared::cta", "shared::cluster", "local", "param")]
         addresses = [operand for each in writes for operand in each.operands if isinstance(operand, Address)]
+        bulk_targets = (each.operands[0] for each in code if each.has("bulk_group"))
+        addresses += [Address(each.base, 0) for each in bulk_targets if isinstance(each, Address)]
         sources = self.sources(addresses)
         if any(each.name in ("ld", "atom") and each.dtype.itemsize == 8 and not _is_argument(each) for each in sources):
             return None

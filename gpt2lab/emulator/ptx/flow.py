@@ -109,8 +109,7 @@ def barriers_before(code: list[Instruction]) -> list[frozenset[int]]:
     """For each instruction, the positions of the block barriers that lead to it without a jump backwards."""
     before = [frozenset[int]()] * len(code)
     for index, successors in enumerate(successors_of(code)):
-        here = code[index]
-        is_barrier = here.name in ("bar", "barrier") and not here.has("warp") and not here.is_counted_barrier
+        is_barrier = code[index].is_block_barrier
         for following in successors:
             if following > index:
                 before[following] |= before[index] | {index} if is_barrier else before[index]

@@ -57,6 +57,8 @@ def parse(ptx: str, entry: str, source_names: Collection[str]) -> Function:
     parameters = definitions[entry].parameters
     variables = [*map(_variable, _VARIABLE.finditer(outside)), *parameters]
     function = Function(parameters, {variable.name: variable for variable in variables}, [], 0)
+    if target := re.search(r"\.target\s+(\w+)", outside):
+        function.target = target[1]
     if bound := re.search(r"\.maxntid([\d\s,]+)", definitions[entry].directives):
         function.most_threads = math.prod(map(int, bound[1].split(",")))
     if cluster := re.search(r"\.reqnctapercluster([\d\s,]+)", definitions[entry].directives):

@@ -102,6 +102,12 @@ class Instruction:
         """Whether it is a `bar.sync number, threads`, at which only some of a block's warps meet."""
         return self.name in ("bar", "barrier") and self.has("sync") and len(self.operands) == 2
 
+    @property
+    def is_block_barrier(self) -> bool:
+        """Whether it is a __syncthreads, or one of its votes."""
+        is_barrier = self.name in ("bar", "barrier") and self.has("sync", "red")
+        return is_barrier and not self.has("warp") and not self.is_counted_barrier
+
     @cached_property
     def written(self) -> list[Register]:
         return [leaf for leaf in leaves(self.operands[: self.has_result]) if isinstance(leaf, Register)]
@@ -122,6 +128,7 @@ class Function:
     register_count: int
     most_threads: int | None = None  # of a block, from __launch_bounds__
     cluster: Triple = (1, 1, 1)  # its blocks, from __cluster_dims__
+    target: str = "sm_80"  # what it was compiled for
 
 
 def leaves(operand: Operand) -> list[Operand]:

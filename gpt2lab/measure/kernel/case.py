@@ -75,6 +75,7 @@ class Case:
     precision: str
     alignment: int | None = None  # every array starts at an odd multiple of this many bytes
     l2: str = "warm"  # or "cold": the state of the cache when the case is timed
+    multiprocessors: int | None = None  # fewer than the card has, which only the emulator can arrange
 
     def __str__(self) -> str:
         """This is also its key in a recording, so it names everything but the state of L2."""
@@ -248,6 +249,9 @@ def dry_run(case: Case, device: Device) -> list[Launch]:
     if case.variant.source is None:
         raise LabError(f"{case.op.name}/{case.variant.name} is a library's kernel, with no source to compile.")
     twin = ShapeDevice.like(device, compiles=True) if device.has_values else device
+    if case.multiprocessors:
+        twin = ShapeDevice.like(twin, compiles=True)
+        twin.multiprocessors = case.multiprocessors
     return lay_out(case.op, case.variant, case.shape, case.precision, twin).launches
 
 

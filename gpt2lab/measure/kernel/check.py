@@ -10,9 +10,11 @@ from gpt2lab.errors import KernelError, LabError, NotEmulatedError, TooLargeErro
 from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, precision_for
 from gpt2lab.measure.kernel.guarded_program import GuardedProgram, Run, WrongResultError
 from gpt2lab.measure.kernel.isolated import Outcome, is_edited, outcome_key, run_isolated
-from gpt2lab.ops.call import fused_shape, why_not_at, why_not_on
+from gpt2lab.ops.call import emulated_card, emulator_for, fused_shape, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import op_of
+from gpt2lab.ops.stored.fingerprint import variant_headers
 from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.cards import Card
 from gpt2lab.runtime.detection import open_device, why_no_gpu
 from gpt2lab.runtime.device import Device
 from gpt2lab.runtime.emulated import Emulator
@@ -21,6 +23,11 @@ from gpt2lab.runtime.program import Program
 # Beside a GPU, the emulator takes a shape that was asked for only up to these, and else its default shapes.
 _QUICK_ELEMENTS = 1 << 22
 _QUICK_FLOPS = 1 << 26
+
+# Hopper's kernels are persistent. On a card of so few multiprocessors, these small shapes give each block several
+# tiles, and take its rings round more than once.
+_FEW_MULTIPROCESSORS = 2
+_CROWDED_SHAPES = {"matmul": {"M": 250, "N": 520, "K": 200}, "attention": {"B": 2, "T": 130, "H": 3, "D": 64}}
 
 _emulated: dict[tuple[object, ...], Outcome] = {}  # beside a GPU, where each benchmark of a kernel checks it again
 
@@ -53,7 +60,8 @@ def check(
 
     With no `shape`, it runs each of the op's awkward and large shapes that the variant allows, each fused form that it
     does, and on a GPU GPT-2's real shapes too. `auto` is the GPU where there is one, and else the emulator, which also
-    looks for races and for undefined values.
+    looks for races and for undefined values. It stands for a card that the variant runs on, or for the one that is
+    named, as in "emulator:H100".
     A shape that is too large to emulate raises a LabError.
     On a GPU an edited kernel must pass in the emulator too. It runs in another process, so a fault or an endless
     loop costs this one nothing.
@@ -81,6 +89,9 @@ def default_cases(variant: Variant, precision: str, device: Device) -> list[Case
     real = (op.checked_shapes or op.real_shapes.values()) if on_gpu else ()
     shapes = [op.shape(each) for each in (*op.awkward_shapes, *op.large_shapes, *real)]
     cases = [Case(variant, shape, precision) for shape in shapes if not why_not_at(variant, shape)]
+    if not on_gpu and variant.min_arch >= 90 and op.name in _CROWDED_SHAPES:
+        crowded = Case(variant, op.shape(_CROWDED_SHAPES[op.name]), precision, multiprocessors=_FEW_MULTIPROCESSORS)
+        cases += [] if why_not_at(variant, crowded.shape) else [crowded]
     for form in op.forms:
         for given in *form.shapes, *(form.real_shapes if on_gpu else ()):
             asked = {**given, form.key: form.name}
@@ -101,7 +112,7 @@ def _last_word(verdicts: list[Check]) -> Check:
 
 
 def _verdicts(variant: Variant, precision: str, asked: Case | None, device: str) -> list[Check]:
-    target = checking_device(device)
+    target = checking_device(device, variant)
     if reason := why_not_on(variant, target) or (asked and why_not_at(variant, asked.shape, target)):
         raise LabError(reason)
     cases = [asked] if asked else default_cases(variant, precision, target)
@@ -117,7 +128,7 @@ def _verdicts(variant: Variant, precision: str, asked: Case | None, device: str)
     live = on_gpu() if device == "cuda" else None
     if live is not None and not live:
         return [live]
-    emulated, unseen = _emulate_beside_gpu(variant, precision, asked)
+    emulated, unseen = _emulate_beside_gpu(variant, precision, asked, target.card)
     if emulated is not None and not emulated:
         return [emulated]
     live = on_gpu() if live is None else live
@@ -126,15 +137,19 @@ def _verdicts(variant: Variant, precision: str, asked: Case | None, device: str)
     return [live] if emulated is None or unseen else [emulated, live]
 
 
-def checking_device(name: str) -> Device:
+def checking_device(name: str, variant: Variant | None = None) -> Device:
+    """Unless the name says which, the emulator stands for a card that the variant runs on."""
     if name == "emulator" or (name == "auto" and why_no_gpu()):
-        return Emulator(races=True)
-    return open_device(name)
+        return emulator_for(variant, races=True) if variant else Emulator(races=True)
+    device = open_device(name)
+    return Emulator(device.card, races=True) if isinstance(device, Emulator) else device
 
 
 def run_case(device: Device, case: Case, run: Run = Program.run) -> Outcome:
     if device.name == "emulator":
         case.refuse_if_too_large_to_emulate()
+    if case.multiprocessors:
+        device = Emulator(dataclasses.replace(device.card, multiprocessors=case.multiprocessors), races=True)
     try:
         program = GuardedProgram(device, case)
     except KernelError as failure:
@@ -147,12 +162,25 @@ def run_case(device: Device, case: Case, run: Run = Program.run) -> Outcome:
         raise TooLargeError(f"{case} has no verdict. {error}") from None
 
 
-def _emulate_beside_gpu(variant: Variant, precision: str, asked: Case | None) -> tuple[Check | None, str | None]:
+def _emulate_beside_gpu(
+    variant: Variant, precision: str, asked: Case | None, card: Card
+) -> tuple[Check | None, str | None]:
+    """In the form that it takes on the GPU's card. Then in the emulator's usual one, if that can tell any more."""
+    verdict, unseen = _emulate_as(card, variant, precision, asked)
+    has_forms = any("__CUDA_ARCH" in text for text in (variant.source or "", *variant_headers(variant).texts.values()))
+    if (verdict is None or verdict) and (unseen or has_forms) and emulated_card(variant) != card:
+        usual, unseen_too = _emulate_as(emulated_card(variant), variant, precision, asked)
+        if usual is not None and (not usual or (unseen and not unseen_too)):
+            return usual, unseen_too
+    return verdict, unseen
+
+
+def _emulate_as(card: Card, variant: Variant, precision: str, asked: Case | None) -> tuple[Check | None, str | None]:
     """The emulator's verdict on the shapes that it can run, and what to say if there are any that it cannot.
 
-    A kernel that it refuses to start may be right: it may use a newer card's instructions or shared memory.
+    A kernel that it refuses to start may be right: it may use instructions that only a GPU has.
     """
-    emulator = checking_device("emulator")
+    emulator = Emulator(card, races=True)
     unseen = "The emulator cannot run it{}, so the GPU alone decides, and races go unseen: {}"
     if reason := why_not_on(variant, emulator):
         return None, unseen.format("", reason)
@@ -175,7 +203,7 @@ def _emulate_beside_gpu(variant: Variant, precision: str, asked: Case | None) ->
 def _remembered_outcomes(emulator: Device, cases: Sequence[Case]) -> Iterator[tuple[Case, Outcome]]:
     """Up to the first fault."""
     for case in cases:
-        if (key := outcome_key(case, emulator.name)) not in _emulated:
+        if (key := outcome_key(case, emulator.description)) not in _emulated:
             try:
                 _emulated[key] = run_case(emulator, case)
             except TooLargeError as error:
@@ -191,7 +219,8 @@ def _verdict(device: Device, outcomes: Iterable[tuple[Case, Outcome]]) -> Check:
     for case, outcome in outcomes:
         seen.append((case, outcome))
         if outcome.failure is not None:
-            what = f"fails at {op_of(case.variant).describe(case.shape)}: {outcome.failure}"
+            few = f", with {case.multiprocessors} multiprocessors" if case.multiprocessors else ""
+            what = f"fails at {op_of(case.variant).describe(case.shape)}{few}: {outcome.failure}"
             break
     else:
         case, outcome = max(seen, key=lambda each: each[1].error)

@@ -38,7 +38,7 @@ def is_edited(variant: Variant) -> bool:
 def outcome_key(case: Case, device: str) -> tuple[object, ...]:
     """All that an outcome depends on, with the headers as they are now."""
     kernel = pickle.dumps(Case(case.variant, {}, case.precision, case.alignment))
-    return device, kernel, *variant_headers(case.variant).texts.items(), *case.shape.items()
+    return device, kernel, *variant_headers(case.variant).texts.items(), *case.shape.items(), case.multiprocessors
 
 
 def run_isolated(cases: Sequence[Case], device: str) -> list[Outcome]:

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from gpt2lab.emulator.analysis.traffic import Counts, Trace, WarpAccess
+from gpt2lab.emulator.analysis.traffic import Counts, TileCopy, Trace, WarpAccess
 from gpt2lab.emulator.writers import WatchedKernel
 from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import ShapeLike, teaching_case
+from gpt2lab.ops.call import emulator_for
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.op import is_whole
 from gpt2lab.ops.variant import Variant
+from gpt2lab.runtime.cards import card_named
 from gpt2lab.runtime.device import Array, Launch
-from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.emulated import Emulator, emulated_arguments
+from gpt2lab.runtime.launch import TensorMap
 from gpt2lab.runtime.program import Program
 
 
@@ -30,6 +33,7 @@ class WarpTrace:
     block: tuple[int, int, int]
     warp: int
     accesses: tuple[WarpAccess, ...]
+    tiles: tuple[TileCopy, ...] = ()  # that the copy engine has moved to or from the warp's block
     origin: str = "emulated"
 
 
@@ -43,10 +47,12 @@ def trace(
     warp: int = 0,
     file: str | None = None,
     line: int | None = None,
+    gpu: str | None = None,
 ) -> WarpTrace:
     """Follow one warp of one block through the emulator, by default at the op's teaching shape.
 
     `file`, such as "matmul/naive.cu", and `line` keep the accesses of one place, with those of helpers called there.
+    `gpu`, such as "H100", is the card to compile for. By default it is one that the variant runs on.
     """
     case = teaching_case(variant, shape, precision, alignment)
     indices = list(block) if isinstance(block, Sequence) else [block]
@@ -57,7 +63,7 @@ def trace(
     x, y, z = (int(index) for index in [*indices, 0, 0][:3])
     wanted = Trace((x, y, z), int(warp), file, line)
 
-    program = Program(Emulator(), case.alignment)
+    program = Program(emulator_for(variant) if gpu is None else Emulator(card_named(gpu)), case.alignment)
     arrays = case.add_to(program)
     launches = program.launches
     files = sorted({name for launch in launches for name in launch.kernel.sources})
@@ -68,14 +74,18 @@ def trace(
         raise LabError(f"There is no warp {warp} of block {wanted.block} in {sizes}.")
 
     accesses: list[WarpAccess] = []
+    tiles: list[TileCopy] = []
     for step in program.steps:
         if step.launch and _has_warp(step.launch, wanted):
             names = _array_names(step.launch, arrays)
-            found = _traced(step.launch, wanted).accesses
-            accesses += [dataclasses.replace(access, array=names.get(access.array, access.array)) for access in found]
+            found = _traced(step.launch, wanted)
+            accesses += [dataclasses.replace(each, array=names.get(each.array, each.array)) for each in found.accesses]
+            tiles += [dataclasses.replace(each, array=names.get(each.array, each.array)) for each in found.tiles]
         else:
             step.run()
-    return WarpTrace(**case.identity, block=wanted.block, warp=wanted.warp, accesses=tuple(accesses))
+    return WarpTrace(
+        **case.identity, block=wanted.block, warp=wanted.warp, accesses=tuple(accesses), tiles=tuple(tiles)
+    )
 
 
 def _has_warp(launch: Launch, wanted: Trace) -> bool:
@@ -115,7 +125,7 @@ def writers(variant: Variant, *, shape: ShapeLike | None = None, precision: str 
     if variant.op not in ("matmul", "matvec"):
         raise LabError(f"{name} is not a linear layer. Choose a variant of matmul or matvec.")
     case = teaching_case(variant, shape, precision)
-    program = Program(Emulator())
+    program = Program(emulator_for(variant))
     y = case.add_to(program)["y"]
     launch = program.steps[0].launch
     if len(program.steps) > 1 or launch is None:
@@ -124,9 +134,12 @@ def writers(variant: Variant, *, shape: ShapeLike | None = None, precision: str 
     if argument is None:
         raise LabError(f"The kernel of {name} is not given the whole of y. Pass call.y to it.")
     kernel = WatchedKernel(launch.kernel.ptx, launch.kernel.entry, launch.kernel.sources)
-    blocks, threads = kernel.writers(launch.grid, launch.block, launch.arguments, launch.shared_bytes, argument)
+    blocks, threads = kernel.writers(
+        launch.grid, launch.block, emulated_arguments(launch), launch.shared_bytes, argument
+    )
     return Writers(**case.identity, blocks=blocks.reshape(y.shape), threads=threads.reshape(y.shape))
 
 
 def _is_all_of(argument: Any, array: np.ndarray) -> bool:
+    argument = argument.array if isinstance(argument, TensorMap) else argument
     return isinstance(argument, np.ndarray) and argument.size == array.size and np.may_share_memory(argument, array)
