@@ -54,12 +54,15 @@ class Comparison:
     stale: bool = False
     decoders: tuple[str, ...] = ()  # of the two models. Choosing one kernel can cost a model its megakernel
     precisions: tuple[str, ...] = ()  # of the two models. Choosing one kernel can change this too
+    weights: tuple[str, ...] = ()  # how each stores its matrices: "int8", "int4", or its precision
 
     def __str__(self) -> str:
         lines = []
         decoders, precisions = (
             f", {' to '.join(pair)}" if len(set(pair)) > 1 else "" for pair in (self.decoders, self.precisions)
         )
+        if self.weights != self.precisions and len(set(self.weights)) > 1:
+            precisions += f", {' to '.join(self.weights)} weights"
         prefill, decode = f"prefill {self.batch} x {self.tokens}{precisions}", f"decode{decoders}{precisions}"
         for name, times in (prefill, self.prefill), (decode, self.decode):
             if times is not None:
@@ -110,6 +113,7 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
         scored=scored,
         decoders=(model.plan.decoder, other.plan.decoder),
         precisions=(model.precision, other.precision),
+        weights=(model.plan.weights or model.precision, other.plan.weights or other.precision),
     )
 
 

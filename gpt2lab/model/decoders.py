@@ -149,7 +149,7 @@ RECOMPUTE = Decoder(
     name="recompute",
     idea="Run the whole text through the model again for every token.",
     keeps_cache=False,
-    excludes=("matvec", "decode_attention", "store_kv"),
+    excludes=("matvec", "quantized_matvec", "decode_attention", "store_kv"),
     start=WholePasses,
 )
 CACHED = Decoder(

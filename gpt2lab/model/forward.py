@@ -12,12 +12,15 @@ import numpy as np
 
 from gpt2lab.model.guards import guard_keys, require_exact_gelu
 from gpt2lab.model.planner import Planner, kernel_device
+from gpt2lab.model.quantization import packing_of
 from gpt2lab.model.routines import add_routine
 from gpt2lab.model.texts import Texts
+from gpt2lab.model.unpacking import add_unpacking
 from gpt2lab.model.weights import Weights
 from gpt2lab.ops.call import add_op, blocks_for
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.linear import find_gaps
+from gpt2lab.ops.quantized import Packing
 from gpt2lab.ops.variant import Precision, Shape, Variant
 from gpt2lab.runtime.device import Action, Array
 from gpt2lab.runtime.program import Program
@@ -252,10 +255,13 @@ class Pass:
         if "gain" in inputs:
             form |= {"prologue": "layernorm", "epsilon": self._config.epsilon}
         (M, K), N = inputs["x"].shape, len(self._weights[f"{name}.bias"])
-        key = M, N, K, logits, *form.items()
+        packing = self._packing(name)
+        key = M, N, K, logits, packing, *form.items()
         if key not in self._products:  # every layer asks the same
             sizes = {"M": M, "N": N, "K": K, "logits": logits}
             op = self._planner.linear_op(OPS["matmul"].shape(sizes), self._decoding)
+            if packing and op == "quantized_matvec":
+                sizes |= {"BITS": packing.bits, "STRIPS": packing.strips}
             plain = OPS[op].shape(sizes)
             variant = self._planner.kernel(op, plain)
             self._products[key] = op, variant, self._planner.fused(op, variant, sizes | form) if form else plain
@@ -263,13 +269,24 @@ class Pass:
         return _Product(name, op, variant, shape) if shape else None
 
     def _multiply(self, product: _Product, inputs: dict[str, Array], **others: Array) -> None:
-        layer = {"w": self._weights[f"{product.name}.weight"], "bias": self._weights[f"{product.name}.bias"]}
-        self._add_op(product.name, product.op, product.variant, inputs | layer | others, product.shape)
+        (name, op, variant, shape), packing, overlap = product, self._packing(product.name), self._kernels.overlap
+        w = self._weights[f"{name}.weight"]
+        if variant is None:
+            w = self._widened(w, packing)
+        elif packing and op != "quantized_matvec":
+            w = add_unpacking(self.program, self._config, self._planner.precision, w, packing)
+            self._kernels.overlap = False  # a kernel that starts early loads its weights before it waits
+        self._add_op(name, op, variant, inputs | {"w": w, "bias": self._weights[f"{name}.bias"]} | others, shape)
+        self._kernels.overlap = overlap
+
+    def _packing(self, name: str) -> Packing | None:
+        bits = self._planner.precision.bits
+        return packing_of(self._config, name, bits) if bits else None
 
     def _add_op(self, name: str, op: str, variant: Variant | None, arrays: dict[str, Array], shape: Shape) -> None:
         inner = {each: kernel for each in (variant.uses if variant else ()) if (kernel := self._planner.kernel(each))}
-        if variant is None:
-            arrays = {key: self._widened(array) if key in ("w", "wte") else array for key, array in arrays.items()}
+        if variant is None and "wte" in arrays:
+            arrays = arrays | {"wte": self._widened(arrays["wte"])}
         add_op(
             self._kernels if variant else self.program,
             OPS[op],

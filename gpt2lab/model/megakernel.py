@@ -18,7 +18,7 @@ from gpt2lab.runtime.device import Array
 from gpt2lab.runtime.program import Program
 
 _SOURCE = (KERNELS / FILE).read_text(encoding="utf-8")
-_WEIGHTS = "wte", "wpe", "layers", "final_norm.gain", "final_norm.bias", "head.weight"
+_WEIGHTS = "wte", "wpe", "layers", "final_norm.gain", "final_norm.bias"
 _EVENTS = 3  # that the stopwatch records in each stage
 
 
@@ -31,7 +31,7 @@ class PersistentRuns(CachedSteps):
     def __init__(self, decoder: Decoder, slots: Slots, rows: int) -> None:
         super().__init__(decoder, slots, rows)
         device = self.device
-        self.sizing = Sizing(decoder, slots.planner.config, device)
+        self.sizing = Sizing(decoder, slots.planner.config, device, bits=slots.planner.precision.bits)
         self.run_length = MOST_STEPS if device.has_graphs else 1
         self.timestamps = device.empty((self.sizing.blocks, len(self.sizing.stages), _EVENTS), np.uint64)
         self._mailboxes = device.empty((self.sizing.mailbox_words,), np.uint32)
@@ -97,7 +97,9 @@ class BatchSteps(CachedSteps):
 def add_batch_step(program: Program, decoder: Decoder, slots: Slots, rows: range, logits: Array) -> None:
     """With several rows of `logits` for each slot, a slot takes that many tokens, from its position on."""
     planner, S, weights = slots.planner, slots.capacity, _weights(slots)
-    sizing = BatchSizing(decoder, planner.config, slots.device, len(rows), len(logits) // len(rows))
+    sizing = BatchSizing(
+        decoder, planner.config, slots.device, len(rows), len(logits) // len(rows), bits=planner.precision.bits
+    )
     mailboxes = program.buffer(f"mailboxes {rows.start}", (sizing.mailbox_words,), np.uint32, zeroed=True)
     layer_stride = slots.cache.keys[0].size
     first = rows.start * layer_stride // slots.count
@@ -111,8 +113,9 @@ def add_batch_step(program: Program, decoder: Decoder, slots: Slots, rows: range
 
 
 def _weights(slots: Slots) -> list[Array]:
+    """The kernels count in halves, also in a quantized head."""
     weights = slots.weights.in_precision(slots.planner.precision)
-    return [weights[name] for name in _WEIGHTS]
+    return [*(weights[name] for name in _WEIGHTS), weights["head.weight"].view(np.float16)]
 
 
 def _takes_together(decoder: Decoder, planner: Planner, rows: int) -> bool:
@@ -153,7 +156,7 @@ MEGAKERNEL = Decoder(
         "MOST_LAPS": 2**20,
     },
     replaces=("embed", "layernorm", "matvec", "decode_attention", "sample"),
-    excludes=("matvec", "decode_attention", "sample"),  # the prompt's pass still runs the other two
+    excludes=("matvec", "quantized_matvec", "decode_attention", "sample"),  # the prompt's pass still runs the other two
     precisions=(FLOAT16.name,),
     needs=lambda decoder, config, device: Sizing(decoder, config, device).why_not(),
     suits=_suits,

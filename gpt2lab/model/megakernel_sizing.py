@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.files import KERNELS
 from gpt2lab.model.planner import Decoder
+from gpt2lab.model.quantization import packing_of
 from gpt2lab.ops.call import blocks_for
 from gpt2lab.ops.gelu import gelu_defines
 from gpt2lab.ops.variant import FLOAT16
@@ -34,6 +35,7 @@ class Sizing:
     decoder: Decoder
     config: Config
     device: Device
+    bits: int | None = dataclasses.field(default=None, kw_only=True)  # of quantized weights
 
     threads: ClassVar[int] = 32 * (_CONSUMER_WARPS + 2)
 
@@ -120,6 +122,7 @@ class Sizing:
             "VOCABULARY": config.vocabulary,
             "EPSILON": config.epsilon,
             **gelu_defines(config.exact_gelu),
+            **({"BITS": self.bits} if self.bits else {}),
             "BLOCKS": self.blocks,
             "SLOTS": self.slots,
             "BULK": int(self.uses_tma),
@@ -136,8 +139,10 @@ class Sizing:
 
     @property
     def _slot_bytes(self) -> int:
-        """With its two barriers."""
-        return 2 * max(8 * self.config.width + 64, self.settings["KEYS"] * self.config.head_size) + 16
+        """With its two barriers. The head's tiles are the largest."""
+        config = self.config
+        segment = packing_of(config, "head", self.bits).row_bytes if self.bits else 2 * config.width
+        return max(8 * segment + 128, 2 * self.settings["KEYS"] * config.head_size) + 16
 
     @property
     def _other_bytes(self) -> int:

@@ -47,7 +47,8 @@ class Model:
         self.device, self.precision = weights.device.name, self.planner.precision.name
 
     def __repr__(self) -> str:
-        return f"<Model {self.name} on {self.device}, {self.precision}, decoder {self.decoder().name}>"
+        weights = f", {name} weights" if (name := self.planner.precision.quantization) else ""
+        return f"<Model {self.name} on {self.device}, {self.precision}{weights}, decoder {self.decoder().name}>"
 
     @property
     def plan(self) -> Plan:

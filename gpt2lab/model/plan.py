@@ -30,6 +30,7 @@ class Plan:
 
     device: str
     precision: str
+    weights: str | None = None  # "int8" or "int4", if they are quantized
     decoder: str  # for one row
     fuse: bool
     window: int | None
@@ -53,6 +54,8 @@ class Plan:
         if self.batch_decoder != self.decoder:
             decoder += f" ({self.batch_decoder} from {self.batch_from} rows on)"
         settings = [self.device, self.precision, f"decoder {decoder}", "fused" if self.fuse else "unfused"]
+        if self.weights:
+            settings.insert(2, f"{self.weights} weights")
         if self.window is not None:
             settings.append(f"window {self.window} with {self.sinks} sinks")
         if self.alignment is not None:
@@ -81,6 +84,7 @@ def read_plan(planner: Planner) -> Plan:
     return Plan(
         device=planner.device.name,
         precision=planner.precision.name,
+        weights=planner.precision.quantization,
         decoder=planner.decoder(1).name,
         batch_decoder=planner.decoder(_BATCH).name,
         batch_from=next(rows for rows in range(1, _BATCH + 1) if planner.decoder(rows) is planner.decoder(_BATCH)),

@@ -21,7 +21,7 @@ from gpt2lab.runtime.shapes import ShapeDevice
 # The ops that the forward pass can use.
 MODEL_OPS = (
     *("embed", "layernorm", "matmul", "softmax", "attention", "gelu", "residual"),
-    *("store_kv", "matvec", "decode_attention", "classifier", "sample"),
+    *("store_kv", "matvec", "quantized_matvec", "decode_attention", "classifier", "sample"),
 )
 
 
@@ -105,14 +105,18 @@ class Planner:
         return first_suited(self._candidates[op], shape or _token_shapes(op, self.config)[0], self.kernel_device)
 
     def linear_op(self, shape: Shape, decoding: bool) -> str:
-        """Which op does a product. A short prompt has as few rows as a decode step, so it takes a matvec too."""
-        if decoding and "matvec" in self.chosen:
-            return "matvec"
-        has_matvec = self._candidates["matvec"] or not (self.device.runs_kernels or self.is_baseline)
+        """Which op does a product. A short prompt has as few rows as a decode step, so it takes a matvec too.
+
+        Quantized weights that meet any other op than quantized_matvec are converted first.
+        """
+        matvec = "quantized_matvec" if self._candidates["quantized_matvec"] else "matvec"
+        if decoding and matvec in self.chosen:
+            return matvec
+        has_matvec = self._candidates[matvec] or not (self.device.runs_kernels or self.is_baseline)
         if not has_matvec or (not decoding and "matmul" in self.chosen):
             return "matmul"
         matmul = None if decoding else self.kernel("matmul", shape)
-        return "matmul" if shape["M"] >= (matmul.beats_matvec_from if matmul else MATVEC_ROWS + 1) else "matvec"
+        return "matmul" if shape["M"] >= (matmul.beats_matvec_from if matmul else MATVEC_ROWS + 1) else matvec
 
     def fused(self, op: str, variant: Variant | None, shape: Shape) -> Shape | None:
         """The shape to launch a product with, or None if its prologue or epilogue must be a kernel of its own."""
@@ -153,7 +157,9 @@ class Planner:
         op, precision = OPS[name], self.precision.name
         if name in self.chosen:
             return [self.chosen[name]]
-        if not self.device.runs_kernels or (self.is_baseline and name == "matvec"):
+        if not self.device.runs_kernels or (self.is_baseline and name in ("matvec", "quantized_matvec")):
+            return []
+        if name == "quantized_matvec" and (not self.precision.bits or "matvec" in self.chosen):
             return []
         if self.is_baseline and name != "sample":
             return [op.variants[0]]
@@ -184,7 +190,7 @@ def why_not_in_model(variant: Variant, config: Config, device: Device, alignment
 def _token_shapes(op: str, config: Config) -> list[Shape]:
     """The op's shapes for a single token. A variant that serves a model must take any number of tokens."""
     C, P, hidden = config.width, config.padded_vocabulary, config.mlp_width
-    if op in ("matmul", "matvec"):
+    if op in ("matmul", "matvec", "quantized_matvec"):
         return [OPS[op].shape((1, N, K)) for N, K in ((3 * C, C), (C, C), (hidden, C), (C, hidden), (P, C))]
     sizes = {"C": C, "H": config.heads, "D": config.head_size, "V": config.vocabulary, "P": P}
     sizes["N"] = hidden if op == "gelu" else C

@@ -12,6 +12,7 @@ from gpt2lab.model.megakernel import MEGAKERNEL
 from gpt2lab.model.planner import MODEL_OPS, Decoder, Planner, why_not_in_model
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.op import choice, count
+from gpt2lab.ops.quantized import BITS
 from gpt2lab.ops.variant import FLOAT32, PRECISIONS, Precision, Variant
 from gpt2lab.runtime.device import Device
 
@@ -21,6 +22,7 @@ PRESETS = tuple(_PRESET_DECODERS)
 
 _OPTIONS = {
     "precision": choice(*PRECISIONS),
+    "weights": choice(*BITS),
     "decoder": choice(*DECODERS),
     "fuse": choice(True, False),
     "overlap": choice(True, False),
@@ -38,6 +40,7 @@ class Settings:
     preset: str = "fastest"
     chosen: Mapping[str, Variant] = field(default_factory=dict)
     precision: str | None = None
+    weights: str | None = None
     decoder: Decoder | None = None
     fuse: bool | None = None
     overlap: bool | None = None
@@ -50,12 +53,12 @@ class Settings:
         return self.preset == "baseline"
 
     def changed(self, preset: str | None, changes: Mapping[str, Any]) -> "Settings":
-        """A preset drops the earlier choices of kernels, decoder, fusion and overlap. None drops one choice."""
+        """A preset drops the earlier choices but for the mask and the alignment. None drops one choice."""
         settings = self
         if preset is not None:
             if preset not in PRESETS:
                 raise LabError(f"There is no preset named {preset!r}. Choose from: {', '.join(PRESETS)}.")
-            dropped: dict[str, Any] = dict.fromkeys(("precision", "decoder", "fuse", "overlap"))
+            dropped: dict[str, Any] = dict.fromkeys(("precision", "weights", "decoder", "fuse", "overlap"))
             settings = dataclasses.replace(self, preset=preset, chosen={}, **dropped)
 
         chosen = dict(settings.chosen)
@@ -85,7 +88,7 @@ class Settings:
         if self.overlap and device.why_no_overlap:
             raise LabError(f"overlap=True cannot be met. {device.why_no_overlap} Update it, or drop the setting.")
         chosen = self._with_outer_variants()
-        precision = self._precision(chosen)
+        precision = dataclasses.replace(self._precision(chosen), bits=self._bits())
         return Planner(
             config=config,
             device=device,
@@ -121,6 +124,17 @@ class Settings:
         needs = [f"precision={self.precision!r}"] if self.precision else []
         needs += [f"{_named(each)} ({each.precisions[0]} only)" for each in named if len(each.precisions) == 1]
         raise LabError(f"A model runs in one precision, so these conflict: {', '.join(needs)}.")
+
+    def _bits(self) -> int | None:
+        """A kernel for quantized weights needs some, so choosing one chooses int8."""
+        if "quantized_matvec" not in self.chosen:
+            return BITS[self.weights] if self.weights else None
+        if "matvec" in self.chosen:
+            raise LabError(
+                f"{_named(self.chosen['matvec'])} conflicts with {_named(self.chosen['quantized_matvec'])}, "
+                "which does the same products. Choose matvec=None, or quantized_matvec=None."
+            )
+        return BITS[self.weights or "int8"]
 
     def _fuse(self) -> bool:
         separate = [self.chosen[op] for op in ("gelu", "residual") if op in self.chosen]

@@ -12,6 +12,8 @@ from gpt2lab.checkpoints.config import Config
 from gpt2lab.checkpoints.tensors import tensor_shapes
 from gpt2lab.errors import LabError
 from gpt2lab.model.guards import keys_could_overflow
+from gpt2lab.model.quantization import packing_of, quantized
+from gpt2lab.ops.quantized import Packing
 from gpt2lab.ops.variant import Precision
 from gpt2lab.runtime.device import Array, Device
 
@@ -32,7 +34,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
         self.checkpoint, self.device = checkpoint, device
-        self._converted: dict[np.dtype, dict[str, Array]] = {}
+        self._converted: dict[tuple[np.dtype, int | None], dict[str, Array]] = {}
         self._widened: dict[int, np.ndarray] = {}
 
     @classmethod
@@ -43,24 +45,25 @@ class Weights:
     def in_precision(self, precision: Precision) -> Mapping[str, Array]:
         """Matrices are stored as the precision says. Vectors and position embeddings are small, and stay float32.
 
-        The layers' tensors are all views of "layers", which has a row of bytes for each layer.
+        The layers' tensors are all views of "layers", which has a row of bytes for each layer. A quantized matrix is
+        rows of bytes. The token embeddings are never quantized, as a step reads only one row of them.
         """
-        if precision.weights not in self._converted:
-            arrays = self._make_room(precision.weights)
-            with ThreadPoolExecutor() as pool:
-                for name in self.checkpoint.tensors if self.device.has_values else ():
-                    self._convert(name, arrays[name], pool)
-            arrays["head.weight"] = arrays.pop("head", arrays["wte"])
+        key = precision.weights, precision.bits
+        if key not in self._converted:
+            arrays = self._make_room(*key)
+            if self.device.has_values:
+                self._fill(arrays, precision.bits)
+            arrays.setdefault("head.weight", arrays["wte"])
             arrays["head.bias"] = self.device.upload(np.zeros(self.checkpoint.config.padded_vocabulary, np.float32))
-            self._converted[precision.weights] = arrays
-        return self._converted[precision.weights]
+            self._converted[key] = arrays
+        return self._converted[key]
 
-    def widened(self, matrix: Array) -> Array:
+    def widened(self, matrix: Array, packing: Packing | None = None) -> Array:
         """One of them in float32, for NumPy, to which converting it would cost more than a step's product."""
         if matrix.dtype == np.float32 or not self.device.has_values:
             return matrix
         if id(matrix) not in self._widened:
-            self._widened[id(matrix)] = matrix.astype(np.float32)
+            self._widened[id(matrix)] = packing.unpack(matrix) if packing else matrix.astype(np.float32)
         return self._widened[id(matrix)]
 
     @cached_property
@@ -69,13 +72,18 @@ class Weights:
         layers = [int(name.partition(".")[0]) for name in self.checkpoint.tensors if name.endswith(".qkv.weight")]
         return {layer for layer in layers if keys_could_overflow(self.checkpoint, layer)}
 
-    def _make_room(self, matrices: np.dtype) -> dict[str, Array]:
+    def _make_room(self, matrices: np.dtype, bits: int | None) -> dict[str, Array]:
         config = self.checkpoint.config
         shapes = dict(tensor_shapes(config))
-        if "head" in self.checkpoint.tensors:
-            shapes["head"] = shapes["wte"]
+        if bits or "head" in self.checkpoint.tensors:
+            shapes["head.weight"] = shapes["wte"]
+        packed = {name for name in shapes if bits and name.endswith(".weight")}
+        for name in packed:
+            shapes[name] = shapes[name][0], packing_of(config, name.removesuffix(".weight"), bits or 0).row_bytes
 
         def dtype_of(name: str) -> np.dtype:
+            if name in packed:
+                return np.dtype(np.uint8)
             return matrices if len(shapes[name]) == 2 and name != "wpe" else np.dtype(np.float32)
 
         places, end = {}, 0
@@ -90,21 +98,36 @@ class Weights:
             if within in places:
                 arrays[name] = arrays["layers"][int(layer), places[within]].view(dtype_of(name)).reshape(shape)
             else:
-                rows = config.padded_vocabulary if name in ("wte", "head") else shape[0]
+                rows = config.padded_vocabulary if name in ("wte", "head.weight") else shape[0]
                 arrays[name] = self.device.empty((rows, *shape[1:]), dtype_of(name))
         return arrays
 
-    def _convert(self, name: str, array: Array, pool: ThreadPoolExecutor) -> None:
-        tensor, host = self.checkpoint.tensors[name], np.zeros(array.shape, array.dtype)
-        if name == "wpe" or (name == "wte" and "head" in self.checkpoint.tensors):
-            tensor = _centred(tensor.T).T
-        elif name in ("wte", "head") and array.dtype == np.float16 and _is_mostly_mean(tensor):
+    def _fill(self, arrays: Mapping[str, Array], bits: int | None) -> None:
+        head = "head" if "head" in self.checkpoint.tensors else "wte"
+        if (bits or arrays["wte"].dtype == np.float16) and _is_mostly_mean(self.checkpoint.tensors[head]):
             raise LabError(
-                f"The values of the tensor {name} lie so close around a large mean that float16 would lose their "
-                'differences. Use precision="float32".'
+                f"The values of the tensor {head} lie so close around a large mean that "
+                f"{'quantizing' if bits else 'float16'} would lose their differences. "
+                f'Use precision="float32"{", with no quantized weights" if bits else ""}.'
             )
-        elif name.endswith(_BRANCH_ENDS):
-            tensor = _centred(tensor)
+        waiting = {name: array for name, array in arrays.items() if name != "layers"}
+        with ThreadPoolExecutor() as pool:
+            for name, tensor in quantized(self.checkpoint.config, self._tensor, bits, pool) if bits else ():
+                self._convert(name, tensor, waiting.pop(name), pool)
+            for name, array in waiting.items():
+                self._convert(name, self._tensor(name), array, pool)
+
+    def _tensor(self, name: str) -> np.ndarray:
+        """The checkpoint's, centred if it is added to the residual stream and nothing else."""
+        tensors = self.checkpoint.tensors
+        if name == "head.weight":
+            return tensors.get("head", tensors["wte"])
+        if name == "wpe" or (name == "wte" and "head" in tensors):
+            return _centred(tensors[name].T).T
+        return _centred(tensors[name]) if name.endswith(_BRANCH_ENDS) else tensors[name]
+
+    def _convert(self, name: str, tensor: np.ndarray, array: Array, pool: ThreadPoolExecutor) -> None:
+        host = np.zeros(array.shape, array.dtype)
 
         def convert_rows(first: int) -> None:
             chunk = tensor[first : first + _CHUNK_ROWS]

@@ -11,6 +11,7 @@ from gpt2lab.ops.layernorm import LAYERNORM
 from gpt2lab.ops.matmul.variants import MATMUL
 from gpt2lab.ops.matvec import MATVEC
 from gpt2lab.ops.op import Op
+from gpt2lab.ops.quantized_matvec import QUANTIZED_MATVEC
 from gpt2lab.ops.residual import RESIDUAL
 from gpt2lab.ops.sample import SAMPLE
 from gpt2lab.ops.softmax import SOFTMAX
@@ -27,6 +28,7 @@ _ALL = (
     RESIDUAL,
     STORE_KV,
     MATVEC,
+    QUANTIZED_MATVEC,
     DECODE_ATTENTION,
     CLASSIFIER,
     SAMPLE,

@@ -21,6 +21,7 @@ def find_sizes(
 ) -> dict[str, int]:
     """Those that are given, and all that follow from the arrays."""
     axes = [axis for name, shape in shapes.items() for axis in _axes(specs[name], shape)]
+    axes = [axis for axis in axes if all(map(str.isalnum, axis.factors))]  # a longer formula tells no size
     sizes, origins = dict(given), dict.fromkeys(given, "the call")
 
     def unknown(axis: _Axis) -> list[str]:
@@ -63,7 +64,7 @@ def _leads(spec: ArraySpec, shape: Dimensions, count: int) -> bool:
 
 
 def _groups(spec: ArraySpec) -> list[list[str]]:
-    return [dimension.split(" * ") for dimension in spec.dimensions.split(", ")]
+    return [[each] if "(" in each else each.split(" * ") for each in spec.dimensions.split(", ")]
 
 
 def _axes(spec: ArraySpec, shape: Dimensions) -> list[_Axis]:

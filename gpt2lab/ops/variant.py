@@ -25,6 +25,11 @@ class Precision:
     activations: np.dtype  # between ops, and in the KV cache
     c_type: str  # of the activations: `Real` in a kernel
     tolerance: float  # the most relative L2 error of a kernel. A single element may have ten times as much
+    bits: int | None = None  # of a weight, in a model whose matrices are quantized. They convert to `weights`
+
+    @property
+    def quantization(self) -> str | None:
+        return f"int{self.bits}" if self.bits else None
 
 
 FLOAT32 = Precision("float32", np.dtype(np.float32), np.dtype(np.float32), "float", 1e-5)

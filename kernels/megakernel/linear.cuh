@@ -49,18 +49,23 @@ __device__ inline auto received(const Mailbox<K>& mailbox, WarpState& state) {
 }
 
 // A lane loads its part of each of its warp's chunks from `segment`, or zeros past the segment's end.
-template <class Part>
+template <int WEIGHT_BITS = 16, class Part>
 __device__ inline void load_chunks(Part (&chunks)[CHUNKS], const half* segment) {
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     int column = 32 * (CHUNKS * warp() + chunk) + lane() % 4 * 8;
     bool exists = 32 * CHUNKS * CONSUMERS == C || column < C;
-    chunks[chunk] = exists ? *reinterpret_cast<const Part*>(segment + column) : Part{};
+    if constexpr (WEIGHT_BITS == 16) {
+      chunks[chunk] = exists ? *reinterpret_cast<const Part*>(segment + column) : Part{};
+    } else {
+      chunks[chunk] = exists ? load_eight<WEIGHT_BITS>(segment, column) : Part{};
+    }
   }
 }
 
 // A consumer's part of a tile, in registers. Four adjacent lanes share a segment. Neighbouring groups of four read
 // different halves of the slot, which lie in different banks.
+template <int WEIGHT_BITS>
 struct Tile {
   uint4 chunks[CHUNKS];
 
@@ -69,7 +74,7 @@ struct Tile {
   }
 
   __device__ void read(const half* slot) {
-    load_chunks(chunks, slot + segment() / 4 * SLOT_HALF + segment() % 4 * C);
+    load_chunks<WEIGHT_BITS>(chunks, slot + segment() / 4 * SLOT_HALF + segment() % 4 * SEGMENT(WEIGHT_BITS));
   }
 };
 
@@ -85,6 +90,7 @@ struct Operands {
   }
 
   // Lane 4 i + j gets its segment of weights times segment j of the inputs, and keeps the sum if those belong together.
+  template <class Tile>
   __device__ void multiply(float* sums, const Tile& tile) const {
     float sum = -0.0f;
 #pragma unroll
@@ -101,7 +107,7 @@ struct Operands {
 };
 
 // The consumers run this once the inputs are there. The first EARLY tiles are already in registers.
-template <int SEGMENTS, int TILES, int EARLY>
+template <int SEGMENTS, int TILES, int EARLY, class Tile>
 __device__ inline void multiply_tiles(const Tile* early, WarpState& state) {
   Operands<SEGMENTS> inputs(state.shared.inputs);
   float* sums = state.next_scratch().sums[warp()];
@@ -147,14 +153,14 @@ __device__ inline void finish_rows(int count, float first_bias, Bias bias_of, Fi
 }
 
 // `fetch` fills a lane's Inputs. `finish` is given each row's number, its number within the block, and its result.
-template <int N, int K, class Fetch, class Finish>
+template <int N, int K, int WEIGHT_BITS = HEAD_BITS, class Fetch, class Finish>
 __device__ inline void product(const float* bias, Fetch fetch, Finish finish, WarpState& state) {
   constexpr int TILES = tiles_of<N, K>;
   constexpr int EARLY = smaller(smaller(TILES, BAND_TILES), smaller(EARLY_CHUNKS / CHUNKS, SLOTS));
   OwnRows<N> rows;
   auto bias_of = [&](int row) { return bias && row < rows.count ? bias[rows.first + row] : 0.0f; };
 
-  Tile early[larger(EARLY, 1)];
+  Tile<WEIGHT_BITS> early[larger(EARLY, 1)];
   float first_bias = 0.0f;
   if (state.is_epilogue) {
     first_bias = bias_of(lane());
@@ -180,5 +186,5 @@ __device__ inline void product(const float* bias, Fetch fetch, Finish finish, Wa
 
 template <int N, int K, class Fetch, class Finish>
 __device__ inline void linear(const Linear<N, K>& weights, Fetch fetch, Finish finish, WarpState& state) {
-  product<N, K>(weights.bias, fetch, finish, state);
+  product<N, K, BITS>(weights.bias, fetch, finish, state);
 }

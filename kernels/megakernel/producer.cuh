@@ -5,22 +5,26 @@
 
 template <int N, int K>
 __device__ inline void load_linear(RingWriter& ring, const Linear<N, K>& linear) {
+  constexpr int LENGTH = SEGMENT(BITS);
   OwnRows<N> rows;
 #pragma unroll 1
   for (int tile = 0; tile < tiles_of<N, K>; ++tile) {
-    ring.fill(linear.weight[rows.first] + tile * 8 * C, rows.count * K - tile * 8 * C, 4 * C, 4 * C, false);
+    ring.fill(linear.weight[rows.first] + tile * 8 * LENGTH, rows.count * (K / C * LENGTH) - tile * 8 * LENGTH,
+              4 * LENGTH, 4 * LENGTH, false);
   }
 }
 
 // HEAD_KEPT of every 8 tiles are asked to stay in L2 until the next token. No mailbox is in use once the consumers have
 // begun on the head, so from then on the producer is not paced.
 __device__ inline void load_head(RingWriter& ring, const half* head) {
+  constexpr int LENGTH = SEGMENT(HEAD_BITS);
   OwnRows<VOCABULARY> rows;
 #pragma unroll 1
   for (int tile = 0; tile < tiles_of<VOCABULARY, C>; ++tile) {
     ring.paced = tile < SLOTS;
     bool keep_in_l2 = tile * HEAD_KEPT % 8 < HEAD_KEPT;
-    ring.fill(head + size_t(rows.first + 8 * tile) * C, (rows.count - 8 * tile) * C, 4 * C, 4 * C, keep_in_l2);
+    ring.fill(head + size_t(rows.first + 8 * tile) * LENGTH, (rows.count - 8 * tile) * LENGTH, 4 * LENGTH, 4 * LENGTH,
+              keep_in_l2);
   }
   ring.paced = true;
 }

@@ -8,7 +8,8 @@
 #include "megakernel/spin.cuh"
 
 // A slot holds a tile of weights, or the keys or the values of one head at KEYS positions.
-constexpr int SLOT_HALF = 4 * C + 32;  // a tile's last four segments start here, which puts them in other banks
+// A tile's last four segments start at SLOT_HALF, which puts them in other banks.
+constexpr int SLOT_HALF = 4 * SEGMENT(HEAD_BITS) + 32;
 constexpr int SLOT_LENGTH = larger(2 * SLOT_HALF, (D * KEYS));
 
 struct Slots {
@@ -96,7 +97,9 @@ __device__ inline void arrive_with(MBarrier& full, int) {
 
 // Too many copies would delay the mailboxes' loads and stores, which every block waits for. So only about IN_FLIGHT
 // kilobytes are in flight at once, and a producer asks no faster than its share of DRAM's bandwidth.
-constexpr int SLOTS_IN_FLIGHT = smaller(larger(1024 * IN_FLIGHT / (2 * SLOT_LENGTH), 1), SLOTS);
+// A quantized tile leaves part of its slot empty.
+constexpr int SLOTS_IN_FLIGHT =
+    smaller(larger(1024 * IN_FLIGHT / (2 * (BITS == 16 ? SLOT_LENGTH : 8 * SEGMENT(BITS))), 1), SLOTS);
 
 struct RingWriter {
   Slots& slots;

@@ -32,6 +32,30 @@ __device__ inline int warp() {
   return threadIdx.x / 32;
 }
 
+// A segment is C adjacent weights: a whole row of most matrices, and a quarter of a row of the MLP's second. Copies and
+// addresses count in halves, and SEGMENT is how many a segment takes. The host defines BITS only for quantized weights,
+// whose segments are strips. `load_eight` converts them, and from there on the kernels are the same for any weights.
+#ifdef BITS
+#include "common/quantized.cuh"
+#define HEAD_BITS 8
+#define SEGMENT(bits) int(sizeof(QuantizedRow<bits, C>) / sizeof(half))
+
+template <int WEIGHT_BITS>
+__device__ inline uint4 load_eight(const half* segment, int column) {
+  auto& strip = *reinterpret_cast<const QuantizedRow<WEIGHT_BITS, C>*>(segment);
+  return to_halves(strip.template codes<typename Format<WEIGHT_BITS>::Eight>(column), strip.factors(column));
+}
+#else
+#define BITS 16
+#define HEAD_BITS 16
+#define SEGMENT(bits) C
+
+template <int WEIGHT_BITS>
+__device__ inline uint4 load_eight(const half* segment, int column) {
+  return *reinterpret_cast<const uint4*>(segment + column);
+}
+#endif
+
 struct Norm {
   float gain[C];
   float bias[C];
@@ -39,7 +63,7 @@ struct Norm {
 
 template <int N, int K>
 struct Linear {
-  half weight[N][K];
+  half weight[N][K / C * SEGMENT(BITS)];
   float bias[N];
 };
 
@@ -63,8 +87,7 @@ struct OwnRows {
 };
 static_assert(BLOCKS <= C, "a block with no rows could fall behind unnoticed");
 
-// A segment is C adjacent weights: a whole row of most matrices, and a quarter of a row of the MLP's second. A tile is
-// 8 segments. Every block goes through as many tiles as the block with the most rows.
+// A tile is 8 segments. Every block goes through as many tiles as the block with the most rows.
 constexpr int MAX_SEGMENTS = HIDDEN / C;
 static_assert(HIDDEN % C == 0 && 4 % MAX_SEGMENTS == 0, "a row must be one, two or four segments");
 

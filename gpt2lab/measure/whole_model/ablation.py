@@ -20,7 +20,8 @@ _TOKENS = 256  # the baseline takes seconds for 4 x 1024, and there are dozens l
 _LEAST_ROOM, _MOST_STEPS = 16, 32  # for decode steps after the prompt
 _SLOW_MICROSECONDS = 20_000  # what takes longer is long enough to time once
 
-OPS_TIMED = tuple(name for name in MODEL_OPS if name != "classifier")  # which serves only perplexity
+# The classifier serves only perplexity, and quantized weights make another model.
+OPS_TIMED = tuple(name for name in MODEL_OPS if name not in ("classifier", "quantized_matvec"))
 _WINDOW: Changes = {"window": 128, "sinks": 4}
 _GRAPH: Changes = {"decoder": "graph"}
 _SETTINGS_ALONE: list[Changes] = [

@@ -29,7 +29,7 @@ __device__ inline void produce(RingWriter& ring, const Layer* layers, const half
 #pragma unroll 1
   for (int tile = 0; tile < row_tiles<VOCABULARY>; ++tile) {
     ring.paced = tile < SLOTS;
-    load_tile<VOCABULARY, C>(ring, head, tile, tile * HEAD_KEPT % 8 < HEAD_KEPT);
+    load_tile<VOCABULARY, C, HEAD_BITS>(ring, head, tile, tile * HEAD_KEPT % 8 < HEAD_KEPT);
   }
 }
 
@@ -137,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(32 * (CONSUMERS + 4), 1)
       *reinterpret_cast<float2*>(logits + size_t(own.token) * VOCABULARY + own.column) = y;
     }
   };
-  read_stream<VOCABULARY>(stream, final_gain, final_bias, nullptr, keep, self);
+  read_stream<VOCABULARY, HEAD_BITS>(stream, final_gain, final_bias, nullptr, keep, self);
   if (blockIdx.x == 0 && threadIdx.x == 0) {
     mailboxes->steps = steps + 1;
   }

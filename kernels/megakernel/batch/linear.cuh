@@ -24,8 +24,9 @@ __device__ inline int own_column(int chunk) {
 }
 
 // A tile is C columns of 8 rows of weights. The odd rows lie in the slot's second half, and so in other banks.
+template <int WEIGHT_BITS>
 __device__ inline int place_in_slot(int row) {
-  return row % 2 * SLOT_HALF + row / 2 * C;
+  return row % 2 * SLOT_HALF + row / 2 * SEGMENT(WEIGHT_BITS);
 }
 
 // A word of a mailbox has one sender, and holds two floats, or four halves of the MLP's.
@@ -36,18 +37,21 @@ template <int N>
 constexpr int row_tiles = ceil_div(OwnPairs<N>::MAX_COUNT, 8);
 
 // The producer's side: the tiles of this block's rows, first all those of the first C columns.
-template <int N, int K>
+template <int N, int K, int WEIGHT_BITS = BITS>
 __device__ inline void load_tile(RingWriter& ring, const half* weights, int tile, bool keep_in_l2) {
+  constexpr int LENGTH = SEGMENT(WEIGHT_BITS);
+  constexpr int STRIDE = K / C * LENGTH;
   OwnPairs<N> rows;
   int first = tile % row_tiles<N> * 8;
   int count = max(min(rows.count - first, 8), 0);
-  const half* source = weights + size_t(rows.first + first) * K + tile / row_tiles<N> * C;
-  ring.fill(count * C, [&](half* slot, MBarrier& full) {
+  const half* source = weights + size_t(rows.first + first) * STRIDE + tile / row_tiles<N> * LENGTH;
+  ring.fill(count * LENGTH, [&](half* slot, MBarrier& full) {
 #if BULK
-    start_copies(slot + place_in_slot(lane()), source + lane() * K, C, full, keep_in_l2, min(lane(), count - 1));
+    start_copies(slot + place_in_slot<WEIGHT_BITS>(lane()), source + lane() * STRIDE, LENGTH, full, keep_in_l2,
+                 min(lane(), count - 1));
 #else
     for (int row = 0; row < count; ++row) {
-      start_copies(slot + place_in_slot(row), source + row * K, C, full, keep_in_l2);
+      start_copies(slot + place_in_slot<WEIGHT_BITS>(row), source + row * STRIDE, LENGTH, full, keep_in_l2);
     }
 #endif
   });
@@ -57,21 +61,22 @@ __device__ inline void load_tile(RingWriter& ring, const half* weights, int tile
 struct Tile {
   uint4 chunks[CHUNKS];
 
+  template <int WEIGHT_BITS>
   __device__ void read(const half* slot) {
-    const half* row = slot + place_in_slot(lane() / 4);
+    const half* row = slot + place_in_slot<WEIGHT_BITS>(lane() / 4);
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      chunks[chunk] = has_chunk(chunk) ? *reinterpret_cast<const uint4*>(row + own_column(chunk)) : uint4{};
+      chunks[chunk] = has_chunk(chunk) ? load_eight<WEIGHT_BITS>(row, own_column(chunk)) : uint4{};
     }
   }
 };
 
-template <int COUNT>
+template <int COUNT, int WEIGHT_BITS = BITS>
 __device__ inline void take_tiles(Tile* tiles, Consumer& self) {
   constexpr int NOW = smaller(COUNT, SLOTS);
   if constexpr (COUNT > 0) {
-    self.ring.take<NOW>([&](int i, const half* slot) { tiles[i].read(slot); }, self.spin);
-    take_tiles<COUNT - NOW>(tiles + NOW, self);
+    self.ring.take<NOW>([&](int i, const half* slot) { tiles[i].read<WEIGHT_BITS>(slot); }, self.spin);
+    take_tiles<COUNT - NOW, WEIGHT_BITS>(tiles + NOW, self);
   }
 }
 
@@ -208,13 +213,13 @@ __device__ inline void receive_normalized(Inputs (&inputs)[OCTETS], const BatchM
 }
 
 // A product that reads the residual stream, through a LayerNorm: qkv, the MLP's first, and the head.
-template <int N, class Finish>
+template <int N, int WEIGHT_BITS = BITS, class Finish>
 __device__ inline void read_stream(const BatchMailbox& stream, const float* gain, const float* shift, const float* bias,
                                    Finish finish, Consumer& self) {
   constexpr int TILES = smaller(row_tiles<N>, BAND_TILES);
   constexpr int EARLY = smaller(TILES, larger(SPARE_REGISTERS / (4 * CHUNKS) - 4 - 2 * OCTETS, 0));
   Tile early[larger(EARLY, 1)];
-  take_tiles<EARLY>(early, self);
+  take_tiles<EARLY, WEIGHT_BITS>(early, self);
   float2 first_bias = OwnResult(OwnPairs<N>(), 0, self.tokens).bias_from(bias);
   Inputs inputs[OCTETS];
   receive_normalized(inputs, stream, gain, shift, self);
@@ -227,7 +232,7 @@ __device__ inline void read_stream(const BatchMailbox& stream, const float* gain
         sums[tile].add(inputs, early[tile]);
       } else if (band * TILES + tile < row_tiles<N>) {
         Tile late;
-        take_tiles<1>(&late, self);
+        take_tiles<1, WEIGHT_BITS>(&late, self);
         sums[tile].add(inputs, late);
       }
     }
