@@ -42,14 +42,15 @@ def add_use(parser: Parser) -> None:
     )
 
 
-def load_model(arguments: argparse.Namespace, **flags: int | None) -> Model:
+def load_model(arguments: argparse.Namespace, draft: str | None = None, **flags: int | None) -> Model:
     """The model that the arguments ask for. `flags` are settings that have a flag of their own in this command."""
     given = [f"{name}={value}" for name, value in flags.items() if value is not None]
-    preset, settings = parse_use([*arguments.use, *given])
-    return load(arguments.model, arguments.device).using(preset, **settings)
+    preset, settings = parse_use([*arguments.use, *given], has_draft=draft is not None)
+    model = load(arguments.model, arguments.device)
+    return model.using(preset, **settings, draft=None if draft is None else load(draft, model.device))
 
 
-def parse_use(choices: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+def parse_use(choices: Sequence[str], has_draft: bool = False) -> tuple[str | None, dict[str, Any]]:
     """The arguments of `Model.using`: a preset or None, and the settings by name. A file's kernel is checked."""
     presets = [choice for choice in choices if "=" not in choice and not is_kernel_file(choice)]
     if len(presets) > 1:
@@ -60,6 +61,8 @@ def parse_use(choices: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
         if name in settings:
             raise LabError(f"{name} is given twice. Keep one.")
         settings[name] = value
+    if "draft" in settings or ("draft_tokens" in settings and not has_draft):
+        raise LabError("Name the draft with a flag of its own, as in `gpt2lab generate --draft distilgpt2`.")
     Settings(FLOAT32.name).changed(preset, settings)  # a misspelling shows now, before any model is downloaded
     for own in (value for value in settings.values() if isinstance(value, Variant)):
         if not (verdict := check(own)):
@@ -94,16 +97,21 @@ def _register_generate(commands: Commands) -> None:
     parser.add_argument("--repetition-penalty", metavar="R", type=float, help=penalty)
     parser.add_argument("--logprobs", action="store_true", help="list each new token's log-probability after the text")
     add_model(parser)
+    parser.add_argument("--draft", metavar="MODEL", help="a smaller model that proposes tokens: the same text, sooner")
     add_json(parser)
 
 
 def _run_generate(arguments: argparse.Namespace) -> int:
     prompt = _prompt(arguments)
     sampling = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
-    model = load_model(arguments)
+    model = load_model(arguments, draft=arguments.draft)
     if arguments.json:
         result = model.generate(prompt, **sampling)
-        fields = [*_JSON_FIELDS, "logprobs"] if arguments.logprobs else _JSON_FIELDS
+        fields = [
+            *_JSON_FIELDS,
+            *["logprobs"] * arguments.logprobs,
+            *["proposed", "accepted"] * bool(model.settings.draft),
+        ]
         show_json({field: getattr(result, field) for field in fields})
         return 0
 
@@ -117,6 +125,8 @@ def _run_generate(arguments: argparse.Namespace) -> int:
         show(f"{logprob:9.4f} {token:6}" + (f"  {model.tokenizer.decode([token])!r}" if model.tokenizer else ""))
     speed = f", {result.tokens_per_second:,.1f} a second" if len(result.tokens) > 1 else ""
     note(f"Tokens: {len(result.tokens)}{speed}, on {model.device}. Finish reason: {result.finish_reason}.")
+    if model.settings.draft:
+        note(f"The draft proposed {result.proposed} of them, and {result.accepted} were accepted.")
     return 0
 
 

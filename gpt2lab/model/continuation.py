@@ -25,6 +25,18 @@ class Generation:
     tokens_per_second: float  # of this row, after its first token; 0 if there was no second
     # If they were asked for: of each token under the model itself, before the temperature, the cuts and the penalty.
     logprobs: list[float] | None = field(default=None, repr=False)
+    # If a draft served this row: what it proposed in the place of each token, or None where it proposed nothing.
+    proposals: list[int | None] | None = field(default=None, repr=False)
+
+    @property
+    def proposed(self) -> int:
+        """For how many of the tokens a draft made a proposal."""
+        return sum(proposal is not None for proposal in self.proposals or ())
+
+    @property
+    def accepted(self) -> int:
+        """How many of those proposals were right."""
+        return sum(proposal == token for proposal, token in zip(self.proposals or (), self.tokens, strict=False))
 
 
 class Continuation:
@@ -37,6 +49,7 @@ class Continuation:
         self.finish_reason = None if self._limit else self._reason_at_limit
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
+        self._proposals: dict[int, int | None] | None = None  # by the token's index
         self._seconds: list[float] = []
         self._first_seconds: float | None = None
         self._text, self._utf8 = "", _Utf8(errors="replace")
@@ -64,6 +77,14 @@ class Continuation:
         if taken and not before:
             self._seconds[0] = self._first_seconds
 
+    def expect_proposals(self) -> None:
+        self._proposals = self._proposals or {}
+
+    def note_proposals(self, proposals: list[int | None]) -> None:
+        """Those for the tokens that come next."""
+        assert self._proposals is not None
+        self._proposals.update(enumerate(proposals, len(self._tokens)))
+
     def certain_text(self) -> str:
         """The text so far, less any ending that may yet turn out to begin a stop string."""
         if self.finish_reason:
@@ -82,6 +103,7 @@ class Continuation:
             token_seconds=self._seconds.copy(),
             tokens_per_second=len(later) / sum(later) if later else 0.0,
             logprobs=self._logprobs.copy() if self._request.sampling.logprobs else None,
+            proposals=None if self._proposals is None else list(map(self._proposals.get, range(len(self._tokens)))),
         )
 
     def _take(self, given: list[int]) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,11 +57,12 @@ class Decoding(ABC):
     def nbytes(self) -> int:
         return 0
 
-    def start(self, steps: int) -> Run:
+    def start(self, steps: int, work: Action | None = None) -> Run:
+        """Start so many steps, or other `work` that appends at most so many tokens."""
         collect, reports = self._collecting
         self.slots.send_table()
         start = self.device.mark()
-        self._run(steps)
+        (work or self.stepper(steps))()
         collect.run()
         return Run(steps, start, self.device.start_download(reports))
 
@@ -80,12 +81,12 @@ class Decoding(ABC):
         return program
 
     @abstractmethod
-    def _logits_program(self) -> Program:
-        """The part of a step that writes the logits of each row's last token."""
+    def stepper(self, steps: int) -> Action:
+        """It starts that many steps, with the sampling and the seeds as they are now, and has the slots count them."""
 
     @abstractmethod
-    def _run(self, steps: int) -> None:
-        """Start that many steps, and have the slots count them."""
+    def _logits_program(self) -> Program:
+        """The part of a step that writes the logits of each row's last token."""
 
     @cached_property
     def _collecting(self) -> tuple[Program, Any]:
@@ -103,10 +104,13 @@ class WholePasses(Decoding):
         work.head(work.norm("final_norm", last), slots.logits[: self.rows])
         return work.program
 
-    def _run(self, steps: int) -> None:
-        for _ in range(steps):
-            self.step_program().run()
-            self.slots.count_steps(self.rows, 1)
+    def stepper(self, steps: int) -> Action:
+        def run() -> None:
+            for _ in range(steps):
+                self.step_program().run()
+                self.slots.count_steps(self.rows, 1)
+
+        return run
 
 
 class CachedSteps(Decoding):
@@ -133,15 +137,18 @@ class CachedSteps(Decoding):
         work.head(work.norm("final_norm", x), slots.logits[:rows])
         return work.program
 
-    def _run(self, steps: int) -> None:
+    def stepper(self, steps: int) -> Action:
         key = self.sampling, int(self.slots.host.seeds[0]) if has_own_sampler(self.slots.planner) else 0
         if key not in self._replays:
             if len(self._replays) == _KEPT_SAMPLINGS:
                 del self._replays[next(iter(self._replays))]
             run = self.step_program().run
             self._replays[key] = self.device.capture(run) if self.decoder.replays_graph else run
-        for _ in range(steps):
-            self._replays[key]()
+        return partial(self._replay, self._replays[key], steps, steps)
+
+    def _replay(self, replay: Action, times: int, steps: int) -> None:
+        for _ in range(times):
+            replay()
         self.slots.count_steps(self.rows, steps)
 
 

@@ -9,11 +9,14 @@ from gpt2lab.model.ahead import compile_ahead
 from gpt2lab.model.batches import bucket, buckets, frees_memory, row_bytes, rows_that_fit
 from gpt2lab.model.continuation import Continuation, Generation
 from gpt2lab.model.decoders import at_position
-from gpt2lab.model.inputs import Request
+from gpt2lab.model.inputs import Request, Sampling
 from gpt2lab.model.planner import Planner
 from gpt2lab.model.prompts import prepare_prompts
 from gpt2lab.model.scheduler import Batch, Clock, Scheduler
 from gpt2lab.model.slots import Slots
+from gpt2lab.model.speculation.draft import DraftModel
+from gpt2lab.model.speculation.rounds import DraftRefusedError
+from gpt2lab.model.speculation.scheduler import DraftedBatch, DraftingScheduler
 from gpt2lab.model.weights import Weights
 from gpt2lab.model.workspace import Workspace
 from gpt2lab.runtime.kept import Kept
@@ -22,9 +25,10 @@ _MOST_SLOTS = 1024  # more would be no faster
 _LONE_CAPACITY, _LEAST_CAPACITY = 1024, 256  # a single row is small, so one size serves it whatever its length
 
 
-def generate(workspace: Workspace, request: Request) -> list[Generation]:
+def generate(workspace: Workspace, request: Request, draft: DraftModel | None) -> list[Generation]:
+    """A batch takes no draft: its rows share each reading of the weights already."""
     rows = [Continuation(workspace.weights.checkpoint, request, index) for index in range(len(request.prompts))]
-    for _ in _serve(workspace, request, rows, streaming=False):
+    for _ in _serve(workspace, request, rows, draft if len(rows) == 1 else None, streaming=False):
         pass
     return [row.result() for row in rows]
 
@@ -35,9 +39,9 @@ class Stream(Iterator[str]):
     A piece is empty while a character is unfinished, or while the text may be running into a stop string.
     """
 
-    def __init__(self, workspace: Workspace, request: Request) -> None:
+    def __init__(self, workspace: Workspace, request: Request, draft: DraftModel | None) -> None:
         self._row = Continuation(workspace.weights.checkpoint, request, 0)
-        self._tokens = _serve(workspace, request, [self._row], streaming=True)
+        self._tokens = _serve(workspace, request, [self._row], draft, streaming=True)
         self._characters_given = 0
 
     @frees_memory
@@ -62,15 +66,19 @@ class Stream(Iterator[str]):
 
 
 def _serve(
-    workspace: Workspace, request: Request, rows: Sequence[Continuation], streaming: bool
+    workspace: Workspace, request: Request, rows: Sequence[Continuation], draft: DraftModel | None, streaming: bool
 ) -> Generator[None, None, None]:
     """Each new attempt goes on from the text so far. Random numbers depend on the position, so a seed still holds."""
     clock, most = Clock(), _MOST_SLOTS
     refused: set[str] = set()
+    draft_refused: set[str] = set()
     while unfinished := [row for row in rows if row.remaining]:
         count, capacity = _size(workspace, request, min(len(unfinished), most))
         try:
-            yield from _attempt(workspace, request, unfinished, (count, capacity), clock, streaming)
+            yield from _attempt(workspace, request, unfinished, draft, (count, capacity), clock, streaming)
+        except DraftRefusedError as refusal:
+            assert draft is not None
+            draft.workspace.planner.give_up(refusal, draft_refused)
         except LaunchRefusedError as refusal:
             workspace.planner.give_up(refusal, refused)
         except OutOfMemoryError:
@@ -83,13 +91,23 @@ def _attempt(
     workspace: Workspace,
     request: Request,
     rows: Sequence[Continuation],
+    draft: DraftModel | None,
     size: tuple[int, int],
     clock: Clock,
     streaming: bool,
 ) -> Iterator[None]:
     kept = workspace.kept
-    with kept.borrowed(("slots", size), partial(_new_batch, workspace, kept, request, *size)) as batch:
-        yield from Scheduler(workspace, kept, batch, request, rows).serve(clock, streaming)
+
+    def new_batch() -> Batch:
+        slots = _new_slots(workspace, request.sampling, bool(request.stop or request.end_tokens), *size, kept)
+        if draft is None:
+            return Batch(slots)
+        capacity = min(slots.capacity, draft.workspace.config.context)
+        return DraftedBatch(slots, partial(_new_slots, draft.workspace, request.sampling, False, 1, capacity))
+
+    with kept.borrowed(("drafted slots" if draft else "slots", size), new_batch) as batch:
+        given = workspace, kept, batch, request, rows
+        yield from (DraftingScheduler(*given, draft) if draft else Scheduler(*given)).serve(clock, streaming)
 
 
 def _size(workspace: Workspace, request: Request, rows: int) -> tuple[int, int]:
@@ -103,25 +121,27 @@ def _size(workspace: Workspace, request: Request, rows: int) -> tuple[int, int]:
     return (count if count <= most else max(each for each in buckets(most, device) if each <= most)), capacity
 
 
-def _new_batch(workspace: Workspace, kept: Kept, request: Request, count: int, capacity: int) -> Batch:
+def _new_slots(
+    workspace: Workspace, sampling: Sampling, may_shrink: bool, count: int, capacity: int, kept: Kept
+) -> Slots:
     weights, planner = workspace.weights, workspace.planner
     slots = Slots(weights, planner, count, capacity)
     if workspace.device.has_graphs and slots.keeps_cache and workspace.is_first_use(("slots", count)):
-        _prepare(workspace, kept, request, count, capacity)
-    return Batch(slots)
+        _prepare(workspace, kept, sampling, may_shrink, count, capacity)
+    return slots
 
 
-def _prepare(workspace: Workspace, kept: Kept, request: Request, count: int, capacity: int) -> None:
+def _prepare(workspace: Workspace, kept: Kept, sampling: Sampling, may_shrink: bool, count: int, capacity: int) -> None:
     """Compile side by side what a prompt of any length can need, and a batch as it shrinks, so that neither stalls."""
 
     def step(rows: int, weights: Weights, planner: Planner) -> None:
-        at_position(weights, planner, rows, capacity - 1, **vars(request.sampling)).step_program()
+        at_position(weights, planner, rows, capacity - 1, **vars(sampling)).step_program()
 
     def prompts(weights: Weights, planner: Planner) -> None:
         prepare_prompts(weights, planner, Kept(weights.device))
 
     weights, planner, device = workspace.weights, workspace.planner, workspace.device
-    sizes = buckets(count, device) if request.stop or request.end_tokens else [count]
+    sizes = buckets(count, device) if may_shrink else [count]
     shallow: list[Callable[[Weights, Planner], None]] = [prompts] if count == 1 else []
     deep: list[Callable[[Weights, Planner], None]] = []  # a persistent kernel is compiled for its number of layers
     for rows in sizes:

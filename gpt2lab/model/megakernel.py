@@ -14,7 +14,7 @@ from gpt2lab.ops.sample import inverse_temperature
 from gpt2lab.ops.softmax import clamped_mask
 from gpt2lab.ops.variant import FLOAT16
 from gpt2lab.runtime.compiler import Kernel
-from gpt2lab.runtime.device import Array
+from gpt2lab.runtime.device import Action, Array
 from gpt2lab.runtime.program import Program
 
 _SOURCE = (KERNELS / FILE).read_text(encoding="utf-8")
@@ -56,11 +56,10 @@ class PersistentRuns(CachedSteps):
             self._add_launch(program, row, positions, 1, self.sizing.config.vocabulary, 0.0, 1, 1.0, 0)
         return program
 
-    def _run(self, steps: int) -> None:
+    def stepper(self, steps: int) -> Action:
         if not self.sampling.is_plain:
-            return super()._run(steps)
-        self.step_program(steps).run()
-        self.slots.count_steps(self.rows, steps)
+            return super().stepper(steps)
+        return partial(self._replay, self.step_program(steps).run, 1, steps)
 
     @cached_property
     def _kernel(self) -> Kernel:
@@ -94,19 +93,22 @@ class BatchSteps(CachedSteps):
         return program
 
 
-def add_batch_step(program: Program, decoder: Decoder, slots: Slots, rows: range, logits: Array) -> None:
-    """With several rows of `logits` for each slot, a slot takes that many tokens, from its position on."""
+def add_batch_step(
+    program: Program, decoder: Decoder, slots: Slots, rows: range, logits: Array, starts: Array | None = None
+) -> None:
+    """With several rows of `logits` for each slot, a slot takes that many tokens, from its position or start on."""
     planner, S, weights = slots.planner, slots.capacity, _weights(slots)
     sizing = BatchSizing(
         decoder, planner.config, slots.device, len(rows), len(logits) // len(rows), bits=planner.precision.bits
     )
     mailboxes = program.buffer(f"mailboxes {rows.start}", (sizing.mailbox_words,), np.uint32, zeroed=True)
+    starts = slots.table.positions[rows.start :] if starts is None else starts
     layer_stride = slots.cache.keys[0].size
     first = rows.start * layer_stride // slots.count
     launch = sizing.launch(
         sizing.compile(weights[2].shape[1]),
         *(logits, slots.cache.keys.reshape(-1)[first:], slots.cache.values.reshape(-1)[first:]),
-        *(mailboxes, slots.table.timed_out, slots.tokens[rows.start :], slots.table.positions[rows.start :], *weights),
+        *(mailboxes, slots.table.timed_out, slots.tokens[rows.start :], starts, *weights),
         *(len(rows), S, layer_stride, *clamped_mask(planner.window, planner.sinks, S)),
     )
     program.add_launch(f"decode: decoder/{decoder.name}", launch)
@@ -118,20 +120,20 @@ def _weights(slots: Slots) -> list[Array]:
     return [*(weights[name] for name in _WEIGHTS), weights["head.weight"].view(np.float16)]
 
 
-def _takes_together(decoder: Decoder, planner: Planner, rows: int) -> bool:
+def takes_together(decoder: Decoder, planner: Planner, rows: int) -> bool:
     """A source that the user has edited must run, and that is the kernel for one row."""
     sizing = BatchSizing(decoder, planner.config, planner.device, min(rows, BATCH_TOKENS))
     return rows > 1 and decoder.source == _SOURCE and sizing.fits
 
 
 def _start(decoder: Decoder, slots: Slots, rows: int) -> Decoding:
-    return (BatchSteps if _takes_together(decoder, slots.planner, rows) else PersistentRuns)(decoder, slots, rows)
+    return (BatchSteps if takes_together(decoder, slots.planner, rows) else PersistentRuns)(decoder, slots, rows)
 
 
 def _suits(planner: Planner, rows: int) -> bool:
     """It fuses and overlaps everything, so it would ignore those settings. Batches have been timed on Hopper alone."""
     ignores_nothing = planner.fuse and planner.wants_overlap and planner.alignment is None
-    is_few = rows <= BATCH_TOKENS and planner.device.capability == 90 and _takes_together(MEGAKERNEL, planner, rows)
+    is_few = rows <= BATCH_TOKENS and planner.device.capability == 90 and takes_together(MEGAKERNEL, planner, rows)
     return (rows == 1 or is_few) and planner.device.has_graphs and ignores_nothing
 
 

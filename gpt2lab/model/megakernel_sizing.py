@@ -167,7 +167,8 @@ class BatchSizing(Sizing):
         """It shares the decoder's choice of form and its limits. The rest are tuned for this kernel."""
         shared = {name: self.decoder.settings[name] for name in ("PORTABLE", "MOST_SLOTS", "MOST_BLOCKS", "MOST_LAPS")}
         pauses = {"PAUSE": 700, "PAUSE_QUERY": 600, "PAUSE_MIXED": 800, "PAUSE_IDLE": 2400}
-        return {**shared, **pauses, "KEYS": 128, "IN_FLIGHT": 96, "HEAD_KEPT": 2, "PACE": 120 if self.rows > 2 else 0}
+        pace = 120 if self.rows * self.new_tokens > 2 else 0
+        return {**shared, **pauses, "KEYS": 128, "IN_FLIGHT": 96, "HEAD_KEPT": 2, "PACE": pace}
 
     @property
     def fits(self) -> bool:

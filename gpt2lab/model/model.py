@@ -25,6 +25,7 @@ from gpt2lab.model.prefill import DeviceLogits
 from gpt2lab.model.prompts import prompt_program
 from gpt2lab.model.scoring import Score
 from gpt2lab.model.settings import Settings
+from gpt2lab.model.speculation.draft import DraftModel, check_pair
 from gpt2lab.model.weights import Weights
 from gpt2lab.model.workspace import Workspace
 from gpt2lab.ops.variant import FLOAT16, FLOAT32
@@ -42,6 +43,7 @@ class Model:
         self.weights, self.settings = weights, settings
         self.planner = settings.planner(checkpoint.config, weights.device)
         self.workspace = Workspace(weights, self.planner)
+        self._draft = settings.draft and DraftModel(self.workspace, settings.draft, settings.draft_tokens)
         self._plan: Plan | None = None
         self.name, self.config, self.tokenizer = checkpoint.name, checkpoint.config, checkpoint.tokenizer
         self.device, self.precision = weights.device.name, self.planner.precision.name
@@ -54,17 +56,28 @@ class Model:
     def plan(self) -> Plan:
         """The precision, the decoder, and each op's kernel."""
         if self._plan is None or len(self._plan.notes) < len(self.planner.notes):
-            self._plan = read_plan(self.planner)
+            self._plan = read_plan(self.planner, self._draft and self._draft.workspace.weights.checkpoint.name)
         return self._plan
 
     def using(self, preset: str | None = None, **settings: Any) -> Model:
         """A model that shares these weights, with a preset ("baseline" or "fastest") and other settings.
 
-        A setting is an op with a variant or its name, or `precision`, `decoder`, `fuse`, `window`, `sinks` or
-        `alignment`. A chosen variant always runs: settings that you leave out are chosen to fit it. None takes a
-        choice back.
+        A setting is an op with a variant or its name, or `precision`, `weights` ("int8" or "int4"), `draft` (a smaller
+        model), `draft_tokens`, `decoder`, `fuse`, `window`, `sinks` or `alignment`. A chosen variant always runs:
+        settings that you leave out are chosen to fit it. None takes a choice back.
         """
-        return Model(self.weights, self.settings.changed(preset, settings))
+        if isinstance(draft := settings.get("draft"), Model):
+            if draft.settings.draft:
+                raise LabError("A draft cannot have a draft of its own. Pass draft.using(draft=None).")
+            settings["draft"] = draft.workspace
+        model = Model(self.weights, self.settings.changed(preset, settings))
+        if model.settings.draft:
+            check_pair(model.workspace, model.settings.draft)
+        elif settings.get("draft_tokens"):
+            raise LabError(
+                "draft_tokens says how many tokens a draft proposes, and this model has none. Give draft too."
+            )
+        return model
 
     @frees_memory
     def logits(self, ids: Ids | Sequence[Ids]) -> np.ndarray:
@@ -127,7 +140,7 @@ class Model:
         batch = inputs.is_batch(prompt)
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, logprobs, repetition_penalty
         request = inputs.request(self.checkpoint, prompt if batch else [prompt], *options)
-        results = generation.generate(self.workspace, request)
+        results = generation.generate(self.workspace, request, self._draft)
         return results if batch else results[0]
 
     def stream(
@@ -147,7 +160,7 @@ class Model:
         if inputs.is_batch(prompt):
             raise LabError("stream takes one prompt. For a batch, use generate, or make a stream for each prompt.")
         options = max_new_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, logprobs, repetition_penalty
-        return Stream(self.workspace, inputs.request(self.checkpoint, [prompt], *options))
+        return Stream(self.workspace, inputs.request(self.checkpoint, [prompt], *options), self._draft)
 
     # The instruments and views use what follows, with `weights`, `checkpoint`, `settings` and `planner`.
 

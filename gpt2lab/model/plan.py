@@ -42,6 +42,7 @@ class Plan:
     batch_decoder: str
     batch_from: int  # the fewest rows that get the batch's decoder
     overlap: bool
+    draft: str | None = None  # the name of the model that proposes tokens for a single prompt
     notes: tuple[str, ...] = ()  # what the driver could not do, and what runs in its place
     lacks_graphs: bool = False  # the decoder would replay a CUDA graph, and the device has none
 
@@ -56,6 +57,8 @@ class Plan:
         settings = [self.device, self.precision, f"decoder {decoder}", "fused" if self.fuse else "unfused"]
         if self.weights:
             settings.insert(2, f"{self.weights} weights")
+        if self.draft:
+            settings.append(f"a single prompt is drafted by {self.draft}")
         if self.window is not None:
             settings.append(f"window {self.window} with {self.sinks} sinks")
         if self.alignment is not None:
@@ -67,7 +70,7 @@ class Plan:
         return "\n".join([", ".join(settings), table, *self.notes])
 
 
-def read_plan(planner: Planner) -> Plan:
+def read_plan(planner: Planner, draft: str | None) -> Plan:
     """Every layer launches the same kernels, so only one is laid out."""
     config = dataclasses.replace(planner.config, layers=1)
     weights = Weights.of_shape(config, ShapeDevice.like(planner.device))
@@ -96,6 +99,7 @@ def read_plan(planner: Planner) -> Plan:
         prefill=_kernels([*whole, *prompts]),
         decode=step(1),
         batch_decode=step(_BATCH),
+        draft=draft,
         notes=tuple(planner.notes.values()),
         lacks_graphs=planner.decoder(1).replays_graph and not planner.device.has_graphs,
     )

@@ -10,6 +10,7 @@ from gpt2lab.model.routines import add_routine
 from gpt2lab.model.slots import Slots
 from gpt2lab.ops.call import blocks_for
 from gpt2lab.ops.catalogue import OPS
+from gpt2lab.runtime.device import Array
 from gpt2lab.runtime.program import Program
 
 _STRETCH, _LARGEST = 2048, 1e30  # as in kernels/slots/penalize.cu
@@ -21,11 +22,16 @@ def has_own_sampler(planner: Planner) -> bool:
     return sampler is not None and not OPS["sample"].is_shipped(sampler)
 
 
-def sampling_program(slots: Slots, rows: int, sampling: Sampling) -> Program:
-    """For the first `rows` slots."""
+def sampling_program(slots: Slots, rows: int, sampling: Sampling, logits: Array | None = None) -> Program:
+    """For the first `rows` slots, by default from their own logits.
+
+    Draws from other `logits` may follow one another. None then starts early, as it needs the position of the last.
+    """
     work, table = Pass(slots.weights, slots.planner, decoding=True), slots.table
     program, S, P = work.program, slots.capacity, slots.logits.shape[1]
-    tokens, positions, logits = slots.tokens[:rows], table.positions[:rows], slots.logits[:rows]
+    program.overlap &= logits is None
+    tokens, positions = slots.tokens[:rows], table.positions[:rows]
+    logits = slots.logits[:rows] if logits is None else logits
     arrays = {"tokens": tokens, "positions": positions, "logits": logits}
     options = {"V": sampling.V, "temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
     is_own = has_own_sampler(slots.planner)

@@ -19,7 +19,7 @@ from gpt2lab.model.slots import Slots
 from gpt2lab.model.workspace import Workspace
 from gpt2lab.runtime.kept import Kept
 
-_STREAM_STEPS = 16  # the most in a run of a stream, whose reader gets them together
+STREAM_STEPS = 16  # the most in a run of a stream, whose reader gets them together
 _FEW_ROWS = 16  # for so many, starting a second run at once would delay the first tokens by more than it saves
 _RUN_TOKENS = 512  # of all rows: a run of so many takes the GPU longer than it takes the host to look at them
 
@@ -56,7 +56,7 @@ class Clock:
         self._last = time.perf_counter()
 
 
-class _Started(NamedTuple):
+class Started(NamedTuple):
     run: Run
     rows: dict[int, Continuation]  # by slot
     is_ahead: bool  # of the host, so that the host's wait is less than its time
@@ -72,7 +72,7 @@ class Scheduler:
         self._request, self._waiting = request, deque(rows)
         self._rows: dict[int, Continuation] = {}  # by slot
         self._unstarted: dict[Continuation, int] = {}  # the most steps that each may still need
-        self._started: deque[_Started] = deque()
+        self._started: deque[Started] = deque()
         self._steps = 0  # started so far
         self._keeps_order = has_own_sampler(workspace.planner)
         self._runs_ahead = False
@@ -104,7 +104,7 @@ class Scheduler:
             self._started[-1].run.download.end.hold_back_later_work()  # the reader may have changed CUDA streams
         self._runs_ahead = decoding.run_length > 1
         is_ahead = self._runs_ahead and self._steps > 0
-        self._started.append(_Started(decoding.start(steps), self._rows.copy(), is_ahead))
+        self._started.append(Started(decoding.start(steps), self._rows.copy(), is_ahead))
         for row in self._rows.values():
             self._unstarted[row] = max(self._unstarted[row] - steps, 0)
         self._steps += steps
@@ -140,12 +140,12 @@ class Scheduler:
         """The first token comes alone. Steps past the end of a row are wasted, so runs start short if one may end."""
         if not self._steps:
             return 1
-        most = min(decoding.run_length, _STREAM_STEPS) if streaming else decoding.run_length
+        most = min(decoding.run_length, STREAM_STEPS) if streaming else decoding.run_length
         if self._request.stop or self._request.end_tokens:
             return min(most, max(8, self._steps // 3), max(2, _RUN_TOKENS // decoding.rows))
         return most
 
-    def _finish_run(self, started: _Started, clock: Clock, streaming: bool) -> Iterator[None]:
+    def _finish_run(self, started: Started, clock: Clock, streaming: bool) -> Iterator[None]:
         reports, steps = started.run.reports(), started.run.steps
         seconds_each = clock.lap() / steps
         if streaming and started.is_ahead:

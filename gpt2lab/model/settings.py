@@ -10,8 +10,9 @@ from gpt2lab.errors import LabError
 from gpt2lab.model.decoders import CACHED, GRAPH, RECOMPUTE
 from gpt2lab.model.megakernel import MEGAKERNEL
 from gpt2lab.model.planner import MODEL_OPS, Decoder, Planner, why_not_in_model
+from gpt2lab.model.workspace import Workspace
 from gpt2lab.ops.catalogue import OPS
-from gpt2lab.ops.op import choice, count
+from gpt2lab.ops.op import Option, choice, count, is_whole
 from gpt2lab.ops.quantized import BITS
 from gpt2lab.ops.variant import FLOAT32, PRECISIONS, Precision, Variant
 from gpt2lab.runtime.device import Device
@@ -29,6 +30,8 @@ _OPTIONS = {
     "window": count(None),
     "sinks": count(0),
     "alignment": choice(4, 8, 16, 32, 64, 128, 256),
+    "draft": Option(None, 'a model, such as gpt2lab.load("distilgpt2")', lambda value: isinstance(value, Workspace)),
+    "draft_tokens": Option(None, "a whole number from 1 to 7", lambda value: is_whole(value, 1) and value <= 7),
 }
 
 
@@ -47,6 +50,8 @@ class Settings:
     window: int | None = None
     sinks: int | None = None
     alignment: int | None = None
+    draft: Workspace | None = None
+    draft_tokens: int | None = None
 
     @property
     def is_baseline(self) -> bool:
@@ -59,6 +64,7 @@ class Settings:
             if preset not in PRESETS:
                 raise LabError(f"There is no preset named {preset!r}. Choose from: {', '.join(PRESETS)}.")
             dropped: dict[str, Any] = dict.fromkeys(("precision", "weights", "decoder", "fuse", "overlap"))
+            dropped |= {"draft": None, "draft_tokens": None}
             settings = dataclasses.replace(self, preset=preset, chosen={}, **dropped)
 
         chosen = dict(settings.chosen)

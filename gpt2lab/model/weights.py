@@ -143,6 +143,18 @@ class Weights:
         self.device.write(array, host)
 
 
+def step_bytes(config: Config, precision: Precision) -> int:
+    """Of the matrices, all of which a decode step reads."""
+
+    def of(name: str, N: int, K: int) -> int:
+        bits = precision.bits
+        return N * (packing_of(config, name, bits).row_bytes if bits else K * precision.weights.itemsize)
+
+    C, hidden = config.width, config.mlp_width
+    layer = of("qkv", 3 * C, C) + of("proj", C, C) + of("up", hidden, C) + of("down", C, hidden)
+    return config.layers * layer + of("head", config.padded_vocabulary, C)
+
+
 def _is_mostly_mean(head: np.ndarray) -> bool:
     """The head's mean is part of the logits, so it cannot be taken out. At 64 deviations it costs a half 6 bits."""
     sample = head[:_SAMPLE].astype(np.float64)

@@ -66,3 +66,11 @@ def test_perplexity(run, model, tmp_path):
         "perplexity": pytest.approx(model.using(window=4, sinks=1).perplexity(TEXT, stride=16)),
         "tokens": len(TEXT.encode()),
     }
+
+
+def test_generate_takes_a_draft_and_quantized_weights(run, model, model_folder):
+    flags = "generate", "Hi", "--seed", 0, "--max-new-tokens", 7, "--use", "weights=int4"
+    result = run(*flags, "--draft", model_folder, "--use", "draft_tokens=2", "--json").json
+    assert result["tokens"] == model.using(weights="int4").generate("Hi", 7, seed=0).tokens
+    assert 0 < result["accepted"] <= result["proposed"]
+    assert "--draft" in run(*flags, "--use", "draft=distilgpt2").err

@@ -64,6 +64,7 @@ def test_every_variant_runs_in_the_model(tiny, tiny_on, kernel_device, variant, 
     real = gpt2lab.runtime.program.Step
     monkeypatch.setattr("gpt2lab.runtime.program.Step", lambda *given: labels.append(given[0]) or real(*given))
     model = base.using(**{variant.op: variant.name})
+    tiny = tiny.using(weights=model.plan.weights)
     assert model.perplexity(IDS[0, :9]) == pytest.approx(tiny.perplexity(IDS[0, :9]), rel=1e-2)
     assert model.generate(IDS[0, :9], 2, 0).tokens == tiny.generate(IDS[0, :9], 2, 0).tokens
     assert any(label.endswith(f"{variant.op}/{variant.name}") for label in labels)

@@ -1,4 +1,5 @@
 import dataclasses
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ def test_a_product_does_not_overlap_the_kernel_that_converts_its_weights():
     config = gpt2lab.Config(layers=1, heads=2, width=128, vocabulary=256)
     model = shapes_only(config, ShapeDevice("sm_90a", compiles=True)).using(weights="int8", matvec="staged")
     launches = model.step_program(4, 10).launches
-    after = [second for first, second in zip(launches, launches[1:], strict=False) if first.kernel.name == "unpack"]
+    after = [second for first, second in pairwise(launches) if first.kernel.name == "unpack"]
     assert len(after) == 5 and all(each.kernel.waits_for_previous and not each.overlaps for each in after)
     assert any(each.overlaps for each in launches)
 
@@ -136,10 +137,8 @@ def test_a_step_compiles_for_every_card(architecture):
 
 def test_a_step_reads_about_half_or_a_third_of_the_bytes():
     model = shapes_only(gpt2lab.Config.named("gpt2-xl"), ShapeDevice("sm_75"))
-    sizes = [
-        each.weights.in_precision(each.planner.precision)["layers"].nbytes
-        for each in map(lambda weights: model.using(weights=weights), [None, *KINDS])
-    ]
+    precisions = [model.using(weights=weights).planner.precision for weights in (None, *KINDS)]
+    sizes = [model.weights.in_precision(each)["layers"].nbytes for each in precisions]
     assert [size / sizes[0] for size in sizes] == pytest.approx([1, 8.5 / 16, 5 / 16], abs=0.005)
     assert model.using(weights="int8").plan.decode["quantized_matvec"] == "spliced"
     assert model.using(weights="int8").plan.batch_decode["quantized_matvec"] == "batched"

@@ -1,0 +1,125 @@
+"""Serves a single row with runs of plain steps, and with runs of rounds wherever the draft has room and pays."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from gpt2lab.model.continuation import Continuation
+from gpt2lab.model.decoders import Decoding
+from gpt2lab.model.inputs import Request
+from gpt2lab.model.scheduler import STREAM_STEPS, Batch, Clock, Scheduler, Started
+from gpt2lab.model.slots import Slots
+from gpt2lab.model.speculation.draft import DraftModel
+from gpt2lab.model.speculation.rounds import NO_PROPOSAL, Rounds, StartedRounds
+from gpt2lab.model.workspace import Workspace
+from gpt2lab.runtime.kept import Kept
+
+_TIMED_STEPS = 8  # a shorter run of a GPU's would mostly time its launch
+
+
+class DraftedBatch(Batch):
+    """One slot. The draft gets its own at the first round, from `draft_slots`."""
+
+    def __init__(self, slots: Slots, draft_slots: Callable[[Kept], Slots]) -> None:
+        super().__init__(slots)
+        self._draft_slots = draft_slots
+        self._rounds: Rounds | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + (self._rounds.nbytes if self._rounds else 0)
+
+    def rounds(self, draft: Workspace) -> Rounds:
+        """They are laid out again if the draft's plan or one of its headers has changed."""
+        if self._rounds is None or draft.is_outdated(draft.kept) or self._rounds.kept is not draft.kept:
+            kept = draft.kept
+            self._rounds = Rounds(self.decoding(1), Batch(self._draft_slots(kept)).decoding(1), kept)
+        return self._rounds
+
+
+class DraftingScheduler(Scheduler):
+    """How many tokens a run of rounds makes is known only at its end, so the host never runs ahead of one."""
+
+    _batch: DraftedBatch
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        kept: Kept,
+        batch: Batch,
+        request: Request,
+        rows: Sequence[Continuation],
+        draft: DraftModel,
+    ) -> None:
+        super().__init__(workspace, kept, batch, request, rows)
+        self._draft, (self._row,) = draft, rows
+        self._last_position = min(batch.slots.capacity, draft.workspace.config.context) - 1
+        self._caught_up: Rounds | None = None  # as long as the draft has read the whole row
+        self._running: tuple[StartedRounds, int, int] | None = None  # with their count, and how many they are
+        self._row.expect_proposals()
+
+    def _start_run(self, streaming: bool) -> bool:
+        if not (count := self._count()):
+            self._caught_up = None
+            return super()._start_run(streaming)
+        if self._started:
+            return False
+        if self._caught_up is None:
+            self._caught_up = self._batch.rounds(self._draft.workspace)
+            self._caught_up.catch_up(self._row.ids, self._row.seed)
+        rounds = self._rounds_in_run(count, streaming)
+        self._running, self._runs_ahead = (self._caught_up.start(count, rounds), count, rounds), False
+        self._started.append(Started(self._running[0].run, self._rows.copy(), is_ahead=False))
+        return True
+
+    def _count(self) -> int:
+        """The first token comes from a plain step, so that the draft does not delay it."""
+        if not self._rows or min(self._row.remaining, self._unstarted[self._row]) < 2:
+            return 0
+        count = self._draft.count or self._draft.tuner.count()
+        return count if self._room > count else 0
+
+    @property
+    def _room(self) -> int:
+        return self._last_position - int(self._slots.host.positions[0])
+
+    def _rounds_in_run(self, count: int, streaming: bool) -> int:
+        """So few that, even if every proposal is right, they fit and waste no more than a run of plain steps would."""
+        if not self._draft.workspace.planner.decoder(1).keeps_cache:
+            return 1
+        plain = super()._run_length(self._batch.decoding(1), streaming=False)
+        tokens = min(plain, self._room, self._row.remaining + count, 2 * STREAM_STEPS if streaming else plain)
+        most = math.inf if self._draft.count else self._draft.tuner.most_rounds(count)
+        return int(max(1, min(tokens // (count + 1), most)))
+
+    def _run_length(self, decoding: Decoding, streaming: bool) -> int:
+        """Plain runs are short until the tuner knows what a step takes."""
+        steps = super()._run_length(decoding, streaming)
+        return steps if self._draft.count or self._draft.tuner.has_timed(0) else min(steps, _TIMED_STEPS)
+
+    def _finish_run(self, started: Started, clock: Clock, streaming: bool) -> Iterator[None]:
+        made, steps = int(started.run.reports()["count"][0]), started.run.steps
+        if self._running is None:
+            is_telling = steps >= min(self._batch.decoding(1).run_length, _TIMED_STEPS)
+            self._draft.tuner.saw_steps(steps, started.run.device_seconds() if is_telling else None)
+            yield from super()._finish_run(started, clock, streaming)
+            return
+        self._take_stock(*self._running, made)
+        self._running = None
+        if made:
+            yield from super()._finish_run(started._replace(run=started.run._replace(steps=made)), clock, streaming)
+
+    def _take_stock(self, running: StartedRounds, count: int, rounds: int, made: int) -> None:
+        """Bring the host's books up to the device's."""
+        running.proposals.end.wait()
+        first, tokens = int(self._slots.host.positions[0]) + 1, running.run.reports()["tokens"][0, :made]
+        proposals = running.proposals.values[first : first + made]
+        self._row.note_proposals([None if each == NO_PROPOSAL else each for each in proposals.tolist()])
+        self._slots.host.positions[0] += made
+        self._unstarted[self._row] = max(self._unstarted[self._row] - made, 0)
+        self._steps += made
+
+        accepted, proposed = int((proposals == tokens).sum()), int((proposals != NO_PROPOSAL).sum())
+        if made - accepted < rounds:  # one was void. Plain steps find out whether the text itself overflows
+            self._last_position = 0
+        elif not self._draft.count:
+            self._draft.tuner.saw_rounds(count, rounds, running.run.device_seconds(), accepted, proposed)
