@@ -13,8 +13,8 @@ from gpt2lab.checkpoints.tensors import parameter_count
 from gpt2lab.errors import LabError
 from gpt2lab.files import DATA, read_text
 from gpt2lab.measure.kernel.benchmark import median_and_spread
-from gpt2lab.measure.sources import recorded_sources
-from gpt2lab.measure.whole_model.phases import random_ids, time_decode
+from gpt2lab.measure.sources import comparable_times
+from gpt2lab.measure.whole_model.phases import NEW_TOKENS, random_ids, time_decode
 from gpt2lab.model.model import Model
 from gpt2lab.ops.op import is_whole
 from gpt2lab.runtime.detection import gpu
@@ -49,7 +49,7 @@ class Comparison:
     mean_kl: float | None  # KL(model || other) of the next token's distribution, in nats
     top1_agreement: float | None  # from 0 to 1. Both are None if the tokens past a window cannot be scored
     scored: str  # what those two were taken on, or why they were not
-    origin: str | None = None  # "live", "recorded", "modelled" if any time is, or None where there are no times
+    origin: str | None = None  # "live", "recorded", "modelled" if any time is, "estimated", or None with no times
     gpu: str | None = None
     stale: bool = False
     decoders: tuple[str, ...] = ()  # of the two models. Choosing one kernel can cost a model its megakernel
@@ -72,9 +72,7 @@ class Comparison:
                     f"{times.ratio:.2f} times as fast{spread}; "
                     f"{self.origin}{', stale' if self.stale else ''}, {self.gpu}"
                 )
-        lines = lines or [
-            "no times: they need both models on a GPU, or a recording of all their kernels at these sizes"
-        ]
+        lines = lines or ["no times: they need both models on a GPU, or on the emulator for recorded or estimated ones"]
         if self.mean_kl is None:
             return "\n".join([*lines, f"no KL: {self.scored}"])
         return "\n".join([*lines, f"mean KL {self.mean_kl:.1e}, top-1 {self.top1_agreement:.1%}, on {self.scored}"])
@@ -84,8 +82,8 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
     """Time two models in turns on prefill and decode, and compare their predictions on a page of prose.
 
     Prefill is `batch` rows of `tokens` tokens, or of the context if that is shorter. On the emulator the times come
-    from a recording: as measured there, or else modelled from its kernels' times. Where neither can be done, and on
-    `cpu`, they are None.
+    from a recording, as measured there or modelled from its kernels' times, or else are estimated for an H100. On
+    `cpu` they are None. With a draft, decode is timed on a GPU alone, and on sampled text.
 
     If a model has a window, predictions are compared where the window hides keys, or not at all.
     """
@@ -102,7 +100,7 @@ def compare(model: Model, other: Model, *, batch: int = 4, tokens: int = 1024) -
 
     mean_kl, top1_agreement, scored = _predictions(model, other)
     on_gpu = model.device == other.device == "cuda"
-    times = (_live if on_gpu else _from_recording)(model, other, batch, tokens, position)
+    times = (_live if on_gpu else _without_gpu)(model, other, batch, tokens, position)
     return Comparison(
         **times,
         batch=batch,
@@ -175,7 +173,12 @@ def _live(model: Model, other: Model, batch: int, tokens: int, position: int) ->
     prefill = _in_turns(model, other, lambda each: gpu().microseconds(lambda: each.forward(ids)))
     room = min(model.config.context, other.config.context) - position - 1
     steps = min(_CACHED_STEPS, room) if model.decoder().keeps_cache and other.decoder().keeps_cache else _STEPS
-    decode = _in_turns(model, other, lambda each: time_decode(each, 1, position, steps)) if position else None
+    sampling = {}
+    if model.plan.draft or other.plan.draft:  # greedy text soon repeats itself, which flatters a draft
+        steps, sampling = min(NEW_TOKENS, room), {"temperature": 0.8}
+    decode = (
+        _in_turns(model, other, lambda each: time_decode(each, 1, position, steps, **sampling)) if position else None
+    )
     return {"prefill": prefill, "decode": decode, "origin": "live", "gpu": gpu().description}
 
 
@@ -195,22 +198,23 @@ def _in_turns(model: Model, other: Model, microseconds: Callable[[Model], float]
     return Speedup(model_microseconds=first, other_microseconds=second, ratio=ratio, spread=spread)
 
 
-def _from_recording(model: Model, other: Model, batch: int, tokens: int, position: int) -> dict[str, Any]:
-    """Both models' times come from one recording: the first that has either phase of them both."""
+def _without_gpu(model: Model, other: Model, batch: int, tokens: int, position: int) -> dict[str, Any]:
+    """Both models' times come from one recording, or are both estimated. What a draft gains depends on the text."""
     if "cpu" in (model.device, other.device) or not position:
         return {}
-    for source in recorded_sources():
-        first, second = (source.time_model(each, batch, tokens, position) for each in (model, other))
-        phases = {"prefill": (first.prefill, second.prefill), "decode": (first.decode, second.decode)}
-        speedups = {
-            name: Speedup(model_microseconds=mine, other_microseconds=theirs, ratio=mine / theirs, spread=None)
-            for name, pair in phases.items()
-            if (mine := pair[0].microseconds) and (theirs := pair[1].microseconds)
-        }
-        if used := [time for name in speedups for time in phases[name]]:
-            origin = "recorded" if all(time.origin == "recorded" for time in used) else "modelled"
-            return {**speedups, "origin": origin, "gpu": used[0].gpu, "stale": any(time.stale for time in used)}
-    return {}
+    phases = comparable_times([model, other], batch, tokens, position)
+    if model.plan.draft or other.plan.draft:
+        phases.pop("decode", None)
+    speedups = {
+        name: Speedup(model_microseconds=mine, other_microseconds=theirs, ratio=mine / theirs, spread=None)
+        for name, (first, second) in phases.items()
+        if (mine := first.microseconds) and (theirs := second.microseconds)
+    }
+    if not (used := [time for pair in phases.values() for time in pair]):
+        return {}
+    origins = {time.origin for time in used}
+    origin = origins.pop() if len(origins) == 1 else "modelled"
+    return {**speedups, "origin": origin, "gpu": used[0].gpu, "stale": any(time.stale for time in used)}
 
 
 _TIMED_TOKENS = 256  # as in the ablation

@@ -43,7 +43,7 @@ class Model:
         self.weights, self.settings = weights, settings
         self.planner = settings.planner(checkpoint.config, weights.device)
         self.workspace = Workspace(weights, self.planner)
-        self._draft = settings.draft and DraftModel(self.workspace, settings.draft, settings.draft_tokens)
+        self._draft = DraftModel(self.workspace, settings.draft, settings.draft_tokens) if settings.draft else None
         self._plan: Plan | None = None
         self.name, self.config, self.tokenizer = checkpoint.name, checkpoint.config, checkpoint.tokenizer
         self.device, self.precision = weights.device.name, self.planner.precision.name
@@ -56,7 +56,7 @@ class Model:
     def plan(self) -> Plan:
         """The precision, the decoder, and each op's kernel."""
         if self._plan is None or len(self._plan.notes) < len(self.planner.notes):
-            self._plan = read_plan(self.planner, self._draft and self._draft.workspace.weights.checkpoint.name)
+            self._plan = read_plan(self.planner, self._draft.workspace.weights.checkpoint.name if self._draft else None)
         return self._plan
 
     def using(self, preset: str | None = None, **settings: Any) -> Model:

@@ -39,7 +39,7 @@ def quantized(config: Config, tensors: Tensors, bits: int, pool: Executor) -> It
     """Each matrix as packed bytes, and the gains and biases of the LayerNorms that go with them."""
 
     def rounded(name: str, norm: str | None, sizes: np.ndarray | None) -> Iterator[tuple[str, np.ndarray]]:
-        w, scales = tensors(f"{name}.weight"), np.float32(1)
+        w, scales = tensors(f"{name}.weight"), np.ones(1, np.float32)
         if norm:
             gain, bias = (tensors(f"{norm}.{part}").astype(np.float32) for part in ("gain", "bias"))
             scales = column_scales(w, np.hypot(gain, bias) if sizes is None else sizes)

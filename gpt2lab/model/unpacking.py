@@ -24,6 +24,18 @@ def add_unpacking(program: Program, config: Config, precision: Precision, packed
     w = program.buffer("unpacked", (room,), precision.weights)[:size].reshape(N, packing.K)
     in_eights = precision.weights == np.float16 and packing.K % 8 == 0 and program.device.address(w) % 16 == 0
     count = 8 if in_eights else 1
-    grid, defines = blocks_for(size // count, _THREADS), {"Real": precision.c_type, "COUNT": count, **packing.defines}
-    add_routine(program, "weights/unpack", on_host, grid, _THREADS, w, packed, N, **defines)
+    grid = blocks_for(size // count, _THREADS)
+    add_routine(
+        program,
+        "weights/unpack",
+        on_host,
+        grid,
+        _THREADS,
+        w,
+        packed,
+        N,
+        Real=precision.c_type,
+        COUNT=count,
+        **packing.defines,
+    )
     return w

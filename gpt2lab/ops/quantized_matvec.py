@@ -47,7 +47,7 @@ def _whole_groups(shape: Shape) -> str | None:
 
 def _real_shapes() -> dict[str, Shape]:
     """A model cuts the rows of the MLP's second matrix into four, and keeps 8 bits in the head."""
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for rows, batch in (1, ""), (32, ", batch 32"):
         plain = linear.real_shapes(rows)
         plain["down"] = {**plain["down"], "STRIPS": 4}
@@ -57,7 +57,7 @@ def _real_shapes() -> dict[str, Shape]:
 
 
 _Y, _X, _, _BIAS = _FLOAT["arrays"]
-_OWN_FIELDS = {
+_OWN_FIELDS: dict[str, Any] = {
     "formula": "y[m][n] = bias[n] + the sum over k of x[m][k] * (weight k of row n of w)",
     "options": {
         **_FLOAT["options"],

@@ -3,17 +3,15 @@ import dataclasses
 import numpy as np
 import pytest
 
-from gpt2lab import Config, LabError, random_model, variant
+from gpt2lab import Config, LabError, random_model
 from gpt2lab.measure import comparison
 from gpt2lab.measure.comparison import compare, divergence
 from gpt2lab.measure.instruments import ablation
-from gpt2lab.measure.recorded.recorder import record
+from gpt2lab.measure.model_results import PhaseTime
 from gpt2lab.measure.whole_model import ablation as ablation_module
 from gpt2lab.measure.whole_model.ablation import ablate
 from gpt2lab.measure.whole_model.phases import compile_models
-from gpt2lab.model.model import shapes_only
 from gpt2lab.runtime import compiler
-from gpt2lab.runtime.shapes import ShapeDevice
 from tests.measure.fake_gpu import NAME, TINY, model_microseconds, outline
 
 
@@ -92,25 +90,18 @@ def test_turns_cancel_a_drifting_clock():
     assert result.ratio == pytest.approx(3, rel=0.011) and 0 < result.spread < 0.1
 
 
-def test_the_emulator_is_given_times_only_from_a_recording_of_such_sizes(recorder, emulated):
-    model = shapes_only(Config(layers=1), ShapeDevice("sm_80"))
-    baseline = model.using("baseline")
-    assert comparison._from_recording(baseline, model, 4, 1024, 256) == {}
-    recorder.microseconds = lambda case: 2.0
-    record(parts=["kernels"], progress=False)
-    assert compare(emulated.using("baseline"), emulated).origin is None  # a toy is bound by other things
-
-    times = comparison._from_recording(baseline, model, 4, 1024, 256)
-    assert (times["origin"], times["gpu"], times["stale"]) == ("modelled", NAME, False)
-    # One layer, and every launch 2 us: 13 ops unfused and 10 fused. A decode step also samples.
-    assert (times["prefill"].model_microseconds, times["prefill"].other_microseconds) == (26, 20)
-    assert "decode" not in times  # the baseline decodes with its matmul
-    graph = model.using(decoder="graph")
-    decode = comparison._from_recording(graph.using(fuse=False), graph, 4, 1024, 256)["decode"]
-    assert (decode.ratio, decode.spread) == (28 / 22, None)
-
-    mine = model.using(layernorm=variant("layernorm", "warp").replace(name="mine"))
-    assert comparison._from_recording(mine, model, 4, 1024, 256) == {}
+@pytest.mark.parametrize(
+    ("origins", "shown"),
+    [(["recorded"] * 2, "recorded"), (["recorded", "modelled"], "modelled"), (["estimated"] * 2, "estimated")],
+)
+def test_the_emulator_is_given_times_with_their_origin(emulated, monkeypatch, origins, shown):
+    pair = [PhaseTime(time, origin, NAME) for time, origin in zip((30, 20), origins, strict=True)]
+    monkeypatch.setattr(comparison, "comparable_times", lambda *_: {"prefill": pair, "decode": pair})
+    monkeypatch.setattr(comparison, "_predictions", lambda *_: (0.01, 0.9, "prose"))
+    result = compare(emulated, emulated.using(weights="int8"))
+    assert (result.origin, result.gpu, result.decode.ratio, result.decode.spread) == (shown, NAME, 1.5, None)
+    assert "float16 to int8 weights: 30 us to 20 us" in str(result) and "mean KL 1.0e-02" in str(result)
+    assert compare(emulated, emulated.using(draft=emulated)).decode is None
 
 
 def test_times_in_two_precisions_say_so(emulated):
