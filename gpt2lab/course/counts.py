@@ -3,6 +3,8 @@
 import re
 from functools import cached_property, partial
 
+import numpy as np
+
 from gpt2lab.emulator.activity import Activity, ObservedKernel
 from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import Case
@@ -34,7 +36,7 @@ _OF_ACTIVITY = {
     "barriers": "barriers that a block passes",
     "global_requests": "global loads and stores by warps",
     "thread_load_bytes": "bytes loaded by the busiest thread",
-    "block_load_bytes": "bytes loaded by the busiest block",
+    "block_sectors": "different sectors loaded by the busiest block",
     "shared_bytes": "bytes of shared memory a block",
     "local_bytes": "bytes of local memory a thread",
 }
@@ -69,7 +71,10 @@ class Execution:
         if name in _OF_TRAFFIC:
             return getattr(self.traffic, name)
         if match := _WAVE.fullmatch(name):
-            return self._wave_sectors(int(match[1]))
+            # What DRAM would deliver to a GPU that runs so many blocks at a time, and whose L2 holds no more.
+            return sum(len(np.unique(pairs // (int(match[1]), 1), axis=0)) for pairs in self._footprints)
+        if name == "block_sectors":
+            return max((int(np.bincount(pairs[:, 0], minlength=1).max()) for pairs in self._footprints), default=0)
         activity = self._activity
         if match := _INSTRUCTIONS.fullmatch(name):
             first, *others = match[1].split(".")
@@ -85,13 +90,9 @@ class Execution:
     def _activity(self) -> Activity:
         return self._observe(Activity())
 
-    def _wave_sectors(self, size: int) -> int:
-        """What DRAM would deliver to a GPU that runs so many blocks at a time, and whose L2 holds no more."""
-        waves: dict[tuple[int, int], set[int]] = {}
-        for launch, footprints in enumerate(self._observe(Activity(footprints=[])).footprints or []):
-            for block, sectors in footprints.items():
-                waves.setdefault((launch, block // size), set()).update(sectors)
-        return sum(map(len, waves.values()))
+    @cached_property
+    def _footprints(self) -> list[np.ndarray]:
+        return self._observe(Activity(footprints=[])).footprints or []
 
     def _observe(self, activity: Activity) -> Activity:
         program = Program(_Observer(emulated_card(self._case.variant), activity), self._case.alignment)

@@ -18,6 +18,12 @@ LAB_FOLDER = DATA / "exercises"
 _Counts = dict[str, Annotated[int, msgspec.Meta(ge=0)]]
 
 
+class DeclaredReach(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    variant: str
+    times: Annotated[float, msgspec.Meta(gt=0)]
+    shape: str | dict[str, Any]
+
+
 class DeclaredStep(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     goal: str
     points: Annotated[int, msgspec.Meta(ge=0)] = 1
@@ -27,6 +33,7 @@ class DeclaredStep(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     budget: _Counts = {}
     at_least: _Counts = {}
     settings: Annotated[int, msgspec.Meta(ge=2, le=100)] | None = None
+    reach: DeclaredReach | None = None
 
 
 class Declared(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):

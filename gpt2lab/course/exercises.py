@@ -20,7 +20,7 @@ from gpt2lab.course.declarations import (
 from gpt2lab.course.includes import refuse_libraries
 from gpt2lab.course.inherited import inheriting
 from gpt2lab.course.likeness import shipped_original
-from gpt2lab.course.steps import Examiner, Shape, Step, StepGrade
+from gpt2lab.course.steps import Examiner, Reach, Shape, Step, StepGrade
 from gpt2lab.course.terms import blank_variant, bound_by, parameters_of
 from gpt2lab.errors import LabError
 from gpt2lab.files import read_text
@@ -217,7 +217,12 @@ def _step(step: DeclaredStep, declared: Declared, starter: Variant) -> Step:
     for count in step.budget | step.at_least:
         words_for(count)  # refuses what is no count
     shapes = [case_for(starter, each, None, step.alignment).shape for each in step.shapes or declared.shapes]
+    reach = None
+    if step.reach:
+        rung = op_of(starter).variant(step.reach.variant)
+        reach = Reach(case_for(rung, step.reach.shape, declared.precision), step.reach.times)
     return Step(
+        reach=reach,
         goal=step.goal,
         points=step.points,
         shapes=tuple(shapes),

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpt2lab.course.counts import Execution, words_for
 from gpt2lab.errors import LabError, TooLargeError
+from gpt2lab.measure.instruments import estimate
 from gpt2lab.measure.kernel.case import Case, case_for
 from gpt2lab.measure.kernel.check import Check, check_case
 from gpt2lab.measure.results import Traffic
@@ -15,6 +16,19 @@ from gpt2lab.ops.op import Op
 from gpt2lab.ops.variant import Variant
 
 Shape = dict[str, Any]
+_GPU = "H100"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """An answer's estimated time may be so many times that of a shipped variant, at that one's shape."""
+
+    rung: Case
+    times: float
+
+    def __str__(self) -> str:
+        rung, shape = self.rung.variant, self.rung.op.describe(self.rung.shape)
+        return f"{self.times:g} times {rung.op}/{rung.name}'s, on an {_GPU} at {shape}"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,6 +41,7 @@ class Step:
     budget: Mapping[str, int] = field(default_factory=dict)  # the most of each count
     at_least: Mapping[str, int] = field(default_factory=dict)
     settings: int = 0  # the answer's parameters must have this many combinations, each right at the first shape
+    reach: Reach | None = None
 
     def terms(self, op: Op) -> str:
         """What it holds an answer to, in words."""
@@ -37,7 +52,8 @@ class Step:
         text += f", with each of {self.settings} settings" if self.settings else ""
         limits = [f"{words_for(name)}: at least {least:,}" for name, least in self.at_least.items()]
         limits += [f"{words_for(name)}: at most {most:,}" for name, most in self.budget.items()]
-        return f"{text}. {'At the first' if count > 1 else 'There'}, {'; '.join(limits)}." if limits else f"{text}."
+        text += f". {'At the first' if count > 1 else 'There'}, {'; '.join(limits)}." if limits else "."
+        return f"{text} Its estimated time: at most {self.reach}." if self.reach else text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,13 +93,18 @@ class Examiner:
             self._require_right(other)
         findings = list(self._counted(step, first))
         passed = all(is_met for is_met, _ in findings)
+        if passed and step.reach:
+            findings.append(self._estimated(step.reach))
+            passed = findings[-1][0]
         for shape in step.large_shapes if passed else ():
             self._require_right(self._case(step, shape))
 
         count = len(step.shapes) + len(step.large_shapes) * passed
         where = op_of(self._variant).describe(first.shape)
         right = f"It is right at {where}" if count == 1 else f"It is right on {count} shapes"
-        lines.append(f"{right}, in the emulator." + f" At {where}:" * (bool(findings) and count > 1))
+        lines.append(
+            f"{right}, in the emulator." + f" At {where}:" * (bool(step.budget or step.at_least) and count > 1)
+        )
         lines += [f"  {text}" for _, text in findings]
         return passed
 
@@ -105,6 +126,15 @@ class Examiner:
             raise LabError(f"Its `set` lines give {len(combinations)} of the {count} settings that the task asks for.")
         chosen = [combinations[index * (len(combinations) - 1) // (count - 1)] for index in range(1, count)]
         return [case.with_settings(dict(zip(parameters, values, strict=True))) for values in chosen]
+
+    def _estimated(self, reach: Reach) -> tuple[bool, str]:
+        own, theirs = (
+            estimate(each, reach.rung.shape, self._precision, _GPU).microseconds
+            for each in (self._variant, reach.rung.variant)
+        )
+        is_met = own <= reach.times * theirs
+        verdict = "within" if is_met else "OVER"
+        return is_met, f"estimated time: {own:,.1f} us against {theirs:,.1f}, {verdict} the budget of {reach}"
 
     def _counted(self, step: Step, case: Case) -> Iterator[tuple[bool, str]]:
         execution = self._executions.setdefault(str(case), Execution(case))

@@ -19,6 +19,7 @@ from gpt2lab.emulator.regions import Access, Pointer, Region
 from gpt2lab.limits import Triple
 
 _MATRIX_SHAPE = re.compile(r"\.m(\d+)n(\d+)k(\d+)\b")
+_SECTORS = 1 << 42  # more than the address space has
 _WARPS_OF_AN_INSTRUCTION = {"mma": 1, "wmma": 1, "wgmma": 4}
 
 
@@ -38,12 +39,11 @@ class Activity:
     barriers: int = 0  # that one whole block passed
     drains: int = 0  # how often one thread waited for all of its copies, and then started more
     thread_load_bytes: int = 0
-    block_load_bytes: int = 0
     shared_bytes: int = 0  # of a block
     local_bytes: int = 0  # of a thread: its arrays that are not in registers
 
-    # Only if it is given as a list: for each launch, the sectors that each block loaded.
-    footprints: list[dict[int, set[int]]] | None = None
+    # Only if it is given as a list: for each launch, a row (block, sector) for each sector that a block loaded.
+    footprints: list[np.ndarray] | None = None
 
     def raise_to(self, **counts: Any) -> None:
         for name, count in counts.items():
@@ -80,7 +80,7 @@ class _LaunchLog(TrafficCounter):
         super().__init__(warps, None, 0)
         self._activity = activity
         self.batches: defaultdict[range, _BatchLog] = defaultdict(_BatchLog)
-        self.footprints: defaultdict[int, set[int]] = defaultdict(set)
+        self.footprints: set[int] = set()
 
     def record(self, access: Access, region: Region, pointer: Pointer, offset: int, blocks: range) -> None:
         if region.space != "global":
@@ -95,9 +95,9 @@ class _LaunchLog(TrafficCounter):
         activity.load_bytes += loaded
         activity.copied_bytes += loaded * (access.instruction.name == "cp")
         if activity.footprints is not None:
-            sectors = spread((pointer.relative + pointer.lowest + offset) // SECTOR, shape)
-            for block, own, busy in zip(blocks, sectors, spread(pointer.mask, shape), strict=True):
-                self.footprints[block].update(own[busy].tolist())
+            sectors = (pointer.relative + pointer.lowest + offset) // SECTOR
+            pairs = spread(np.array(blocks).reshape(-1, 1, 1) * _SECTORS + sectors, shape)
+            self.footprints.update(np.unique(pairs[spread(pointer.mask, shape)]).tolist())
 
 
 class ObservedKernel(EmulatedKernel):
@@ -119,12 +119,10 @@ class ObservedKernel(EmulatedKernel):
             declared[variable.space] += variable.size
         activity.threads += math.prod(grid) * math.prod(block)
         activity.raise_to(shared_bytes=declared["shared"] + shared_bytes, local_bytes=declared["local"])
-        for blocks, log in self._log.batches.items():
-            loaded = spread(log.load_bytes, (len(blocks), warps, WARP))
-            activity.raise_to(thread_load_bytes=loaded, block_load_bytes=loaded.sum(axis=(1, 2)))
-            activity.raise_to(barriers=log.barriers, drains=log.drains)
+        for log in self._log.batches.values():
+            activity.raise_to(thread_load_bytes=log.load_bytes, barriers=log.barriers, drains=log.drains)
         if activity.footprints is not None:
-            activity.footprints.append(dict(self._log.footprints))
+            activity.footprints.append(np.stack(np.divmod(np.fromiter(self._log.footprints, np.int64), _SECTORS), 1))
         return counts
 
     def _traffic_counter(self, grid: Triple, warps: int, trace: Trace | None) -> TrafficCounter:

@@ -127,6 +127,14 @@ def test_a_fault_at_the_edges_costs_only_its_own_step():
     assert (verdicts(grade), grade.points) == ([True, False, True, True, True], 4)
 
 
+def test_one_block_for_the_whole_gpu_is_not_within_reach():
+    loop = "for (size_t at = 4 * threadIdx.x; at < N; at += 1024) {"
+    edits = ["ceil(N / 1024), 256", "1, 256"], ["size_t at = 4 * thread_in_grid();", loop], ["at, v);", "at, v); }"]
+    grade = built("03_bandwidth/build", "adamw.cu", *edits)
+    assert verdicts(grade) == [True, True, True, False]
+    assert re.search("estimated time: .* OVER the budget of 2 times adamw/vector's", grade.message)
+
+
 def test_every_setting_must_be_right():
     grade = built("12_sweeps/build", "gelu.cu", ["blockIdx.x) * ITEMS", "blockIdx.x) * 4"])
     assert "ITEMS=1: " in grade.steps[1].message and not grade.steps[1].passed

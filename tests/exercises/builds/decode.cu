@@ -1,10 +1,11 @@
-// gpt2lab: scratch float parts[B * T][H][8][D + 2]
-// gpt2lab: launch attend<<<(B * T, H, 8), 32>>>
+// gpt2lab: set PARTS = 32
+// gpt2lab: scratch float parts[B * T][H][PARTS][D + 2]
+// gpt2lab: launch attend<<<(B * T, H, PARTS), 32>>>
 // gpt2lab: launch merge<<<B * T * H, D>>>
 #include "common/mask.cuh"
 #include "common/reduce.cuh"
 
-// A warp takes every eighth visible key of one head. A lane owns two dimensions.
+// A warp takes every PARTS-th visible key of one head. A lane owns two dimensions.
 __global__ void attend(float* parts, half2* keys, half2* values, const half2* qkv, const int* starts, int T, int S,
                        int H, int D, int window, int sinks) {
   int b = blockIdx.x / T, t = blockIdx.x % T, start = starts[b], pairs = D / 2, lane = threadIdx.x % pairs;
@@ -20,7 +21,7 @@ __global__ void attend(float* parts, half2* keys, half2* values, const half2* qk
   float2 q = __half22float2(fresh(t, 0)), out = {};
   float top = -1e30f, sum = 0.0f;
   VisibleKeys seen(start + t, window, sinks);
-  for (int i = blockIdx.z; i < seen.count; i += 8) {
+  for (int i = blockIdx.z; i < seen.count; i += PARTS) {
     int at = seen[i];
     float2 k = __half22float2(at < start ? keys[head + at * pairs] : fresh(at - start, 1));
     float2 v = __half22float2(at < start ? values[head + at * pairs] : fresh(at - start, 2));
@@ -30,7 +31,7 @@ __global__ void attend(float* parts, half2* keys, half2* values, const half2* qk
     sum = sum * kept + weight;
     out = {out.x * kept + weight * v.x, out.y * kept + weight * v.y};
   }
-  float* part = parts + (size_t(blockIdx.x * H + blockIdx.y) * 8 + blockIdx.z) * (D + 2);
+  float* part = parts + (size_t(blockIdx.x * H + blockIdx.y) * PARTS + blockIdx.z) * (D + 2);
   if (owns) {
     part[2 * lane] = out.x;
     part[2 * lane + 1] = out.y;
@@ -42,12 +43,12 @@ __global__ void attend(float* parts, half2* keys, half2* values, const half2* qk
 }
 
 __global__ void merge(half* y, const float* parts, int D) {
-  parts += size_t(blockIdx.x) * 8 * (D + 2);
+  parts += size_t(blockIdx.x) * PARTS * (D + 2);
   float top = -1e30f, sum = 0.0f, out = 0.0f;
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < PARTS; ++i) {
     top = fmaxf(top, parts[i * (D + 2) + D]);
   }
-  for (int i = 0; i < 8; ++i, parts += D + 2) {
+  for (int i = 0; i < PARTS; ++i, parts += D + 2) {
     sum += expf(parts[D] - top) * parts[D + 1];
     out += expf(parts[D] - top) * parts[threadIdx.x];
   }
