@@ -94,7 +94,8 @@ class Ranking:
             lines.append(f"By estimated time it is {_place(guess.microseconds, guesses)}.")
             if parent and parent.estimate:
                 ratio = parent.estimate.microseconds / guess.microseconds
-                lines.append(f"By their estimates it is {ratio:.3g} times as fast as {parent.variant}.")
+                how = f"is {ratio:,.2f} times as fast" if ratio >= 1 else f"takes {1 / ratio:,.2f} times as long"
+                lines.append(f"By their estimates it {how} as {parent.variant}.")
             lines += [
                 guess.explanation,
                 *(f"  {each.share:.0%} at line {each.line}: {each.text}" for each in guess.lines),
@@ -150,7 +151,7 @@ def try_out(
             notes.append(f"{each.name} is left out: {error}")
             continue
         try:
-            rung = replace(rung, estimate=source and estimate_case(replace(timed, variant=each), source.rates))
+            rung = replace(rung, estimate=estimate_case(replace(timed, variant=each), source.rates)) if source else rung
         except LabError as error:
             notes += [f"{each.name} has no estimate: {error}"] * (each.source is not None)
         rungs.append(rung)
@@ -161,7 +162,7 @@ def try_out(
     if no_gpu and not own.benchmark:
         notes.append(f"Measuring its time needs a GPU, and {no_gpu}")
     try:
-        used = resources(variant, architecture=source and source.rates.card.architecture, shape=timed.shape)
+        used = resources(variant, architecture=source.rates.card.architecture if source else None, shape=timed.shape)
     except LabError as error:
         used = None
         notes.append(f"It cannot run on that card at {op.describe(timed.shape)}: {error}")

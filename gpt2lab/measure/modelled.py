@@ -21,13 +21,14 @@ from gpt2lab.measure.recorded.recording import NotRecordedError, Recording
 from gpt2lab.measure.results import Benchmark
 from gpt2lab.measure.whole_model.timeline import model_named
 from gpt2lab.model.model import Model, shapes_only
+from gpt2lab.model.planner import Decoder
 from gpt2lab.ops.catalogue import OPS, op_of
 from gpt2lab.ops.variant import Shape
 from gpt2lab.runtime.cards import CARDS
 from gpt2lab.runtime.program import OpUse, Program
 from gpt2lab.runtime.shapes import ShapeDevice
 
-_MOST_REMOVED = 1  # of a modelled time. Where more is taken away from a measured one, its errors swamp what is left
+_NO_SUM = "This megakernel was not recorded, and is no sum of kernels. Choose the decoder graph."
 _HOST_MICROSECONDS = 5  # for Python to launch a kernel
 
 
@@ -55,11 +56,19 @@ class _Run:
     time: PhaseTime | None = None
 
     @cached_property
+    def decoder(self) -> Decoder | None:
+        return self.model.decoder() if self.workload.phase == "decode" else None
+
+    @property
+    def host_microseconds(self) -> float:
+        """What Python takes to launch a decode step that is no graph."""
+        return _HOST_MICROSECONDS * len(self.program.steps) if self.decoder and not self.decoder.replays_graph else 0
+
+    @cached_property
     def launching(self) -> tuple[object, ...]:
         """What decides the time between the kernels, which no benchmark shows."""
-        decoder = self.model.decoder() if self.workload.phase == "decode" else None
-        overlap = self.model.planner.overlap and not (decoder and decoder.persistent)
-        return self.model.config, self.workload, decoder, overlap
+        overlap = self.model.planner.overlap and not (self.decoder and self.decoder.persistent)
+        return self.model.config, self.workload, self.decoder, overlap
 
     @cached_property
     def program(self) -> Program:
@@ -126,16 +135,15 @@ class RecordedModels:
         """It never draws on a measurement of this same model, so the two can be held against each other."""
         run, gpu = _Run(model, workload), self._recording.gpu
         try:
-            _refuse_if_no_sum(run)
-            for reference in sorted(self._references(run), key=lambda each: (each.uses - run.uses).total()):
-                with suppress(NotRecordedError):
-                    (added, stale), (removed, also) = map(
-                        self._sum, (run.uses - reference.uses, reference.uses - run.uses), [model.precision] * 2
-                    )
-                    assert reference.time and reference.time.microseconds
-                    if removed < _MOST_REMOVED * (time := reference.time.microseconds + added - removed):
-                        return PhaseTime(time, "modelled", gpu, stale or also or reference.time.stale)
-            time, stale = self._sum(run.uses, model.precision)
+            if model.planner.alignment is not None:
+                raise NotRecordedError("No model was recorded with this alignment.")
+            if run.decoder and run.decoder.persistent:
+                raise NotRecordedError(_NO_SUM)
+            time, stale = next(self._by_exchange(run), None) or self._sum(run.uses, model.precision)
+            if time < 2 * run.host_microseconds:
+                raise NotRecordedError(
+                    "Python's launches bound this step, which no sum shows. Choose the decoder graph."
+                )
         except NotRecordedError as error:
             return PhaseTime(None, "modelled", gpu, why_none=str(error))
         return PhaseTime(time, "modelled", gpu, stale)
@@ -143,15 +151,22 @@ class RecordedModels:
     def all_measured(self) -> list[tuple[Model, Workload, PhaseTime]]:
         return [(run.model, run.workload, run.time) for run in self._measured if run.time]
 
-    def _references(self, run: _Run) -> Iterator[_Run]:
-        """The other measured models that launch their kernels as this one does."""
-        for each in self._measured:
-            if (
-                each.launching == run.launching
-                and each.model.precision == run.model.precision
-                and not run.does_the_same_as(each)
-            ):
-                yield each
+    def _by_exchange(self, run: _Run) -> Iterator[tuple[float, bool]]:
+        """From each other measured model that launches its kernels as this one does, the most similar first."""
+        precision = run.model.precision
+        alike = [
+            each for each in self._measured if (each.launching, each.model.precision) == (run.launching, precision)
+        ]
+        for other in sorted(alike, key=lambda each: (each.uses - run.uses).total()):
+            with suppress(NotRecordedError):
+                added, stale = self._sum(run.uses - other.uses, precision)
+                removed, also_stale = self._sum(other.uses - run.uses, precision)
+                assert other.time and other.time.microseconds
+                time = other.time.microseconds + added - removed
+                if removed < time and not run.does_the_same_as(
+                    other
+                ):  # else the errors of what is removed swamp the rest
+                    yield time, stale or also_stale or other.time.stale
 
     def _sum(self, uses: Counter[_Use], precision: str) -> tuple[float, bool]:
         """The microseconds, and whether any of them are stale."""
@@ -215,21 +230,12 @@ def _mask(shape: Shape) -> tuple[int, int] | None:
     return None if shape.get("window") is None else (shape["window"], shape["sinks"])
 
 
-def _refuse_if_no_sum(run: _Run) -> None:
-    if run.model.planner.alignment is not None:
-        raise NotRecordedError("No model was recorded with this alignment.")
-    if run.workload.phase == "decode" and run.model.decoder().persistent:
-        raise NotRecordedError("This megakernel was not recorded, and is no sum of kernels. Choose the decoder graph.")
-    if run.workload.phase == "decode" and not run.model.decoder().replays_graph:
-        raise NotRecordedError("Python's launches may bound this step, which no sum shows. Choose the decoder graph.")
-
-
 def estimated_phase(model: Model, workload: Workload, rates: Rates) -> PhaseTime:
     """The sum of the kernels' estimates, as if none overlapped. A step that Python launches takes at least its time."""
-    run, decoder = _Run(model, workload), model.decoder() if workload.phase == "decode" else None
+    run = _Run(model, workload)
     try:
-        if decoder and decoder.persistent:
-            raise LabError("The megakernel is no sum of kernels, so it has no estimate. Choose the decoder graph.")
+        if run.decoder and run.decoder.persistent:
+            raise LabError(_NO_SUM)
         uses = Counter((use.variant, tuple(run.shape_of(use).items())) for use in run.program.uses)
         total = 0.0
         for (variant, shape), count in uses.items():
@@ -240,8 +246,7 @@ def estimated_phase(model: Model, workload: Workload, rates: Rates) -> PhaseTime
                 total -= count * checked_estimate(replace(case, variant=op.variants[0]), rates).microseconds
     except LabError as error:
         return PhaseTime(None, "estimated", rates.gpu, why_none=str(error))
-    launching = _HOST_MICROSECONDS * len(run.program.steps) if decoder and not decoder.replays_graph else 0
-    return PhaseTime(max(total, launching), "estimated", rates.gpu)
+    return PhaseTime(max(total, run.host_microseconds), "estimated", rates.gpu)
 
 
 def _ablation_times(result: Ablation) -> list[tuple[str, dict[str, Any], float, float]]:

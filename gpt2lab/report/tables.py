@@ -1,5 +1,6 @@
 """A recording's tables, which the report and docs/kernels.md share."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -196,7 +197,7 @@ def sweeps(recording: Recording) -> Iterator[Block]:
             continue
         kernel = f"{sweep.op}/{sweep.variant}"
         defaults = next((each.settings for each in variants() if f"{each.op}/{each.name}" == kernel), {})
-        picked = min(timed, key=lambda row: row.predicted_microseconds or 0)
+        picked = min(timed, key=lambda row: row.predicted_microseconds or math.inf)
         rows.append(
             {
                 "Kernel": code(kernel),
@@ -205,10 +206,10 @@ def sweeps(recording: Recording) -> Iterator[Block]:
                 "Failed": str(len(sweep.rows) - len(timed)),
                 "Winner": settings_text({name: best.settings[name] for name in _swept(sweep)}),
                 "Winner us": number(best.microseconds),
-                "Its modelled us": number(best.predicted_microseconds),
+                "Its predicted us": number(best.predicted_microseconds),
                 "Default us": number(next((row.microseconds for row in timed if row.settings == defaults), None)),
                 "Slowest us": number(max(row.microseconds or 0 for row in timed)),
-                "The formula's pick, us": number(picked.microseconds),
+                "The predicted winner, us": number(picked.microseconds),
                 "Rank correlation": number(sweep.rank_correlation),
                 **staleness(sweep),
             }
@@ -230,8 +231,8 @@ def sweeps(recording: Recording) -> Iterator[Block]:
     if rows:
         yield Heading(2, "Sweeps")
         yield Paragraph(
-            "The modelled time comes from bytes, FLOPs, waves and occupancy. A rank correlation of 1 means that it "
-            "orders every configuration rightly, and a dash that it gives them all one time."
+            f"The predictions are {' or '.join(sorted({each.prediction_origin for each in recording.sweeps}))}. A rank "
+            "correlation of 1 means that they order every configuration rightly."
         )
         yield Table("sweeps", rows)
     if unrolled:

@@ -24,7 +24,7 @@ def test_a_modelled_time_is_within_a_quarter_of_the_recorded_one(source):
         if modelled := models.modelled(model, workload).microseconds:
             assert modelled == pytest.approx(time.microseconds, rel=0.25), (workload, model.plan)
             compared.append(workload.phase)
-    assert compared.count("prefill") >= 3 and compared.count("decode") >= 8
+    assert compared.count("prefill") >= 3 and compared.count("decode") >= 3
 
 
 def test_every_model_of_the_ablation_shows_its_measured_decode(source, gpt2):
@@ -51,20 +51,20 @@ def test_other_parameters_or_an_edit_do_not_get_the_measured_time(source, gpt2):
     assert source.time_model(gpt2.using(matmul=wgmma.replace(CLUSTER=1))).prefill.origin == "modelled"
     edited = gpt2lab.variant("matvec", "warp").replace(name="mine")
     decode = source.time_model(gpt2.using("baseline", matvec=edited)).decode
-    assert decode.microseconds is None and "needs a GPU" in decode.why_none
+    assert decode.microseconds is None and "not a shipped kernel" in decode.why_none
 
 
 def test_float16_does_not_seem_to_slow_decode_down(source, gpt2):
     wide = gpt2.using("baseline", matvec="warp")
-    before, after = (source.time_model(each).decode_microseconds for each in (wide, wide.using(precision="float16")))
-    assert after < 1.05 * before
+    estimated = sources.EstimatedSource()
+    before, after = (estimated.time_model(each, 1, 1).decode for each in (wide, wide.using(precision="float16")))
+    assert after.origin == "estimated" and after.microseconds < 1.05 * before.microseconds
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
-def test_a_time_for_many_rows_is_not_scaled_down_to_one(source, gpt2, precision):
-    model = gpt2.using(decoder="graph", precision=precision)
+def test_a_kernel_is_exchanged_at_its_own_shape(source, gpt2):
+    model = gpt2.using(decoder="graph", fuse=False)
     naive, usual = (source.time_model(each).decode for each in (model.using(layernorm="naive"), model))
-    assert "layernorm/naive" in naive.why_none if naive.why_none else naive.microseconds > 3 * usual.microseconds
+    assert naive.origin == "modelled" and naive.microseconds > 3 * usual.microseconds
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def test_a_time_for_many_rows_is_not_scaled_down_to_one(source, gpt2, precision)
         ({}, (1, 8), "prefill", "was not recorded in float16"),
         ({"window": 32}, (4, 1024), "prefill", "window=32"),
         ({"window": 32}, (4, 1024), "decode", "no sum of kernels"),
-        ({"decoder": "cached", "fuse": False}, (4, 1024), "decode", "Python's launches"),
-        ({"decoder": "recompute", "fuse": False}, (4, 1024), "decode", "Choose a matvec"),
+        ({"decoder": "cached", "decode_attention": "split"}, (4, 1024), "decode", "Python's launches"),
+        ({"decoder": "recompute", "fuse": False}, (4, 1024), "decode", "was not recorded"),
     ],
 )
 def test_where_a_sum_would_mislead_there_is_a_reason_and_no_time(source, gpt2, settings, sizes, phase, reason):
@@ -82,13 +82,23 @@ def test_where_a_sum_would_mislead_there_is_a_reason_and_no_time(source, gpt2, s
     assert time.microseconds is None and reason in time.why_none
 
 
-def test_a_wider_model_is_modelled_and_a_toy_is_not(source, gpt2):
-    def prefill(config):
-        return source.time_model(weightless_model(config, "sm_90a")).prefill
+@pytest.mark.slow
+def test_an_estimated_model_is_near_the_recorded_one(source, gpt2):
+    for model in gpt2.using(decoder="graph", overlap=False), gpt2.using("baseline", decoder="graph", matvec="warp"):
+        measured, guess = source.time_model(model), sources.EstimatedSource().time_model(model)
+        pairs = [(measured.prefill, guess.prefill), (measured.decode, guess.decode)]
+        assert any(known.microseconds for known, _ in pairs)
+        for known, guessed in pairs:
+            assert not known.microseconds or guessed.microseconds == pytest.approx(known.microseconds, rel=0.25)
 
-    wider = prefill(Config(width=1024, heads=16))
-    assert wider.origin == "modelled" and 1.3 < wider.microseconds / prefill(Config()).microseconds < 2.2
-    assert prefill(Config(width=64, heads=1)).microseconds is None
+
+def test_models_that_no_recording_has_are_all_estimated(source, monkeypatch):
+    monkeypatch.setattr(sources, "recordings", lambda: [source.recording])
+    small = weightless_model(Config(layers=1, width=64, heads=1, vocabulary=256), "sm_80").using("baseline")
+    times = sources.comparable_times([small, small.using(matmul="coalesced")], 1, 64, 8)
+    assert times.keys() == {"prefill", "decode"}
+    assert {each.origin for pair in times.values() for each in pair} == {"estimated"}
+    assert times["prefill"][0].microseconds > times["prefill"][1].microseconds
 
 
 def test_a_card_with_no_table_plans_without_hopper_s_kernels():
@@ -96,8 +106,8 @@ def test_a_card_with_no_table_plans_without_hopper_s_kernels():
     assert weightless_model(Config(layers=1), "sm_100").plan.prefill["matmul"] != "wgmma"
 
 
-def test_recorded_counts_win_over_the_formula(source, monkeypatch):
+def test_recorded_counts_win_over_an_estimate(source, monkeypatch):
     monkeypatch.setattr(sources, "recordings", lambda: [source.recording])
     monkeypatch.setattr(sources, "why_no_gpu", lambda: "there is none.")
-    with pytest.warns(UserWarning, match="so the traffic is recorded"):
-        assert gpt2lab.traffic(gpt2lab.variant("matmul", "wgmma")).dram_read_bytes > 0
+    mma = gpt2lab.variant("matmul", "mma")
+    assert [gpt2lab.traffic(mma, shape=shape).origin for shape in ("up", "down")] == ["recorded", "estimated"]

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from gpt2lab import KernelError, LabError, variant
+from gpt2lab import KernelError, LabError, estimate, variant
 from gpt2lab.measure import sweeping as sweep_module
 from gpt2lab.measure.instruments import sweep
 from gpt2lab.ops.stored.fingerprint import source_hash
@@ -25,12 +25,14 @@ def test_rows_have_code_prediction_and_time(fake_gpu):
     for row in result.rows:
         assert row.registers > 4 and row.instructions > 10 and row.spill_bytes == 0
         assert row.waves == pytest.approx((1 << 20) / (132 * 2048))
-        assert row.predicted_microseconds == pytest.approx(1 + 4 * (1 << 20) / 3e6, rel=0.05)
-    assert "modelled us" in str(result)
+        guess = estimate(GELU.replace(**row.settings), SMALL["shape"])
+        assert row.predicted_microseconds == pytest.approx(guess.microseconds)
+    assert "estimated us" in str(result)
 
 
 def test_too_few_blocks_are_predicted_to_be_slow(fake_gpu):
-    few, many = (sweep(variant("layernorm", name), progress=False).rows[0] for name in ("naive", "warp"))
+    grids = {"naive": {"THREADS": [128]}, "warp": {"WARPS": [4]}}
+    few, many = (sweep(variant("layernorm", name), parameters=grid).rows[0] for name, grid in grids.items())
     assert few.waves < 0.1 and few.predicted_microseconds > 10 * many.predicted_microseconds
 
 

@@ -46,11 +46,16 @@ def test_with_no_gpu_the_teaching_shape_is_emulated(no_gpu, recwarn):
     assert not recwarn
 
 
-@pytest.mark.parametrize(("name", "why"), [("naive", "too large to emulate"), ("cublas", "cannot be emulated")])
-def test_what_cannot_be_emulated_is_modelled(no_gpu, name, why, monkeypatch):
+def test_a_real_shape_that_no_recording_has_is_estimated(no_gpu, monkeypatch, recwarn):
     monkeypatch.setattr(sources, "recordings", list)
-    with pytest.warns(UserWarning, match=f"{why}, so the traffic is modelled"):
-        result = traffic(gpt2lab.variant("matmul", name), shape="up")
+    result = traffic(gpt2lab.variant("matmul", "tiled"), shape="up")
+    assert (result.origin, result.global_store_sectors) == ("estimated", 4096 * 3072 * 2 // 32) and not recwarn
+
+
+def test_a_library_s_traffic_is_modelled(no_gpu, monkeypatch):
+    monkeypatch.setattr(sources, "recordings", list)
+    with pytest.warns(UserWarning, match="cannot be emulated, so the traffic is modelled"):
+        result = traffic(gpt2lab.variant("matmul", "cublas"), shape="up")
     assert (result.origin, result.global_load_sectors) == ("modelled", None)
     assert result.least_bytes == 2 * (4096 * 768 + 3072 * 768 + 4096 * 3072) + 4 * 3072
 

@@ -47,13 +47,21 @@ def test_names_and_failures_stay_text_and_the_origin_is_shown():
         assert figure.layout.title.subtitle.text.endswith("recorded, stale, &lt;i&gt;Card&lt;/i&gt;")
 
 
-def test_a_tie_among_the_formulas_choices_is_judged_by_its_worst():
+def test_the_predicted_winner_is_held_against_the_fastest():
     figure = views.sweep_prediction(SWEEP)
-    assert figure.layout.title.text.startswith("Trusting the formula would cost up to 50%")
-    assert [list(trace.y) for trace in figure.data[2:]] == [[10], [15, 12]]
-    blind = views.sweep_prediction(dataclasses.replace(SWEEP, rows=SWEEP.rows[:3]))
-    assert blind.layout.title.text.startswith("The formula gives all 3 one time, and the slowest takes 4.00 times")
-    assert [list(trace.y) for trace in blind.data] == [[40, 30, 10], [9, 9, 9]]
+    assert figure.layout.title.text.startswith("The predicted winner is 50% slower than the fastest")
+    assert [list(trace.y) for trace in figure.data[2:]] == [[10], [15]]
+    along = views.sweep_prediction(dataclasses.replace(SWEEP, rows=SWEEP.rows[:3]))
+    assert [list(trace.y) for trace in along.data] == [[40, 30, 10], [9, 9, 9]]
+
+
+def test_an_estimated_sweep_is_drawn_by_its_estimates():
+    rows = row(16, 1, None, 9.0), row(32, 1, None, 3.0)
+    sweep = dataclasses.replace(SWEEP, rows=rows, origin="estimated")
+    figure = views.sweep_map(sweep)
+    assert figure.layout.title.text == "TILE=32 wins; the slowest takes 3.00 times as long"
+    assert "estimated" in figure.layout.title.subtitle.text
+    assert "Nothing was timed" in views.sweep_prediction(sweep).layout.title.text
 
 
 def test_one_hopeless_time_does_not_flatten_the_others():
@@ -102,4 +110,4 @@ def test_every_control_redraws(recorder):
         assert all(label.split()[0] in each.figure.layout.title.subtitle.text for each in (heat, prediction))
         assert heat.figure.layout.xaxis.title.text == controls["Columns"].value
     controls["From"].index = 0
-    assert prediction.figure.layout.title.text.startswith("Trusting the formula would cost up to 50%")
+    assert prediction.figure.layout.title.text.startswith("The predicted winner is 50% slower")

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpt2lab.emulator.instructions.batch import Action, Batch, reader
 from gpt2lab.emulator.lanes import first_of, uniform
-from gpt2lab.emulator.ptx.syntax import TYPES, Address, Instruction
+from gpt2lab.emulator.ptx.syntax import TYPES, Address, Instruction, leaves
 from gpt2lab.emulator.sampling.watch import Watch
 
 
@@ -22,6 +22,7 @@ def bulk_copy(instruction: Instruction) -> Action:
     is_load = instruction.which("global", "shared::cluster", "shared::cta", "shared") != "global"
     place = instruction.operands[is_load]
     assert isinstance(place, Address)
+    read_target = reader(leaves(instruction.operands[not is_load])[0], TYPES["s64"])
     read_base = reader(place.base, TYPES["s64"])
     coordinates = [reader(each, TYPES["s32"]) for each in reversed(place.coordinates)]
     read_size = None if coordinates else reader(instruction.operands[2], TYPES["u32"])
@@ -39,5 +40,6 @@ def bulk_copy(instruction: Instruction) -> Action:
             return
         if site := watch.site_of(instruction, "load" if is_load else "store", first_of(batch.mask, first)):
             watch.note_bulk(site, first, size, batch.mask)
+            watch.stages[instruction].add(first_of(batch.mask, read_target(batch)))
 
     return copy

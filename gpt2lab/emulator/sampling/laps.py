@@ -54,6 +54,8 @@ class Progress:
         left = np.where(mask & (left < _NEVER), np.maximum(left, 0), 0)
         if not left.any():
             return False
+        level = np.maximum(left.max(axis=(1, 2), keepdims=True) - 1, 0)
+        left = np.minimum(left, level)  # threads that end one lap apart stay side by side
         self.left, self.jump = left + self.laps, -(-int(left.max()) // _JUMPS)
         self.strides = [
             _steady_stride([as_type(lap[at], np.dtype(f"u{register.size}")) for lap in self.history])

@@ -54,14 +54,16 @@ class Touches:
 @dataclass(frozen=True, kw_only=True)
 class Sample:
     code: list[list[Instruction]]  # the basic blocks
-    loops: dict[int, int]  # from each one's first basic block to its last
+    successors: list[list[int]]  # of each
     trace: list[int]  # the order in which they ran
     counts: np.ndarray  # how often each warp of each sampled block runs each basic block: (code, blocks, warps)
+    shares: np.ndarray  # how many of the grid's blocks each sampled one stands for
     # For each scouted block, in the grid's order: the sampled block that is most like it, and how much more it does.
     likes: np.ndarray
     scales: np.ndarray
     sites: list[Site]
     tallies: list[Tally]  # of each site, for one run of its instruction by one warp
+    stages: dict[Instruction, int]  # how many places in shared memory each bulk copy takes turns with
     array_bytes: dict[int, int]  # by the array's address
     of_block: Touches  # by all the threads of one block
     of_grid: Touches  # by the scouts of consecutive blocks
@@ -149,9 +151,10 @@ class _Launch:
         chosen, likes, scales = _strata(np.asarray(work))
 
         shape = len(chosen), self._warps, WARP
+        shares = np.bincount(likes, scales) * self._blocks / len(likes)
         focus = int(np.bincount(likes, np.asarray(work)).argmax())
         memory = self._memory(shape, self._uses_private_memory(for_blocks))
-        watch = SampleWatch(memory, shape, for_blocks.needed, self._maps, focus, scouts)
+        watch = SampleWatch(memory, shape, for_blocks.needed, self._maps, focus, scouts, shares)
         watch.tickets.update({each: [values[chosen] for values in given] for each, given in scouting.tickets.items()})
         existing = compact(np.arange(self._warps * WARP).reshape(1, self._warps, WARP) < self._threads)
         second = self._walk(for_blocks, watch, self._symbols(scouted[chosen]), existing)
@@ -165,13 +168,15 @@ class _Launch:
         ]
         return Sample(
             code=for_blocks.blocks,
-            loops={head: loop.end for head, loop in for_blocks.loops.items()},
+            successors=[each.successors for each in for_blocks.stretches],
             trace=second.trace,
             counts=np.array([spread(each, (*shape[:2], 1))[..., 0] for each in second.counts]),
+            shares=shares,
             likes=likes,
             scales=scales,
             sites=sites,
             tallies=tallies,
+            stages={each: len(places) for each, places in watch.stages.items()},
             array_bytes={each.start: each.size for each in self.layout.regions},
             of_block=_touches(watch, sites, range(1)),
             of_grid=_touches(scouting, sites, window),
@@ -195,7 +200,7 @@ class _Launch:
             if unknown := symbols_in(instruction) - symbols.keys():
                 raise NotEmulatedError(f"The emulator does not support {min(unknown)} (at {place(instruction)}).")
         batch = Batch(watch.shape, self._kernel._function.register_count, symbols, watch)  # type: ignore[arg-type]
-        walk = Walk(route, batch, watch, is_scout=isinstance(watch, ScoutWatch))
+        walk = Walk(route, batch, watch)
         try:
             walk.run(threads)
         except FaultError as fault:

@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 
 from gpt2lab.emulator.instructions.batch import Batch, as_type, reader
-from gpt2lab.emulator.lanes import any_along, compact, spread
+from gpt2lab.emulator.lanes import any_along, compact
 from gpt2lab.emulator.ptx.syntax import TYPES, Instruction
 from gpt2lab.emulator.sampling.laps import Loop, Progress
 from gpt2lab.emulator.sampling.route import Move, Route, Stretch
-from gpt2lab.emulator.sampling.watch import Watch
+from gpt2lab.emulator.sampling.watch import SampleWatch, ScoutWatch, Watch
 from gpt2lab.errors import TooLargeError
 
 # Effort is counted in actions, not in seconds, so that every machine takes the same sample.
@@ -27,8 +27,8 @@ class Walk:
     A scout has one lane for each warp, and lacks the data that a loop may wait for. It gives such a loop up.
     """
 
-    def __init__(self, route: Route, batch: Batch, watch: Watch, *, is_scout: bool) -> None:
-        self._route, self._batch, self._watch, self._is_scout = route, batch, watch, is_scout
+    def __init__(self, route: Route, batch: Batch, watch: Watch) -> None:
+        self._route, self._batch, self._watch, self._is_scout = route, batch, watch, isinstance(watch, ScoutWatch)
         self.counts = [_NOBODY] * len(route.stretches)  # of each warp, with the laps that were passed over
         self.ran = [_NOBODY] * len(route.stretches)  # without them
         self.studied = [0.0] * len(route.stretches)  # the warps' visits that the watch's tallies stand for
@@ -52,7 +52,7 @@ class Walk:
                 self._visit(at, mask)
 
     def _visit(self, at: int, mask: np.ndarray) -> None:
-        stretch, batch = self._route.stretches[at], self._batch
+        stretch = self._route.stretches[at]
         if at in self._route.loops and at not in self._progress:
             self._progress[at] = Progress(self._spent, self.counts[at : self._route.loops[at].end + 1])
         warps = any_along(mask, (2,))
@@ -60,9 +60,9 @@ class Walk:
         self.trace.append(at)
         self._spent += stretch.effort
         self._visits[at] += 1
-        weight = 0 if self._is_scout else _weight_of_visit(self._visits[at])
-        if weight:
-            self.studied[at] += weight * float(spread(warps, (*batch.shape[:2], 1)).sum())
+        weight = 0
+        if isinstance(self._watch, SampleWatch) and (weight := _weight_of_visit(self._visits[at])):
+            self.studied[at] += weight * self._watch.total(warps)
         self._watch.weight = weight
         protected = self._needed_by_others()
         for move in stretch.studied_moves if weight else stretch.moves:

@@ -66,6 +66,7 @@ class Watch:
         self.shape, self.regions, self.blocks = shape, memory.regions, memory.blocks
         self.weight = 0  # of the accesses that come now, in the tallies
         self.sites: dict[Site, int] = {}  # numbered
+        self.stages: defaultdict[Instruction, set[int]] = defaultdict(set)  # a bulk copy's places in shared memory
         self.tickets: defaultdict[Instruction, list[np.ndarray]] = defaultdict(list)  # what atomics gave each block
 
     def note(self, site: Site, access: Access, base: np.ndarray, offset: int, mask: np.ndarray) -> None:
@@ -173,13 +174,15 @@ class SampleWatch(Watch):
         maps: Maps,
         focus: int,
         scouts: np.ndarray,
+        shares: np.ndarray,
     ) -> None:
+        """`shares` has for each block how many of the grid's it stands for."""
         super().__init__(memory, shape, needed, maps)
         self.tallies: defaultdict[Site, Tally] = defaultdict(Tally)
         self._by_array: defaultdict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(
             list
         )  # all, and the scouts'
-        self._focus, self._kept = focus, 0
+        self._focus, self._kept, self._shares = focus, 0, shares
         self._is_scout = np.isin(np.arange(shape[1] * WARP), scouts).reshape(-1, WARP)
         self._costs: dict[tuple[object, ...], tuple[dict[str, float], object]] = {}
 
@@ -193,9 +196,9 @@ class SampleWatch(Watch):
             self._touch(site, np.unique(sectors[busy]), sectors[busy & self._is_scout])
 
     def note_bulk(self, site: Site, first: np.ndarray, size: np.ndarray, mask: np.ndarray) -> None:
-        busy, sizes, tally = spread(mask, self.shape), spread(size, self.shape), self.tallies[site]
-        tally.requests += self.weight * int(busy.sum())
-        tally.bytes += self.weight * int(sizes[busy].sum())
+        tally = self.tallies[site]
+        tally.requests += self.weight * self.total(by_lane(mask))
+        tally.bytes += self.weight * self.total(by_lane(size * mask))
         tally.sectors = tally.bytes / SECTOR
         tally.is_common = False
 
@@ -204,6 +207,11 @@ class SampleWatch(Watch):
         before = super().update(access, base, offset, mask, *rest)
         tickets = self.tickets.get(access.instruction)
         return (tickets.pop(0) if len(tickets) > 1 else tickets[0]) if tickets else before
+
+    def total(self, amounts: np.ndarray) -> float:
+        """Over the whole grid, of amounts by block and by warp, and perhaps by lane."""
+        by_warp = amounts.sum(axis=2) if amounts.ndim == 3 else amounts
+        return float(spread(by_warp, self.shape[:2]).sum(axis=1) @ self._shares)
 
     def widening(self, sites: list[Site], tallies: list[Tally]) -> np.ndarray:
         """For each site, how many sectors a block touches for every one that its scouts do."""
@@ -229,8 +237,7 @@ class SampleWatch(Watch):
         key = id(base), id(mask), phase, width, site.kind, site.instruction.name
         if key not in self._costs:  # the arrays are kept, so that their identities stay their own
             addresses = by_lane(np.where(mask, base.astype(np.int64) + phase, _IDLE))
-            repeats = self.shape[0] * self.shape[1] // (addresses.shape[0] * addresses.shape[1])
-            costs = {name: float(each.sum()) * repeats for name, each in _costs(site, addresses, width).items()}
+            costs = {name: self.total(each) for name, each in _costs(site, addresses, width).items()}
             self._costs[key] = costs, (base, mask)
         tally = self.tallies[site]
         for name, cost in self._costs[key][0].items():

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -11,15 +12,16 @@ import numpy as np
 from gpt2lab.emulator.analysis.traffic import SECTOR
 from gpt2lab.emulator.ptx.syntax import Instruction
 from gpt2lab.measure.estimate.caches import chance_of_miss
-from gpt2lab.measure.estimate.chain import Chain
+from gpt2lab.measure.estimate.chain import Chain, Timing
 from gpt2lab.measure.estimate.demands import Demands
 from gpt2lab.measure.estimate.instructions import cost_of
 
 LAUNCH, BLOCK_STARTS, LATENCY, LAST_WAVE = "launch", "block starts", "latency", "last wave"
 DRAM, L2, ATOMICS = "DRAM", "L2", "atomics"
 
-OVERLAP = 4  # times combine as the root of the sum of this power: two equal limits take 19% longer than one
+OVERLAP = 3.5  # times combine as the root of the sum of this power: two equal limits take 22% longer than one
 _UNEVEN = 1.1
+_COPY_ENGINE_LATENCY = 500  # cycles beyond those of a load, until a tile has landed and its barrier says so
 _UNROLLED = 1.5  # the machine code is so much longer than the PTX only where ptxas has unrolled loops
 
 
@@ -48,7 +50,7 @@ def bounds_of(demands: Demands, first_missed: float) -> Bounds:
                 )
     units = {unit: causes[unit].total() for unit in per_visit}
     busiest = np.max([each @ sample.counts.sum(axis=2) for each in per_visit.values()], axis=0)  # of a sampled block
-    unevenness = _finish(demands, busiest, multiprocessors) / (busiest @ demands.shares / multiprocessors)
+    unevenness = _finish(demands, busiest, multiprocessors) / (busiest @ sample.shares / multiprocessors)
 
     dram = demands.l2_misses.total(first_missed)
     for site, reaching, missing in zip(sample.sites, demands.l2_bytes, dram, strict=True):
@@ -72,7 +74,10 @@ def bounds_of(demands: Demands, first_missed: float) -> Bounds:
     if unevenness > _UNEVEN:
         top = max(units, key=units.__getitem__)
         limits[LAST_WAVE], causes[LAST_WAVE] = unevenness * units[top], causes[top]
-    total = rates.launch_microseconds + sum(each**OVERLAP for each in times) ** (1 / OVERLAP)
+    # The units are idle while the first loads are on their way, and memory is while the last ones are used.
+    trips = 2 * (rates.dram_latency if dram.sum() else rates.l2_latency) / microsecond
+    ramp = min(trips, latency, max(times[:-1]))
+    total = rates.launch_microseconds + ramp + sum(each**OVERLAP for each in times) ** (1 / OVERLAP)
     return Bounds(microseconds=total, limits=limits, causes=causes, dram_bytes=dram)
 
 
@@ -106,9 +111,21 @@ def _lifetimes(
     names = {each.name for each in demands.cycles if not each.has("warp")}
     if "mbarrier" in names or names.isdisjoint(("bar", "barrier")):  # each warp goes at its own pace
         alone = np.tensordot(busy + waits, sample.counts, 1).max(axis=1)
+        alone = _with_ring(demands, alone, timing)
         return alone, alone, causes
     slowest = sample.counts.max(axis=2)  # at each barrier, all warps wait for the slowest
     return (busy + waits) @ slowest, waits @ slowest + np.maximum(busy @ slowest, busiest), causes
+
+
+def _with_ring(demands: Demands, alone: np.ndarray, timing: Callable[[Instruction], Timing]) -> np.ndarray:
+    """A stage that the copy engine fills is used, and only then filled again. So few stages leave the warps waiting."""
+    sample, lifetimes = demands.sample, alone
+    for site, tally in zip(sample.sites, sample.tallies, strict=True):
+        if site.kind == "load" and tally.requests and (stages := sample.stages.get(site.instruction)):
+            trip = timing(site.instruction).latency + _COPY_ENGINE_LATENCY
+            refills = sample.counts[demands.home[site.instruction]].max(axis=1) * tally.requests / stages
+            lifetimes = np.maximum(lifetimes, np.maximum(alone + trip, alone / stages + refills * trip))
+    return lifetimes
 
 
 def _turns(demands: Demands) -> dict[Instruction, float]:

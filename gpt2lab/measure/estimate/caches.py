@@ -105,7 +105,8 @@ def l2_misses(sample: Sample, requested: np.ndarray, capacity: float, wave: int)
         own = (arrays == array) & (writes == is_write)
         if (total := first[own].sum()) > sample.array_bytes[array]:
             seen = is_shared & own[sites]
-            chance = lost[seen].mean() if seen.any() else chance_of_miss(sizes[earlier < 0].sum(), capacity)
+            sweeps = sample.array_bytes[array] / max(sizes[is_first & own[sites]].sum(), 1)  # such parts cover it once
+            chance = lost[seen].mean() if seen.any() else chance_of_miss(sweeps * sizes[earlier < 0].sum(), capacity)
             excess = first * own * (1 - sample.array_bytes[array] / total)
             first, again = first - excess, again + excess * chance
     return L2Misses(first=first, again=np.minimum(again, requested - first))

@@ -1,6 +1,6 @@
 """How long a warp takes with a multiprocessor to itself: it issues in order, and waits for the results it needs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from gpt2lab.emulator.sampling.slicing import is_access
 Shares = defaultdict[Instruction, float]
 
 _TIMED_VISITS = 6  # of a basic block. Later ones take as long as the last of these
+_SHORT_BRANCH = 16  # instructions
 _UNROLL, _SHORT_LOOP = 4, 80  # ptxas unrolls a short loop of one basic block again, so that its loads overlap
 
 
@@ -20,6 +21,8 @@ class Timing(NamedTuple):
     """Of one instruction, in cycles."""
 
     busy: float  # until the warp can issue its next
+    unit: str  # that it keeps longest
+    hold: float  # until that unit takes this warp's next
     latency: float  # until its result is there
 
 
@@ -42,14 +45,17 @@ class Chain:
         self._timing, self._now = timing, 0.0
         self._ready: dict[int, tuple[float, Instruction]] = {}  # by register
         self._groups: defaultdict[str, list[tuple[float, Instruction]]] = defaultdict(list)  # of work in flight
+        self._free: defaultdict[str, float] = defaultdict(float)  # when each unit is
         self._open: dict[str, tuple[float, Instruction]] = {}
         visits: defaultdict[int, list[Duration]] = defaultdict(list)
-        for at in sample.trace:
+        ran = sample.counts.any(axis=(1, 2))
+        ends = _straightened(sample)
+        for at in filter(ends.__contains__, sample.trace):
             if len(visits[at]) == _TIMED_VISITS:
-                self._now += visits[at][-1].busy + visits[at][-1].waiting
                 continue
-            code = sample.code[at]
-            copies = _UNROLL if is_unrolled and sample.loops.get(at) == at and len(code) < _SHORT_LOOP else 1
+            blocks = [block for block, runs in zip(sample.code[at : ends[at] + 1], ran[at:], strict=False) if runs]
+            code = [each for block in blocks for each in block if each.name != "bra" or block is blocks[-1]]
+            copies = _UNROLL if is_unrolled and at in sample.successors[ends[at]] and len(code) < _SHORT_LOOP else 1
             visits[at].append(_mean([self._visit(code[:-1] * (copies - 1) + code)], copies))
         self.durations: Mapping[int, Duration] = {
             at: _mean(each[len(each) // 2 :], len(each) - len(each) // 2) for at, each in visits.items()
@@ -85,7 +91,11 @@ class Chain:
             if results and timing.busy and (latest := max(results, key=lambda each: each[0]))[0] > self._now:
                 duration.waits[latest[1]] += latest[0] - self._now
                 self._now = latest[0]
-            own = self._now + timing.busy + timing.latency, instruction
+            start = max(self._now, self._free[timing.unit])
+            self._free[timing.unit] = start + timing.hold
+            if not instruction.has("mma_async"):  # a wgmma queues, and the warp goes on
+                duration.busy, self._now = duration.busy + start - self._now, start
+            own = self._now + timing.latency + timing.hold * (not instruction.has("mma_async")), instruction
             done[at] = own if timing.busy else max([own, *results], key=lambda each: each[0])
             self._now += timing.busy
             duration.busy += timing.busy
@@ -93,19 +103,33 @@ class Chain:
         return duration
 
     def _awaited(self, instruction: Instruction, timing: Timing) -> list[tuple[float, Instruction]]:
-        """What it waits for besides its registers: its own end, or a group of asynchronous copies."""
-        if instruction.name == "cp" and not instruction.has("bulk"):
-            if instruction.has("global"):
-                self._open["copies"] = self._now + timing.latency, instruction
+        """What it waits for besides its registers: its own end, or a group of asynchronous copies or products."""
+        if (kind := instruction.name) in ("cp", "wgmma") and not instruction.has("bulk"):
+            if instruction.has("global", "mma_async"):
+                self._open[kind] = max(self._now, self._free[timing.unit]) + timing.hold + timing.latency, instruction
             if instruction.has("commit_group", "wait_all"):
-                self._groups["copies"].append(self._open.pop("copies", (0, instruction)))
+                self._groups[kind].append(self._open.pop(kind, (0, instruction)))
             if instruction.has("wait_group", "wait_all"):
                 left = instruction.operands[0] if instruction.operands else 0
                 assert isinstance(left, int)
-                return self._groups["copies"][-left - 1 :][: len(self._groups["copies"]) > left]
+                return self._groups[kind][-left - 1 :][: len(self._groups[kind]) > left]
         if instruction.name in ("bar", "barrier", "membar", "fence", "bra", "brx", "mbarrier"):
             return [(self._now + timing.latency, instruction)]
         return []
+
+
+def _straightened(sample: Sample) -> dict[int, int]:
+    """The first and the last basic block of each run of them in which ptxas turns the branches into predicates."""
+    entries = Counter(to for successors in sample.successors for to in successors)
+    ends, first, at = {}, 0, 0
+    while at < len(sample.code):
+        skips_one = sample.successors[at] == [at + 2, at + 1] and sample.successors[at + 1] == [at + 2]
+        if skips_one and len(sample.code[at + 1]) <= _SHORT_BRANCH and entries[at + 1] + entries[at + 2] == 3:
+            at += 2
+        else:
+            ends[first] = at
+            first = at = at + 1
+    return ends
 
 
 def _is_fence(instruction: Instruction) -> bool:

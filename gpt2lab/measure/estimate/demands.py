@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gpt2lab.emulator.analysis.traffic import SECTOR
+from gpt2lab.emulator.analysis.traffic import SECTOR, WORD
 from gpt2lab.emulator.lanes import WARP
 from gpt2lab.emulator.ptx.syntax import Instruction
 from gpt2lab.emulator.sampling.sample import Sample
@@ -24,7 +24,7 @@ TENSOR, L1, CONSTANT, L1_TO_L2 = "tensor cores", "L1 and shared memory", "consta
 SCHEDULERS = 4  # of a multiprocessor. Each issues one instruction a cycle, and has a quarter of the arithmetic units
 _LOGIC_LANES, _SPECIAL_LANES = 64, 16
 _PORT_BYTES = 64  # a cycle, between one multiprocessor and L2
-_LEAST_GLOBAL_CYCLES = 2  # of L1, for a warp's access to global memory
+_LEAST_GLOBAL_CYCLES = 1.5  # of L1, for a warp's access to global memory
 _WRITE_CYCLES = 3  # for each line that it writes, which goes through to L2
 _CONSTANT_CYCLES = 1.5  # for each different address of a warp
 _BARRIER_LATENCY, _BRANCH_LATENCY = 30, 10
@@ -37,10 +37,7 @@ class Demands:
         self.sample, self.used, self.rates, card = sample, used, rates, rates.card
         self.blocks = math.prod(used.grid)
         self.resident = min(used.resident_blocks, math.ceil(self.blocks / card.multiprocessors))
-        self.shares = (
-            np.bincount(sample.likes, sample.scales) * self.blocks / len(sample.likes)
-        )  # of each sampled block
-        self.runs = sample.counts.sum(axis=2) @ self.shares  # of each basic block, by all the launch's warps
+        self.runs = sample.counts.sum(axis=2) @ self.sample.shares  # of each basic block, by all the launch's warps
         self.home = {instruction: at for at, code in enumerate(sample.code) for instruction in code}
         self.site_runs = np.array([self.runs[self.home[site.instruction]] for site in sample.sites])
         self._places: defaultdict[Instruction, list[int]] = defaultdict(list)
@@ -63,14 +60,23 @@ class Demands:
 
     @cached_property
     def cycles(self) -> dict[Instruction, dict[str, float]]:
-        """By the unit, for each instruction that runs. Spills have no instruction, so all the others bear them."""
-        spills = (self.used.spill_store_bytes + self.used.spill_load_bytes) / 4 / self.used.instructions
-        return {each: self._cycles(each, spills) for each, at in self.home.items() if self.runs[at]}
+        """By the unit, for each instruction that runs. PTX has no spills, so they count for the busiest basic block."""
+        cycles = {each: self._cycles(each) for each, at in self.home.items() if self.runs[at]}
+        busiest = self.sample.code[int(np.argmax(self.runs * list(map(len, self.sample.code))))]
+        stores, loads = (
+            size / WORD / len(busiest) for size in (self.used.spill_store_bytes, self.used.spill_load_bytes)
+        )
+        for each in busiest:
+            cycles[each][ISSUE] += (stores + loads) / SCHEDULERS
+            cycles[each][L1] += _WRITE_CYCLES * stores + _LEAST_GLOBAL_CYCLES * loads
+            cycles[each][L1_TO_L2] += (stores + loads * self._local_miss) * LINE / _PORT_BYTES
+        return cycles
 
     def timing(self, instruction: Instruction, dram_shares: np.ndarray) -> Timing:
         """`dram_shares` has for each site the share of its requests to L2 that miss."""
         cost, cycles, rates = cost_of(instruction), self.cycles[instruction], self.rates
-        own = max(SCHEDULERS * cycles[unit] for unit in (ISSUE, FLOAT32, LOGIC, SPECIAL, FLOAT64, TENSOR))
+        holds = {unit: SCHEDULERS * cycles[unit] for unit in (ISSUE, FLOAT32, LOGIC, SPECIAL, FLOAT64, TENSOR)}
+        holds |= {unit: cycles[unit] for unit in (L1, CONSTANT)}
         latency = cost.latency
         for at in self._places.get(instruction, ()):
             site, beyond = (
@@ -83,12 +89,12 @@ class Demands:
         if instruction.name in ("shfl", "vote", "match", "redux", "mbarrier"):
             latency = rates.shared_latency
         elif instruction.name in ("bar", "barrier"):
-            latency = 0 if instruction.has("warp") else _BARRIER_LATENCY
+            latency = 0 if instruction.has("warp") else _BARRIER_LATENCY + 2 * math.prod(self.used.block) / WARP
         elif instruction.name in ("bra", "brx"):
             latency = _BRANCH_LATENCY
         elif instruction.name in ("membar", "fence") and instruction.has("gl", "gpu", "sys"):
             latency = 2 * rates.l2_latency
-        return Timing(max(own, cycles[L1], cycles[CONSTANT]), latency)
+        return Timing(holds[ISSUE], *max(holds.items(), key=lambda each: each[1]), latency)
 
     def _past_l1(self, site: Site, tally: Tally, missed: float, waited: float) -> tuple[float, float]:
         """The sectors of a warp's access that go to L2, and the chance that the warp waits for L2."""
@@ -99,19 +105,19 @@ class Demands:
         if not uses_l1(site) or math.isnan(missed):
             return tally.sectors, 1
         at = self.home[site.instruction]
-        visits = self.sample.counts[at].max(axis=1) @ self.shares  # by whole blocks
+        visits = self.sample.counts[at].max(axis=1) @ self.sample.shares  # by whole blocks
         return min(tally.sectors, missed * visits / self.runs[at]), waited
 
-    def _cycles(self, instruction: Instruction, spills: float) -> dict[str, float]:
+    def _cycles(self, instruction: Instruction) -> dict[str, float]:
         cost, rates = cost_of(instruction), self.rates
         cycles = {
-            ISSUE: cost.issue * (1 + spills) / SCHEDULERS,
+            ISSUE: cost.issue / SCHEDULERS,
             FLOAT32: cost.float32 * WARP / rates.float32_lanes,
             LOGIC: cost.logic * WARP / _LOGIC_LANES,
             SPECIAL: cost.special * WARP / _SPECIAL_LANES,
             FLOAT64: cost.float64 * WARP / rates.float64_lanes,
             TENSOR: cost.mma_flops / rates.mma_flops + (cost.wgmma_flops and cost.wgmma_flops / rates.wgmma_flops),
-            L1: cost.issue * spills * _LEAST_GLOBAL_CYCLES + (instruction.name in ("shfl", "movmatrix")),
+            L1: float(instruction.name in ("shfl", "movmatrix")),
             CONSTANT: 0.0,
             L1_TO_L2: 0.0,
         }

@@ -11,7 +11,7 @@ from gpt2lab.runtime.compiler import Kernel
 
 _MOST_LINES, _LEAST_SHARE = 5, 0.03
 _CHECKED_CARD = "H100"
-MEDIAN_ERROR, USUAL_ERROR = 1.15, 1.5  # of half the shipped kernels' recorded times, and of nine in ten
+MEDIAN_ERROR, USUAL_ERROR = 1.1, 1.4  # of half the shipped kernels' recorded times, and of nine in ten
 _CAUSES = {
     demands.ISSUE: "the number of its instructions: a multiprocessor starts four a cycle",
     demands.FLOAT32: "float32 arithmetic",

@@ -66,6 +66,7 @@ def _product(instruction: Instruction) -> Cost:
     flops *= 2 if instruction.has("tf32") else 1 / 2 if instruction.has("s8", "u8", "e4m3", "e5m2") else 1
     if instruction.name == "wgmma":
         return Cost(wgmma_flops=flops / 4, latency=0)  # the four warps of a group share it
+    flops *= 2 if instruction.name == "wmma" and instruction.has("tf32") else 1  # it becomes the shallowest mma
     return Cost(max(1, flops / 4096), mma_flops=flops, latency=TENSOR_LATENCY)
 
 
@@ -77,7 +78,9 @@ def _conversion(instruction: Instruction) -> Cost:
         return Cost(logic=1) if source[0] == "s" else _FREE
     if "f16" in source:
         return Cost(float32=1)
-    return Cost(logic=1) if "f16" in target or target == "tf32" or source == "s32" else _SPECIAL
+    if target == "tf32":
+        return Cost(4, logic=3)
+    return Cost(logic=1) if "f16" in target or source == "s32" else _SPECIAL
 
 
 def _double(name: str) -> Cost:

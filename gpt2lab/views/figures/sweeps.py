@@ -13,7 +13,7 @@ from gpt2lab.measure.recorded.store import recordings
 from gpt2lab.measure.results import Sweep, SweepRow
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.views import style
-from gpt2lab.views.still import Canvas
+from gpt2lab.views.still import Canvas, Live
 
 
 class Quantity(NamedTuple):
@@ -24,7 +24,7 @@ class Quantity(NamedTuple):
 # By the field of a SweepRow.
 QUANTITIES = {
     "microseconds": Quantity("Time (µs)", ",.1f"),
-    "predicted_microseconds": Quantity("Modelled time (µs)", ",.1f"),
+    "predicted_microseconds": Quantity("Predicted time (µs)", ",.1f"),
     "registers": Quantity("Registers a thread", ","),
     "spill_bytes": Quantity("Bytes spilled", ","),
     "shared_bytes": Quantity("Shared bytes a block", ","),
@@ -37,13 +37,15 @@ _SHADES = ["#f4f9fd", "#9ccbea", "#4f9fd0"]  # light enough for dark text in eve
 _INK, _MUTED, _POINT, _WINNER = "#1f2933", "#5f6b78", "#0072b2", "#d55e00"
 
 
-def sweep_map(sweep: Sweep, *, show: str = "microseconds", across: str | None = None) -> go.Figure:
+def sweep_map(sweep: Sweep, *, show: str | None = None, across: str | None = None) -> go.Figure:
     """A heat map with one cell for each configuration. The fastest is framed.
 
-    `show` names a field of the sweep's rows, such as "registers" or "occupancy". The parameter `across` makes the
-    columns, by default the one with the most values, and the others make the rows.
+    `show` names a field of the sweep's rows, such as "registers" or "occupancy", and is by default the time. The
+    parameter `across` makes the columns, by default the one with the most values, and the others make the rows.
     """
     names = swept(checked(sweep))
+    time = "predicted_microseconds" if sweep.origin == "estimated" else "microseconds"
+    show = time if show in (None, "microseconds") else show
     across = widest(sweep) if across is None else across
     if not isinstance(show, str) or show not in QUANTITIES:
         raise LabError(f"A sweep's map cannot show {show!r}. Choose from: {', '.join(QUANTITIES)}.")
@@ -81,7 +83,7 @@ def sweep_map(sweep: Sweep, *, show: str = "microseconds", across: str | None = 
     figure.update_xaxes(bare | _labels(map(str, columns)))
     figure.update_yaxes(bare | _labels(", ".join(map(str, line)) for line in lines), autorange="reversed")
     finding = _winner(sweep, names)
-    if show != "microseconds" and sweep.best and (own := getattr(sweep.best, show)) is not None:
+    if show != time and sweep.best and (own := getattr(sweep.best, show)) is not None:
         least, most, own = (format(value, quantity.format) for value in (min(known), max(known), own))
         finding = f"{quantity.name}: from {least} to {most}, and {own} for the fastest, which is framed"
     title = style.title(finding, f"{quantity.name}; {_origin(sweep)}")
@@ -89,28 +91,28 @@ def sweep_map(sweep: Sweep, *, show: str = "microseconds", across: str | None = 
 
 
 def sweep_prediction(sweep: Sweep) -> go.Figure:
-    """Each configuration's time against the time that the formula gave it beforehand.
+    """Each configuration's time against the time that was estimated for it beforehand.
 
     A sweep of one parameter shows both times against that parameter.
     """
     names = swept(checked(sweep))
-    figure = style.empty_figure(x="Modelled time (µs)", y="Measured time (µs)")
+    figure = style.empty_figure(x=f"{sweep.prediction_origin.capitalize()} time (µs)", y="Measured time (µs)")
     rows = [row for row in sweep.rows if row.microseconds and row.predicted_microseconds]
     figure.update_layout(title=style.title(_verdict(sweep, rows), _origin(sweep)), height=440)
     if not rows:
         return figure
     if len(names) == 1:
-        return _along(figure, rows, names[0])
+        return _along(figure, rows, names[0], sweep.prediction_origin)
 
-    modelled, measured = [row.predicted_microseconds or 0 for row in rows], [row.microseconds or 0 for row in rows]
+    predicted, measured = [row.predicted_microseconds or 0 for row in rows], [row.microseconds or 0 for row in rows]
     logarithmic = max(measured) > 10 * min(measured)
-    ends = [0.7 * min(modelled + measured) if logarithmic else 0, 1.3 * max(modelled + measured)]
+    ends = [0.7 * min(predicted + measured) if logarithmic else 0, 1.3 * max(predicted + measured)]
     line = {"color": _MUTED, "dash": "dot", "width": 1.5}
-    figure.add_scatter(x=ends, y=ends, mode="lines", line=line, name="as modelled", hoverinfo="skip")
+    figure.add_scatter(x=ends, y=ends, mode="lines", line=line, name="as predicted", hoverinfo="skip")
     marks = [
         ("a configuration", rows, {"color": _POINT, "size": 8, "opacity": 0.7}),
         ("the fastest", [min(rows, key=_time)], {"color": _WINNER, "size": 23, "symbol": "circle-open"}),
-        ("the formula's choices", _choices(rows), {"color": _INK, "size": 13, "symbol": "square-open"}),
+        ("the predicted winner", [_choice(rows)], {"color": _INK, "size": 13, "symbol": "square-open"}),
     ]
     for name, shown, marker in marks:
         figure.add_scatter(
@@ -123,10 +125,10 @@ def sweep_prediction(sweep: Sweep) -> go.Figure:
             name=name,
         )
     if not logarithmic:
-        return figure.update_layout(xaxis_range=[0, 1.3 * max(modelled)], yaxis_range=ends)
+        return figure.update_layout(xaxis_range=[0, 1.3 * max(predicted)], yaxis_range=ends)
     axis = {"type": "log", "minorloglabels": "complete"}
-    figure.update_xaxes(axis, range=[math.log10(ends[0]), math.log10(1.3 * max(modelled))])
-    figure.update_xaxes(title_text="Modelled time (µs, log scale)")
+    figure.update_xaxes(axis, range=[math.log10(ends[0]), math.log10(1.3 * max(predicted))])
+    figure.update_xaxes(title_text=f"{sweep.prediction_origin.capitalize()} time (µs, log scale)")
     return figure.update_yaxes(axis, dtick="D2", title_text="Measured time (µs, log scale)")
 
 
@@ -146,7 +148,7 @@ def widest(sweep: Sweep) -> str:
     return max(swept(sweep), key=lambda name: len({row.settings[name] for row in sweep.rows}))
 
 
-def _along(figure: go.Figure, rows: Sequence[SweepRow], name: str) -> go.Figure:
+def _along(figure: go.Figure, rows: Sequence[SweepRow], name: str, origin: str) -> go.Figure:
     rows = sorted(rows, key=lambda row: row.settings[name])
     x = [str(row.settings[name]) for row in rows]
     figure.add_bar(
@@ -161,7 +163,7 @@ def _along(figure: go.Figure, rows: Sequence[SweepRow], name: str) -> go.Figure:
         hoverinfo="text",
     )
     line = {"color": _INK, "dash": "dot", "width": 1.5}
-    figure.add_scatter(x=x, y=[row.predicted_microseconds for row in rows], name="modelled", line=line)
+    figure.add_scatter(x=x, y=[row.predicted_microseconds for row in rows], name=origin, line=line)
     return figure.update_layout(xaxis={"type": "category", "title": style.plain(name)}, yaxis_title="Time (µs)")
 
 
@@ -199,28 +201,23 @@ def _origin(sweep: Sweep) -> str:
 def _winner(sweep: Sweep, names: Sequence[str]) -> str:
     if (best := sweep.best) is None:
         return "Every configuration failed"
-    ratio = max(map(_time, sweep.rows)) / _time(best)
+    ratio = max(sweep.time_of(row) or 0 for row in sweep.rows) / (sweep.time_of(best) or 1)
     return f"{_settings(best, names)} wins; the slowest takes {ratio:.{2 if ratio < 10 else 0}f} times as long"
 
 
-def _choices(rows: Sequence[SweepRow]) -> list[SweepRow]:
-    """Those with the least modelled time. The formula often cannot tell several apart."""
-    least = min(row.predicted_microseconds or 0 for row in rows)
-    return [row for row in rows if math.isclose(row.predicted_microseconds or 0, least, rel_tol=1e-4)]
+def _choice(rows: Sequence[SweepRow]) -> SweepRow:
+    return min(rows, key=lambda row: row.predicted_microseconds or 0)
 
 
 def _verdict(sweep: Sweep, rows: Sequence[SweepRow]) -> str:
+    if sweep.origin == "estimated":
+        return "Nothing was timed, so there is nothing to hold the estimates against"
     if len(rows) < 2:
-        return "Too few configurations ran to judge the formula"
-    choices, best = _choices(rows), min(map(_time, rows))
-    loss = max(map(_time, choices)) / best - 1
-    if len(choices) == len(rows):
-        ratio = f"{1 + loss:.2f} times as long as the fastest"
-        return f"The formula gives all {len(rows)} one time, and the slowest takes {ratio}"
-    cost = f"{'up to ' if len(choices) > 1 else ''}{loss:,.0%}"
+        return "Too few configurations ran to judge the predictions"
+    loss = _time(_choice(rows)) / min(map(_time, rows)) - 1
     order = "" if sweep.rank_correlation is None else f" (rank correlation {sweep.rank_correlation:.2f})"
     return (
-        "The formula chooses as well as the sweep" if loss < 0.005 else f"Trusting the formula would cost {cost}"
+        f"The predicted winner is {loss:,.0%} slower than the fastest" if loss >= 0.005 else "The predicted winner wins"
     ) + order
 
 
@@ -235,7 +232,7 @@ def sweeps(*results: Sweep) -> widgets.Widget:
     return _Browser(sources)
 
 
-class _Browser(widgets.VBox):
+class _Browser(Live):
     """The lists' values are positions, because two sweeps may be equal or have one label."""
 
     def __init__(self, sources: Sequence[tuple[str, Sequence[Sweep]]]) -> None:
