@@ -28,7 +28,8 @@ from gpt2lab.runtime.detection import DEVICES
 
 def add_model(parser: Parser) -> None:
     parser.add_argument("--model", default="gpt2", help="a hub name, a folder or a checkpoint file (default: gpt2)")
-    parser.add_argument("--device", default="auto", choices=DEVICES, help="default: auto, which is cuda or else cpu")
+    devices = f"{', '.join(DEVICES)}, or emulator:CARD as in emulator:H100 (default: auto, which is cuda or else cpu)"
+    parser.add_argument("--device", default="auto", help=devices)
     add_use(parser)
 
 

@@ -124,6 +124,13 @@ def divergence(logits: np.ndarray, other_logits: np.ndarray) -> tuple[float, flo
     return float(np.mean(divergences)), float(np.mean(logits.argmax(axis=1) == other_logits.argmax(axis=1)))
 
 
+def scored_ids(model: Model, length: int) -> tuple[np.ndarray, str]:
+    """Tokens to compare predictions on, and what they are."""
+    if model.tokenizer is None:
+        return random_ids(model, 1, length)[0], "random ids"
+    return np.resize(model.tokenizer.encode(read_text(DATA / "prose.txt")), length), "tokens of prose"
+
+
 def _log_softmax(row: np.ndarray) -> np.ndarray:
     shifted = row.astype(np.float64) - row.max()
     return shifted - np.log(np.exp(shifted).sum())
@@ -142,10 +149,7 @@ def _predictions(model: Model, other: Model) -> tuple[float | None, float | None
     if starts and length * max(emulated, default=0) > _MOST_EMULATED:
         return None, None, f"getting past the window takes {length:,} tokens, too many to emulate. Compare on cpu"
 
-    if model.tokenizer is None:
-        ids, kind = random_ids(model, 1, length)[0], "random ids"
-    else:
-        ids, kind = np.resize(model.tokenizer.encode(read_text(DATA / "prose.txt")), length), "tokens of prose"
+    ids, kind = scored_ids(model, length)
     scored = f"{length - first} {kind}" + (f", after the {first} that fit in the window" if first else "")
     return *divergence(model.logits(ids)[first:], other.logits(ids)[first:]), scored
 

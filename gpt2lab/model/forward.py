@@ -69,7 +69,7 @@ class Pass:
         self._planner, self._decoding, self._widened = planner, decoding, weights.widened
         self._kernels = self.program  # where a variant's launches are prepared
         if not weights.device.runs_kernels:
-            self._kernels = Program(kernel_device(weights.device))
+            self._kernels = Program(kernel_device(weights.device, *planner.chosen.values()))
             self._kernels.steps = self.program.steps
         self._guarded_layers = weights.layers_with_large_keys if planner.precision.activations == np.float16 else set()
         self._products: dict[tuple[object, ...], tuple[str, Variant | None, Shape | None]] = {}

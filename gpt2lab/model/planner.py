@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import KernelError, LabError, LaunchRefusedError
-from gpt2lab.ops.call import first_suited, fused_shape, why_not_at, why_not_on
+from gpt2lab.ops.call import emulated_card, first_suited, fused_shape, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.stored.winners import tuned
 from gpt2lab.ops.variant import MATVEC_ROWS, PRECISIONS, Precision, Shape, Variant
@@ -86,7 +86,7 @@ class Planner:
     def __post_init__(self) -> None:
         if self.wants_overlap and (reason := self.device.why_no_overlap):
             self._note("overlap", f"{reason} Kernels run one after another, as with overlap=False.")
-        self.kernel_device = kernel_device(self.device)
+        self.kernel_device = kernel_device(self.device, *self.chosen.values())
         self.overlap = self.wants_overlap and "overlap" not in self.notes
         self._candidates = {op: self._candidates_for(op) for op in MODEL_OPS}
 
@@ -168,16 +168,17 @@ class Planner:
         return [each for each in usable if not why_not_in_model(each, self.config, self.device, self.alignment)]
 
 
-def kernel_device(device: Device) -> Device:
-    """Where a chosen variant runs. `cpu` leaves it to the emulator, which works on the same arrays."""
+def kernel_device(device: Device, *variants: Variant) -> Device:
+    """Where chosen variants run. `cpu` leaves them to the emulator of a card that they claim, on the same arrays."""
     if device.runs_kernels:
         return device
-    return Emulator() if device.has_values else ShapeDevice.like(Emulator())
+    emulator = Emulator(emulated_card(*variants))
+    return emulator if device.has_values else ShapeDevice.like(emulator)
 
 
 def why_not_in_model(variant: Variant, config: Config, device: Device, alignment: int | None) -> str | None:
     """Why the variant cannot serve such a model on the device, or None if it can."""
-    if reason := why_not_on(variant, kernel_device(device)):
+    if reason := why_not_on(variant, kernel_device(device, variant)):
         return reason
     if alignment is not None and alignment < variant.alignment:
         return (

@@ -10,6 +10,7 @@ from gpt2lab.errors import LabError
 from gpt2lab.model.decoders import CACHED, GRAPH, RECOMPUTE
 from gpt2lab.model.megakernel import MEGAKERNEL
 from gpt2lab.model.planner import MODEL_OPS, Decoder, Planner, why_not_in_model
+from gpt2lab.model.speculation.tuner import MOST_DRAFTED
 from gpt2lab.model.workspace import Workspace
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.op import Option, choice, count, is_whole
@@ -31,7 +32,9 @@ _OPTIONS = {
     "sinks": count(0),
     "alignment": choice(4, 8, 16, 32, 64, 128, 256),
     "draft": Option(None, 'a model, such as gpt2lab.load("distilgpt2")', lambda value: isinstance(value, Workspace)),
-    "draft_tokens": Option(None, "a whole number from 1 to 7", lambda value: is_whole(value, 1) and value <= 7),
+    "draft_tokens": Option(
+        None, f"a whole number from 1 to {MOST_DRAFTED}", lambda value: is_whole(value, 1) and value <= MOST_DRAFTED
+    ),
 }
 
 

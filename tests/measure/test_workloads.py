@@ -6,7 +6,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab.measure.whole_model import workloads
-from gpt2lab.measure.whole_model.workloads import WORKLOADS
+from gpt2lab.measure.whole_model.workloads import OTHER_WORKLOADS, WORKLOADS
 
 
 class CountedModel:
@@ -53,3 +53,20 @@ def test_a_workload_says_why_it_cannot_be_timed(monkeypatch):
     device = SimpleNamespace(memory_bytes=6 * 2**30)
     reasons = {name: reason for name, each in WORKLOADS.items() if (reason := each.why_not_on(device))}
     assert reasons.keys() == {"decode batch 256", "ragged", "score"} and "gpt2lab fetch" in reasons["score"]
+
+
+def test_a_drafted_workload_loads_its_pair_and_times_many_texts(model, monkeypatch):
+    workload, tiny = OTHER_WORKLOADS["drafted gpt2-medium"], gpt2lab.Config(layers=1, heads=1, width=8, vocabulary=9)
+    loaded = []
+    monkeypatch.setattr(
+        workloads, "load", lambda name, device: loaded.append(name) or gpt2lab.random_model(tiny, 0, "cpu")
+    )
+    plan = workload.model(weights="int8").plan
+    assert (loaded, plan.weights, plan.draft) == (["gpt2-medium", "distilgpt2"], "int8", "random")
+
+    monkeypatch.setattr(workloads, "cached_weights", lambda repository: "distil" not in repository)
+    assert "gpt2lab fetch distilgpt2" in workload.why_not_on(SimpleNamespace(memory_bytes=2**34))
+    monkeypatch.setattr(workloads, "sequence", lambda *_: list(range(1000)))
+    model.checkpoint = None
+    model.generate = lambda ids, new, temperature, seed, ignore_eos: model.lengths.append((ids[0], seed))
+    assert len(workload.repeat(model)) == 21 and len(set(model.lengths)) > 21

@@ -111,6 +111,15 @@ def test_the_megakernel_converts_them(kernel_device, weights, rows, monkeypatch)
     assert_steps(model, gpt2lab.random_model(WIDE, device="cpu").using(weights=weights), rows, steps=1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "rows"), [("int4", 1), ("int8", 3)])
+def test_so_does_its_form_for_hopper(weights, rows):
+    model = gpt2lab.random_model(WIDE, device="emulator:H100")
+    model.weights.device._races = True
+    model = model.using(weights=weights, decoder=MEGAKERNEL.replace(MOST_BLOCKS=10))
+    assert_steps(model, gpt2lab.random_model(WIDE, device="cpu").using(weights=weights), rows, steps=1)
+
+
 def test_a_long_prompt_converts_one_matrix_at_a_time_and_no_product_starts_before_that():
     plain = shapes_only(gpt2lab.Config(layers=2), ShapeDevice("sm_90a"))
     program = plain.using(weights="int8").prompt_program(1, 256)

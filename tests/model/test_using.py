@@ -68,7 +68,7 @@ def test_cpu_leaves_a_chosen_kernel_to_the_emulator(tiny):
     assert (chosen.plan.prefill["layernorm"], chosen.plan.prefill["matmul"]) == ("warp", "numpy")
     assert chosen.logits([1, 2, 3]) == pytest.approx(tiny.logits([1, 2, 3]), abs=1e-4)
     with pytest.raises(gpt2lab.LabError, match="needs a GPU"):
-        tiny.using(matmul="wgmma")
+        tiny.using(matmul="cublas")
 
 
 def test_a_graph_with_no_gpu_says_what_it_does(tiny):

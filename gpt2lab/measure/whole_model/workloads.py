@@ -3,8 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from gpt2lab.measure.kernel.benchmark import median_and_spread
 from gpt2lab.measure.whole_model.phases import NEW_TOKENS, PROMPT, need_gpu, random_ids, repeated
 from gpt2lab.model.batches import row_bytes, rows_that_fit
 from gpt2lab.model.inputs import sequence
-from gpt2lab.model.model import Model
+from gpt2lab.model.model import Model, load, random_model
 from gpt2lab.model.packing import Layout
 from gpt2lab.model.scoring import score_program
 from gpt2lab.ops.variant import FLOAT16
@@ -26,6 +27,7 @@ REAL_MODEL = "gpt2"
 
 _FIRST_TOKEN_LENGTHS = np.random.default_rng(0).permutation(np.arange(5, 401)).tolist()
 _RAGGED_PROMPTS, _PASSAGES, _PASSAGE_WORDS = 512, 5000, 70  # so many words of the prose are about 85 tokens
+_WARMING_CALLS, _TIMED_CALLS = 4, 21
 _PACKED = Layout(1, 4096, "packed")
 
 
@@ -45,6 +47,14 @@ class Workload:
     programs: Callable[[Model], list[Program]]  # the launches that take most of its time
     reads_text: bool = False  # and so needs the real weights and their tokenizer. The others take random weights
     rows: int = 1  # that must decode together
+    model_name: str = REAL_MODEL
+    draft_name: str | None = None
+
+    def model(self, preset: str | None = None, **settings: Any) -> Model:
+        """The one that it is timed on, with these arguments of `using`."""
+        name = self.model_name
+        model = load(name, "cuda") if self.reads_text else random_model(Config.named(name), device="cuda")
+        return model.using(preset, **settings, draft=load(self.draft_name, "cuda") if self.draft_name else None)
 
     def time(self, model: Model) -> WorkloadTime:
         need_gpu(model)
@@ -52,9 +62,9 @@ class Workload:
         return WorkloadTime(microseconds=median, spread=spread, gpu=model.weights.device.description)
 
     def why_not_on(self, device: Device) -> str | None:
-        repository = hub_repository(REAL_MODEL)
-        if self.reads_text and repository and not cached_weights(repository):
-            return "The workloads on text need GPT-2's real weights. Run `gpt2lab fetch` to download them."
+        for name in filter(None, (self.model_name, self.draft_name) if self.reads_text else ()):
+            if (repository := hub_repository(name)) and not cached_weights(repository):
+                return f"This workload needs the real weights of {name}. Run `gpt2lab fetch {name}` to download them."
         each = row_bytes(Config(), FLOAT16, tokens=1, logits=2, cached=PROMPT + NEW_TOKENS)
         if self.rows > rows_that_fit(device, 1, each):
             return f"A batch of {self.rows} would be split to fit this GPU, so its step has no time."
@@ -119,6 +129,19 @@ def _score(model: Model) -> list[float]:
     return repeated(partial(_microseconds, partial(model.score, texts, contexts)))
 
 
+def _whole_calls(model: Model) -> list[float]:
+    """Each call has another prompt and seed, since what a draft gains depends on the text. The first few warm up."""
+    ids = sequence(read_text(DATA / "prose.txt"), model.checkpoint)
+    starts = np.random.default_rng(0).integers(len(ids) - PROMPT, size=_WARMING_CALLS + _TIMED_CALLS).tolist()
+    calls = [partial(model.generate, ids[at : at + PROMPT], NEW_TOKENS, 0.8, seed=at, ignore_eos=True) for at in starts]
+    return [_microseconds(call) for call in calls][_WARMING_CALLS:]
+
+
+def _sampled(name: str, draft: str | None = None) -> Workload:
+    title = f"{NEW_TOKENS} sampled tokens of {name}" + (f", drafted by {draft}" if draft else "")
+    return Workload(title, _whole_calls, _one_row, reads_text=True, model_name=name, draft_name=draft)
+
+
 def _packed_pass(model: Model) -> Program:
     return score_program(model.weights, model.planner, _PACKED, rows=64)
 
@@ -140,4 +163,12 @@ WORKLOADS = {
         reads_text=True,
     ),
     "score": Workload("Scoring 5,000 passages", _score, lambda model: [_packed_pass(model)], reads_text=True),
+}
+# These are timed only when they are named, and no recording keeps them. They show what quantizing and drafting gain.
+OTHER_WORKLOADS = {
+    "decode gpt2-xl": replace(_decode("Decode of the 1.5B shape at batch 1, a token", 1), model_name="gpt2-xl"),
+    "sampled gpt2": _sampled("gpt2"),
+    "drafted gpt2": _sampled("gpt2", "distilgpt2"),
+    "sampled gpt2-medium": _sampled("gpt2-medium"),
+    "drafted gpt2-medium": _sampled("gpt2-medium", "distilgpt2"),
 }

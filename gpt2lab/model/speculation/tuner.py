@@ -2,6 +2,7 @@
 
 import math
 
+MOST_DRAFTED = 7  # with the token before them, they fill the 8 rows of one tile of the megakernel
 COUNTS = (1, 2, 3, 4, 6)  # each has kernels of its own to compile, so there are few
 _KEPT_TIMES, _LEAST_TIMES = 4, 2  # the least of the last few counts: the first warms up, and others may be disturbed
 _MEMORY = 256  # proposals. Older ones fade
