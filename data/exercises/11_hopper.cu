@@ -1,4 +1,4 @@
-// wgmma.cu's ring in miniature, with instructions that the emulator has. A block owns a 16 x 16 patch of y.
+// wgmma.cu's ring in miniature, with an A100's instructions. A block owns a 16 x 16 patch of y.
 // Warp 0, the producer, fills the stages. Warp 1, the consumer, multiplies them.
 #include "common/copy.cuh"
 #include "common/mbarrier.cuh"

@@ -11,7 +11,7 @@ from gpt2lab.ops.variant import PRECISIONS
 from gpt2lab.runtime.kernel_names import kernels_in, name_of, split_at_commas
 
 MARK = "// gpt2lab:"
-C_TYPES = {"int32": "int", "uint32": "unsigned", "uint64": "uint64_t"}
+C_TYPES = {"uint8": "unsigned char", "int32": "int", "uint32": "unsigned", "uint64": "uint64_t"}
 C_TYPES |= {each.activations.name: each.c_type for each in PRECISIONS.values()}
 EXAMPLES = {
     "set": "set TILE = 32, 16, 8",

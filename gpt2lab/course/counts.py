@@ -1,18 +1,19 @@
 """What an exercise can hold an answer to: counts of what its kernels executed in the emulator."""
 
 import re
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from gpt2lab.emulator.activity import Activity, ObservedKernel
+from gpt2lab.emulator.kernel import EmulatedKernel
 from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import Case
 from gpt2lab.measure.kernel.traffic import emulated_traffic
 from gpt2lab.measure.results import Traffic
 from gpt2lab.ops.call import emulated_card
 from gpt2lab.runtime.cards import Card
-from gpt2lab.runtime.device import Action, Launch
+from gpt2lab.runtime.compiler import Kernel
 from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.program import Program
 
@@ -25,6 +26,8 @@ _OF_TRAFFIC = {
     "shared_store_wavefronts": "shared store wavefronts",
     "bank_conflicts": "bank conflicts",
     "atomics": "atomics",
+    "bulk_load_bytes": "bytes loaded by the TMA",
+    "bulk_store_bytes": "bytes stored by the TMA",
 }
 _OF_ACTIVITY = {
     "threads": "threads",
@@ -107,8 +110,6 @@ class _Observer(Emulator):
         self._activity = activity
         self._variables: dict[object, dict] = {}  # the kernels of one source share its __device__ variables
 
-    def prepare(self, launch: Launch) -> Action:
-        kernel, variables = launch.kernel, self._variables.setdefault(launch.kernel.module, {})
-        observed = ObservedKernel(kernel.ptx, kernel.entry, kernel.sources, variables, self._activity)
-        arguments = launch.grid, launch.block, launch.arguments, launch.shared_bytes
-        return partial(observed.run, *arguments, constants=launch.constants)
+    def load(self, kernel: Kernel) -> EmulatedKernel:
+        variables = self._variables.setdefault(kernel.module, {})
+        return ObservedKernel(kernel.ptx, kernel.entry, kernel.sources, variables, self._activity)

@@ -19,14 +19,14 @@ from gpt2lab.course.declarations import (
 )
 from gpt2lab.course.includes import refuse_libraries
 from gpt2lab.course.inherited import inheriting
-from gpt2lab.course.likeness import shipped_original
+from gpt2lab.course.likeness import is_mostly, shipped_original
 from gpt2lab.course.steps import Examiner, Reach, Shape, Step, StepGrade
 from gpt2lab.course.terms import blank_variant, bound_by, parameters_of
 from gpt2lab.errors import LabError
 from gpt2lab.files import read_text
 from gpt2lab.measure.kernel.case import case_for, precision_for
 from gpt2lab.measure.results import Traffic
-from gpt2lab.ops.call import why_not_at
+from gpt2lab.ops.call import emulated_card, why_not_at
 from gpt2lab.ops.catalogue import op_named, op_of
 from gpt2lab.ops.op import Op
 from gpt2lab.ops.variant import Variant
@@ -61,13 +61,19 @@ class Exercise:
     task: str  # Markdown, like the hint
     hint: str
     variant: Variant  # the starter
-    like: str | None  # the shipped variant that the starter was made from; None for an empty body
+    like: str | None  # the shipped variant whose launch the starter has; None if its own lines launch it
     precision: str
     steps: tuple[Step, ...]
 
     @property
     def points(self) -> int:
         return sum(step.points for step in self.steps)
+
+    @property
+    def original(self) -> str | None:
+        """The shipped kernel that the starter is, but for a few lines. An honest answer may well be it too."""
+        parent = op_of(self.variant).variant(self.like) if self.like else None
+        return f"{parent.op}/{parent.name}" if parent and is_mostly(self.variant.source or "", parent) else None
 
     def grade(self, variant: Variant) -> Grade:
         """Check an answer in the emulator, and count what it executed. A wrong answer is a result, not an exception."""
@@ -80,6 +86,8 @@ class Exercise:
         try:
             if variant.op != self.variant.op:
                 raise LabError(f"The answer must be a {self.variant.op} kernel, and this is a {variant.op}.")
+            if variant.min_arch > (card := emulated_card(self.variant)).capability:  # its copies would go uncounted
+                raise LabError(f"An answer must run on sm_{card.capability}, and this needs sm_{variant.min_arch}.")
             refuse_libraries(variant)
             original = shipped_original(variant, self.variant)
         except LabError as error:
@@ -135,7 +143,7 @@ class Exercise:
                 lines.append(f"Step {number}, {verdict}: {step.goal}\n{textwrap.indent(step.message, '  ')}".rstrip())
         shipped = f"{original.op}/{original.name}" if original else None
         if original:
-            made_from = ", which the starter was made from" * (original.name == self.like)
+            made_from = ", which the starter was made from" * (shipped == self.original)
             lines.append(f"Names and comments aside, this is all or most of the lab's own {shipped}{made_from}.")
         return Grade(
             exercise=self.name,

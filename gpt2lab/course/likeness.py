@@ -36,6 +36,11 @@ def shipped_original(answer: Variant, starter: Variant) -> Variant | None:
     return max(copies, key=lambda copy: copy[:2])[2] if copies else None
 
 
+def is_mostly(source: str, original: Variant) -> bool:
+    theirs = _runs(original.source or "")
+    return len(theirs & _runs(source)) >= _MOST * len(theirs)
+
+
 @lru_cache(maxsize=64)
 def _runs(source: str) -> Runs:
     tokens = [token for line in code_lines(source).values() for token in _TOKEN.findall(_DECORATION.sub(" ", line))]

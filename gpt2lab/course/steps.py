@@ -46,7 +46,7 @@ class Step:
     def terms(self, op: Op) -> str:
         """What it holds an answer to, in words."""
         count = len(self.shapes) + len(self.large_shapes)
-        text = f"Right at {op.describe(self.shapes[0])}"
+        text = f"Checked at {op.describe(self.shapes[0])}"
         text += f" and {count - 1} more shape{'s' * (count > 2)}" if count > 1 else ""
         text += f", with arrays aligned to {self.alignment} bytes" if self.alignment else ""
         text += f", with each of {self.settings} settings" if self.settings else ""

@@ -96,7 +96,7 @@ def test_a_class_gets_a_gradebook(grade, room):
         "ed": "",
     }
     assert (rows["ben"]["file"], rows["ben"]["out_of"], rows["ben"]["passed"]) == ("ben.ipynb, cell 2", "3", "True")
-    assert "any length" in rows["'=cy"]["remark"] and "at byte 1200" in rows["'=cy"]["message"]
+    assert "Step 2: At N=300" in rows["'=cy"]["remark"] and "at byte 1200" in rows["'=cy"]["message"]
     assert "No answer" in rows["di"]["remark"] and "not valid JSON" in rows["ed"]["remark"]
     assert not list(room.parent.rglob("ran"))
 

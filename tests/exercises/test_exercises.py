@@ -17,6 +17,8 @@ SYMPTOMS = {
     "08_pipelines": "cp.async",
     "09_scheduling": "fails at M=192",
     "11_hopper": "fails at M=16 N=16 K=160",
+    "11_hopper/wgmma": "fails at M=64 N=64 K=512",
+    "21_quantization": "BITS=4",
     "13_flash_attention": "fails at B=1 T=80",
     "15_kv_cache": "fails at B=2 T=5",
     "18_all_together": "race",
@@ -29,7 +31,7 @@ def test_the_starter_fails(name):
     grade = exercise.grade(exercise.variant)
     assert not grade
     assert grade.points == 0
-    if exercise.like:
+    if not name.endswith("/build"):
         assert SYMPTOMS.get(name, "OVER the budget") in grade.message
         assert (grade.shipped is not None) == (name in ("12_sweeps", "17_your_own_kernel"))
     else:
@@ -44,7 +46,7 @@ def test_the_solution_passes(name):
     assert grade.shipped is None or "file" not in SOLUTIONS[name]
 
 
-@pytest.mark.parametrize("name", [name for name in declarations() if name.endswith("/build")])
+@pytest.mark.parametrize("name", [name for name in declarations() if not declarations()[name].like])
 def test_a_new_file_holds_the_task_and_is_the_starter(name):
     exercise, text = gpt2lab.exercise(name), template(f"--exercise {name}")
     variant = read_draft(f"{MARK} --exercise {name}\n{text}").variant
@@ -55,7 +57,7 @@ def test_a_new_file_holds_the_task_and_is_the_starter(name):
 def test_every_lesson_has_an_exercise():
     lessons = {path.stem for path in NOTEBOOKS.glob("*.ipynb")} - {"00_tour", "19_generate"}
     assert lessons - {"16_megakernel"} <= set(declarations())
-    assert {f"{lesson}/build" for lesson in lessons - {"11_hopper"}} <= set(declarations())
+    assert {f"{lesson}/build" for lesson in lessons} <= set(declarations())
 
 
 def test_skipping_the_sinks_saves_traffic_but_fails():

@@ -11,7 +11,7 @@ from gpt2lab.course.kernel_files import MARK
 from tests.exercises.answers import FOLDER, answer, solved
 
 # These ask for no technique: their answer is the op's plainest kernel.
-PLAIN = {"01_baseline", "01_baseline/build", "15_kv_cache"}
+PLAIN = {"01_baseline", "01_baseline/build", "15_kv_cache", "21_quantization"}
 PLAIN_HALVES = """
 // gpt2lab: launch matmul<<<(N, M), 32>>>
 #include "common/reduce.cuh"
@@ -144,6 +144,7 @@ def test_every_setting_must_be_right():
     ("options", "line", "edit", "words"),
     [
         ("--tf32", "", ["Out(sum", "Out(1.0005f * sum"], "fails at M=8"),
+        ("--min-arch 90", "", [], "must run on sm_80"),
         ("", "needs K == 16", [], "needs K == 16"),
         ("", "needs K < 1000", [], "needs K < 1000"),
     ],

@@ -97,7 +97,7 @@ def _graded_row(student: str, answer: Answer, result: dict[str, Any], out_of: in
     among = f"{attempts} different answers"
     among = f"the last {_MOST_ATTEMPTS} of {among}" if attempts > _MOST_ATTEMPTS else among
     parts = [stopped, result.get("message", ""), f"This is the best of {among}." * (attempts > 1)]
-    remark = "" if passed else stopped or f"Not yet: {result['remark']}"
+    remark = "" if passed else stopped or result["remark"]
     return Row(
         student=_printable(student),
         exercise=answer.exercise,

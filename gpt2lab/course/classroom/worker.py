@@ -5,6 +5,7 @@ After each step it adds the grade so far to the file that its argument names, so
 
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,16 +30,23 @@ def main(reply: Path) -> None:
 
     try:
         for grade in _grades(task, job["source"], Path(job["file"]), job["has_own_folder"]):
-            failed = next(
-                (step.goal for step in grade.steps if not step.passed), grade.message.partition("not yet. ")[2]
-            )
-            is_given = grade.shipped == f"{task.variant.op}/{task.like}"
+            is_given = grade.shipped and grade.shipped == task.original
             shipped = f"{grade.shipped} (the starter's original)" if is_given else grade.shipped
-            send(passed=grade.passed, points=grade.points, shipped=shipped, message=grade.message, remark=failed)
+            send(passed=grade.passed, points=grade.points, shipped=shipped, message=grade.message, remark=_gist(grade))
     except LabError as error:
         send(stopped=str(error))
     except MemoryError:
         send(stopped="It asked for more memory than there is.")
+
+
+def _gist(grade: Grade) -> str:
+    """The first fault, or the first limit that was not met."""
+    for number, step in enumerate(grade.steps, 1):
+        if not step.passed:
+            lines = [line.strip() for line in step.message.split("\n")]
+            telling = next((line for line in lines if re.search(r"\b(OVER|SHORT|error)\b", line)), lines[0])
+            return f"Step {number}: " * (len(grade.steps) > 1) + re.sub(r"^\S+ in \w+ on .*? fails at", "At", telling)
+    return grade.message.partition("not yet. ")[2]
 
 
 def _grades(task: Exercise, source: str, file: Path, has_own_folder: bool) -> Iterator[Grade]:
