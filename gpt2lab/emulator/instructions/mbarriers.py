@@ -87,8 +87,7 @@ class Barriers:
             threads = self.mask & np.isin(self.index, places[surplus])
             count = first_of(threads, states >> _EXPECTED_SHIFT & _MOST)
             why = f"that gets too many arrivals: more than its count of {count} before any wait has seen the phase end."
-            hint = " One thread expects the bytes, once the stage's readers have released it."
-            self.refuse(threads, why + hint * self.instruction.has("expect_tx"))
+            self.refuse(threads, f"{why} Look at the count, and for a wait that is missing or has the wrong parity.")
         if (surplus := (owed < 0) & ((pending == 0) | is_unseen)).any():
             threads = self.mask & np.isin(self.index, places[surplus])
             detail = (
