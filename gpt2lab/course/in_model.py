@@ -12,7 +12,7 @@ from gpt2lab.ops.variant import FLOAT32
 from gpt2lab.runtime.detection import why_no_gpu
 
 IN_PREFILL = ("embed", "layernorm", "matmul", "softmax", "attention", "gelu", "residual")
-IN_DECODE = ("store_kv", "matvec", "decode_attention", "sample")
+IN_DECODE = ("store_kv", "matvec", "quantized_matvec", "decode_attention", "sample")
 
 _TINY = Config(layers=1, heads=2, width=128, context=64, vocabulary=256)
 _PROMPTS, _STEPS = (19, 3), 4
@@ -25,6 +25,8 @@ def models_for(draft: Draft, weights: str | None) -> tuple[Model, Model]:
         model = random_model(_TINY if device == "cpu" else Config(), device=device, precision=precision)
     else:
         model = load(weights, device, precision)
+    if op == "quantized_matvec":  # choosing its kernel chooses these weights
+        model = model.using(weights="int8")
     return model.using(None, **{op: None if device == "cpu" else draft.parent}), model.using(
         None, **{op: draft.variant}
     )

@@ -1,5 +1,6 @@
 """Calls one variant on the caller's own arrays: NumPy's, CuPy's or PyTorch's."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -50,6 +51,9 @@ def run(variant: Variant, /, *, device: str = "auto", precision: str | None = No
             sizes = shape_like(specs[name], specs[name].shape_at(fused), specs, shapes)
             originals[name] = library.empty(sizes, specs[name].dtype_at(fused, PRECISIONS[precision]))
             arrays[name] = library.view(name, originals[name])
+        for name, array in arrays.items():
+            if array.size != math.prod(wanted := specs[name].shape_at(fused)):
+                raise LabError(f"{name} must be {wanted} at {op.describe(fused)}, but its shape is {array.shape}.")
 
         there = {name: library.on_device(array).reshape(specs[name].shape_at(fused)) for name, array in arrays.items()}
         program = Program(target)

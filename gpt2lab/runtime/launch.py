@@ -202,7 +202,9 @@ def _scalar(parameter: Parameter, value: Any) -> np.generic:
     dtype = parameter.dtype
     if dtype is None:
         if not isinstance(value, np.generic):
-            raise ValueError("is a struct or an enum: pass a NumPy scalar with its bytes, or for a map pass a TensorMap")
+            raise ValueError(
+                "is a struct or an enum: pass a NumPy scalar with its bytes, or for a map pass a TensorMap"
+            )
         return value
     if not isinstance(value, _NUMBERS):
         raise ValueError(f"must be a number ({dtype}), not {type(value).__name__}")

@@ -183,7 +183,7 @@ def test_a_loop_that_keeps_reaching_new_addresses_is_too_large_and_not_endless(l
     ("source", "message"),
     [
         ("KERNEL(long long* y) { *y = clock64(); }", r"does not support %clock64 \(at test.cu:1\)"),
-        ('KERNEL() { asm volatile("bar.arrive 1, 64;"); }', "does not support bar.arrive"),
+        ('KERNEL() { asm volatile("bar.red.popc.u32 _, 1, 64, 1;"); }', "does not support bar.red"),
         ('KERNEL() { asm volatile("wgmma.fence.sync.aligned;"); }', "wgmma.fence.sync.aligned.*needs a Hopper GPU"),
         (
             "__device__ int f(int n) { return n < 2 ? n : f(n - 1) + f(n - 2); } KERNEL(int* y) { *y = f(*y); }",

@@ -1,4 +1,4 @@
-"""Hopper's own mistakes, planted in a small matmul. On the card each gives a hang, or numbers that are quietly wrong."""
+"""Hopper's own mistakes, planted in a small matmul. On the card each gives a hang, or quietly wrong numbers."""
 
 import numpy as np
 import pytest
@@ -87,7 +87,10 @@ def test_the_matmul_is_right_and_the_copy_engines_bytes_are_counted():
     "edits",
     [
         {"init(8)": "init(2)", "if (lane < 2) arrive": "if (threadIdx.x < 2) arrive"},
-        {"publish_shared_writes();": "", "__syncwarp();  // whole": "__syncwarp(); if (!lane) publish_shared_writes();"},
+        {
+            "publish_shared_writes();": "",
+            "__syncwarp();  // whole": "__syncwarp(); if (!lane) publish_shared_writes();",
+        },
     ],
     ids=["one thread releases for its warpgroup", "the storing thread fences for all"],
 )
@@ -124,17 +127,17 @@ FAULTS = {
         ["sums[0][0] +=", LOAD],
         {WAIT_FOR_FULL: f"sums[0][0] += float(x_tile[turn.slot][lane]);\n{WAIT_FOR_FULL}"},
     ),
-    "the first phase's parity is wrong": (
-        "missing bulk copy wait",
-        [PRODUCT, LOAD, "full[turn.slot].wait(1)"],
-        {WAIT_FOR_FULL: "full[turn.slot].wait(1);"},
-    ),
+    "a wait for the wrong parity": ("wrong phase", ["wait(1)"], {WAIT_FOR_FULL: "full[turn.slot].wait(1);"}),
     "a parity that never flips": (
-        "wrong phase",
-        ["empty[turn.slot].wait(1)"],
+        "mbarrier misuse",
+        [EXPECT],
         {"      empty[turn.slot].wait(turn.parity ^ 1);": "empty[turn.slot].wait(1);"},
     ),
-    "too many bytes expected": ("wrong byte count", [WAIT_FOR_FULL, "expect(16384)"], {EXPECT: "arrive_and_expect(16384)"}),
+    "too many bytes expected": (
+        "wrong byte count",
+        [WAIT_FOR_FULL, "expect(16384)"],
+        {EXPECT: "arrive_and_expect(16384)"},
+    ),
     "too few bytes expected": ("wrong byte count", [LOAD, "expect(6144)"], {EXPECT: "arrive_and_expect(6144)"}),
     "one copy's bytes left out": ("wrong byte count", [MULTICAST, "expect(8192)"], {EXPECT: "arrive_and_expect(8192)"}),
     "no proxy fence": ("missing proxy fence", [STORE, PACK], {"publish_shared_writes();": ""}),
@@ -155,10 +158,18 @@ FAULTS = {
     ),
     "a tile past its array": ("out of bounds", [LOAD], {"load(x_tile[turn.slot],": "load(x_tile[1] + 64,"}),
     "a misaligned tile": ("misaligned access", [LOAD], {"load(x_tile[turn.slot],": "load(x_tile[0] + 8,"}),
-    "row and column exchanged": ("misaligned access", [LOAD], {"64 * blockIdx.x, 64 * step)": "64 * step, blockIdx.x)"}),
+    "row and column exchanged": (
+        "misaligned access",
+        [LOAD],
+        {"64 * blockIdx.x, 64 * step)": "64 * step, blockIdx.x)"},
+    ),
     "a map that is not a constant": ("tensor map misuse", [LOAD], {"MAP x": "const TensorMap x"}),
     "two blocks store one tile": ("global-memory race", [STORE], {"64 * blockIdx.x + 16 * warp": "16 * warp"}),
-    "a tile that nobody filled": ("undefined value", [STORE], {"describe(w_tile[turn.slot] + k)": "describe(y_tile + 2048)"}),
+    "a tile that nobody filled": (
+        "undefined value",
+        [STORE],
+        {"describe(w_tile[turn.slot] + k)": "describe(y_tile + 2048)"},
+    ),
 }
 
 
@@ -181,7 +192,7 @@ __global__ void __cluster_dims__(1, 2) pass_on(int* y) {
   cluster.sync();  // started
   own[threadIdx.x] = 10 * blockIdx.x + blockIdx.y;
   cluster.sync();  // written
-  y[(blockIdx.y * 3 + blockIdx.x) * 32 + threadIdx.x] = cluster.map_shared_rank(own, cluster.block_rank() ^ 1)[threadIdx.x];
+  y[blockIdx.y * 96 + blockIdx.x * 32 + threadIdx.x] = cluster.map_shared_rank(own, blockIdx.y ^ 1)[threadIdx.x];
   cluster.sync();  // read
 }
 """
@@ -200,13 +211,39 @@ def test_a_block_reads_its_neighbours_shared_memory():
 @pytest.mark.parametrize(
     ("barrier", "words"),
     [
-        ("written", r"Shared-memory race at source.cu:9, block \(0, 0, 0\)(.|\n)*cluster's barrier(.|\n)*block \(0, 1, 0\)"),
+        (
+            "written",
+            r"Shared-memory race at source.cu:9, block \(0, 0, 0\)(.|\n)*cluster's barrier(.|\n)*block \(0, 1, 0\)",
+        ),
         ("read", r"Block left too soon at source.cu:9, .*another block of its cluster"),
     ],
 )
 def test_each_barrier_of_a_cluster_is_needed(barrier, words):
     with pytest.raises(KernelFaultError, match=words):
         pass_on(NEIGHBOURS.replace(f"cluster.sync();  // {barrier}", ""))
+
+
+def test_bar_arrive_hands_data_on_without_waiting():
+    source = """
+    __global__ void relay(int* y) {
+      __shared__ int box[32];
+      for (int round = 0; round < 3; ++round) {
+        if (threadIdx.x < 32) {
+          box[threadIdx.x] = round + threadIdx.x;
+          asm volatile("bar.arrive 1, 64; bar.sync 2, 64;" ::: "memory");
+        } else {
+          asm volatile("bar.sync 1, 64;" ::: "memory");
+          y[32 * round + threadIdx.x - 32] = box[63 - threadIdx.x];
+          asm volatile("bar.arrive 2, 64;" ::: "memory");
+        }
+      }
+    }"""
+    y = np.zeros((3, 32), np.int32)
+    gpt2lab.emulate(source, "relay", 1, 64, [y])
+    np.testing.assert_array_equal(y, np.arange(3)[:, None] + np.arange(32)[::-1])
+    with pytest.raises(KernelFaultError, match="Shared-memory race"):
+        early = source.replace("bar.sync 1, 64;", "bar.sync 1, 64; bar.arrive 2, 64;")
+        gpt2lab.emulate(early.replace('"bar.arrive 2, 64;"', '""'), "relay", 1, 64, [y])
 
 
 def test_a_grid_of_broken_clusters_is_refused():

@@ -21,7 +21,8 @@ extern __shared__ __align__(1024) unsigned words[];
 __device__ unsigned at(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 __device__ void expect(unsigned barrier, int bytes) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster; fence.proxy.async;"
-               "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+               "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;"
+               ::"r"(barrier), "r"(bytes) : "memory");
 }
 __device__ void await(unsigned barrier) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], 0;"

@@ -19,10 +19,17 @@ SHAPES = [
 ]
 
 
+SETTINGS = [{}, *({name: value} for name, values in HOPPER.parameters.items() for value in values[1:])]
+
+
+@pytest.mark.parametrize("settings", SETTINGS[1:], ids=str)
+def test_each_setting_passes_in_the_emulator(settings):
+    result = gpt2lab.check(HOPPER.replace(**settings), "emulator")
+    assert result.passed, result.message
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings", [{}, *({name: value} for name, values in HOPPER.parameters.items() for value in values[1:])], ids=str
-)
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_it_is_right_at_ragged_lengths_and_with_every_mask(settings):
     if reason := why_not_on(HOPPER, gpu()):
         pytest.skip(reason)

@@ -1,4 +1,4 @@
-"""matmul/wgmma: its tiles for each shape, what the compiler makes of it, and on Hopper its results."""
+"""matmul/wgmma: its tiles for each shape, what the compiler makes of it, and its results."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab.measure.kernel.case import Case, dry_run
+from gpt2lab.measure.kernel.check import check_case
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.matmul.variants import MATMUL
 from gpt2lab.ops.matmul.wgmma import tiling
@@ -90,6 +91,34 @@ def test_the_sums_stay_in_registers_and_the_wgmmas_stay_asynchronous(epilogue):
 def test_a_tensor_map_refuses_what_the_copy_engine_cannot_move(array, box, message):
     with pytest.raises(ValueError, match=message):
         TensorMap(array, box).check(H100)
+
+
+STEPS = [
+    {"BLOCK_N": 128, "STAGES": 1, "CONSUMERS": 1, "PERSISTENT": 0, "PINGPONG": 0, "CLUSTER": 1},
+    {"BLOCK_N": 128, "CONSUMERS": 1, "PERSISTENT": 0, "PINGPONG": 0, "CLUSTER": 1},
+    {"PERSISTENT": 0, "PINGPONG": 0, "CLUSTER": 1},
+    {"PINGPONG": 0, "CLUSTER": 1},
+    {"CLUSTER": 1},
+]
+
+
+@pytest.mark.parametrize("settings", STEPS, ids=["one stage", "a ring", "two consumers", "persistent", "ping-pong"])
+def test_each_step_of_the_lesson_passes_in_the_emulator(settings):
+    """The last step is the variant itself, which test_variants.py checks, with each fused form."""
+    step = WGMMA.replace(**settings)
+    cases = [Case(step, MATMUL.shape(each), "float16") for each in MATMUL.awkward_shapes if each["K"] % 8 == 0]
+    for case in *cases, Case(step, MATMUL.shape((250, 520, 200)), "float16", multiprocessors=2):
+        result = check_case(case, "emulator")
+        assert result.passed, result.message
+
+
+def test_it_runs_on_the_callers_arrays_and_its_traffic_is_the_copy_engines():
+    x, w = np.random.default_rng(0).integers(-3, 4, (2, 64, 128)).astype(np.float16)
+    y = gpt2lab.run(WGMMA, device="emulator", x=x, w=w, bias=np.ones(64, np.float32))
+    np.testing.assert_array_equal(y, x @ w.T + 1)
+    counts = gpt2lab.traffic(WGMMA, "emulator", shape=(64, 64, 128))
+    assert (counts.bulk_load_bytes, counts.bulk_store_bytes) == (x.nbytes + w.nbytes, y.nbytes)
+    assert (counts.global_store_sectors, counts.bank_conflicts) == (0, 0)
 
 
 @pytest.mark.gpu

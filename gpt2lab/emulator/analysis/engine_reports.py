@@ -16,6 +16,14 @@ def not_landed(here: Site, there: Site, place: str, kind: str, wait: Instruction
     return Finding("missing bulk copy wait", detail, here, there, also=("The last wait at that barrier was:", wait))
 
 
+def refilled(here: Site, there: Site, place: str) -> Finding:
+    detail = (
+        f"its bulk copy writes {place} before the last copy to it is sure to have landed and been used. First wait "
+        "until the stage's readers have released it, in every block that the copy goes to."
+    )
+    return Finding("tile still in use", detail, here, there)
+
+
 def clash(here: Site, there: Site, place: str, kind: str, earlier: str) -> Finding:
     detail = f"{_does(here, kind)} {place}, which "
     if there.instruction.name == "wgmma":

@@ -178,7 +178,8 @@ class Engines:
             raise reports.left_too_soon(self._site(first_of(late, self._guests), owner), self._first_block + owner)
 
     def _in_the_way(self, touch: Event | Pieces, is_load: bool) -> Iterator[_Marks]:
-        for kind, table in self._marks.get(touch.region, {}).items():
+        """Readers come first, as they name the cause better than the copy before them."""
+        for kind, table in sorted(self._marks.get(touch.region, {}).items(), key=lambda each: each[0] == _LOADS):
             if (kind == _LOADS or not is_load) and table.is_near(touch):
                 yield table
 
@@ -257,6 +258,8 @@ class Engines:
         """`earlier` is the kind of the access at `there`, and `time` is when it started."""
         place, loads = _place(touch.region, piece), self._marks[touch.region].get(_LOADS)
         loaded = int(loads.latest[piece]) if loads else 0
+        if loaded >> _TIME == time and here.instruction.has("bulk") and touch.access.kind != "load":
+            return reports.refilled(here, there, place)
         if loaded >> _TIME == time:
             return reports.not_landed(here, there, place, touch.access.kind, self._wait_for(int(_doer(loaded)[0])))
         if isinstance(touch, Pieces) and touch.access.kind != "load" and earlier == "load" and not loaded:

@@ -82,9 +82,10 @@ class Ordering:
                 self.by_team.pool_warps(team)
             self.pool_flags(team, (2,))
 
-    def counted_barrier(self, mask: np.ndarray, now: int) -> None:
-        """These threads meet, block by block."""
-        self._learn(mask, self._message(mask, now))
+    def pass_counted_barrier(self, barrier: Hashable, mask: np.ndarray) -> None:
+        """Other warps may meet there next, and learn nothing of these."""
+        self._learn(mask, self._arrived[barrier])
+        self._arrived[barrier] = self._arrived[barrier] * ~any_along(mask, (1, 2))
 
     def arrive(
         self,

@@ -147,8 +147,11 @@ class RaceDetector:
         if self._flags:
             self._ordering.pool_flags(mask, (2,))
 
-    def counted_barrier(self, mask: np.ndarray) -> None:
-        self._ordering.counted_barrier(mask, self._now)
+    def arrive_at_counted_barrier(self, number: int, mask: np.ndarray) -> None:
+        self._ordering.arrive(("counted", number), mask, self._now)
+
+    def pass_counted_barrier(self, number: int, mask: np.ndarray) -> None:
+        self._ordering.pass_counted_barrier(("counted", number), mask)
 
     def arrive(self, instruction: Instruction, barrier: int, mask: np.ndarray, rank: int | None = None) -> None:
         """At an mbarrier of the threads' own block, or of the block of that rank."""

@@ -4,14 +4,14 @@ Threads at the same instruction form a group, and run as one. A branch may split
 behind runs first, until it catches up with another and joins it, or has to wait.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
 
+from gpt2lab.emulator.execution.counted_barriers import passing_counted_barriers
 from gpt2lab.emulator.faults import FaultError
-from gpt2lab.emulator.instructions.batch import UNSET, Batch, reader
+from gpt2lab.emulator.instructions.batch import UNSET, Batch
 from gpt2lab.emulator.instructions.clusters import passing_barrier
 from gpt2lab.emulator.instructions.steps import Step
 from gpt2lab.emulator.instructions.wgmma import whole_warpgroups
@@ -19,53 +19,17 @@ from gpt2lab.emulator.lanes import (
     ALL_LANES,
     EVERYONE,
     LANE,
-    WARP,
     any_along,
     ballot,
     compact,
     first_of,
     spread,
-    uniform,
 )
-from gpt2lab.emulator.ptx.syntax import TYPES, Instruction
-
-_BARRIERS = 16
-
-
-def passing_counted_barriers(
-    steps: list[Step], waiting: Mapping[int, np.ndarray], alive: np.ndarray, batch: Batch
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Of the waiting groups, the position and the threads of each whose barrier is full. A warp counts as 32."""
-    meetings: defaultdict[int, list[tuple[int, np.ndarray, np.ndarray]]] = defaultdict(list)
-    for position, mask in waiting.items():
-        if (instruction := steps[position].instruction).is_counted_barrier:
-            numbers, wanted = (reader(operand, TYPES["u32"])(batch) for operand in instruction.operands)
-            if (wrong := mask & ((numbers >= _BARRIERS) | (wanted % WARP != 0) | (wanted == 0))).any():
-                detail = f"a barrier's number must be below {_BARRIERS}, and its threads a positive multiple of {WARP}."
-                raise FaultError("divergent barrier", detail, wrong, instruction)
-            for number in np.unique(numbers).tolist():
-                meetings[number].append((position, mask & (numbers == number), wanted))
-    for parties in meetings.values():
-        present = met = uniform(0, bool)
-        for _, mask, _ in parties:
-            present = present | mask
-        whole_warps = any_along(present, (2,)) & ~any_along(alive & ~present, (2,))
-        threads = WARP * spread(whole_warps, (*batch.shape[:2], 1)).sum(axis=1, keepdims=True)
-        for position, mask, wanted in parties:
-            if (surplus := mask & (threads > wanted)).any():
-                detail = f"{first_of(surplus, threads)} threads come to a barrier for {first_of(surplus, wanted)}."
-                raise FaultError("divergent barrier", detail, surplus, steps[position].instruction)
-            if (passing := compact(mask & whole_warps & (threads == wanted))).any():
-                met = met | passing
-                yield position, passing
-        if met.any():
-            batch.meetings += 1
-            if batch.memory.races:
-                batch.memory.races.counted_barrier(met)
-
+from gpt2lab.emulator.ptx.syntax import Instruction
 
 _Groups = dict[int, np.ndarray]  # position in the code -> the threads that are there
 _TimeCheck = Callable[["Scheduler", np.ndarray], None]
+_WHOLE_WARPGROUP = "a wgmma needs all 128 threads of a warpgroup: four whole warps, from a multiple of four."
 _LAPS_BETWEEN_LOOKS_AT_THE_CLOCK = 16
 _LAPS_BETWEEN_TURNS = 1024  # for a loop that may be polling several addresses in turn
 
@@ -231,12 +195,18 @@ class Scheduler:
     def _complete(self, step: Step, mask: np.ndarray) -> np.ndarray:
         """The threads for which every lane that they name has arrived or ended. If that is all, the mask itself."""
         if step.instruction.name == "wgmma":
-            return whole_warpgroups(mask, self.batch.shape)
+            return self._complete_warpgroups(step, mask)
         if mask.shape[2] == 1 or mask is self.alive:
             return mask
         assert step.operand is not None
         lacking = mask & (ballot(self.alive & ~mask) & step.operand(self.batch) != 0)
         return mask & ~lacking if lacking.any() else mask
+
+    def _complete_warpgroups(self, step: Step, mask: np.ndarray) -> np.ndarray:
+        complete = whole_warpgroups(mask, self.batch.shape)
+        if complete is not mask and (short := mask & ~whole_warpgroups(self.alive, self.batch.shape)).any():
+            raise FaultError("divergent barrier", _WHOLE_WARPGROUP, short, step.instruction)
+        return complete
 
     def _pass_barrier(self, position: int, mask: np.ndarray, blocks: np.ndarray) -> None:
         if self.batch.memory.races:
@@ -294,8 +264,7 @@ class Scheduler:
         position, mask = next(iter((self.at_warp_barrier or self.at_barrier).items()))
         instruction = self.steps[position].instruction
         if instruction.name == "wgmma":
-            detail = "a wgmma needs all 128 threads of a warpgroup: four whole warps, from a multiple of four."
-            return FaultError("divergent barrier", detail, mask, instruction)
+            return FaultError("divergent barrier", _WHOLE_WARPGROUP, mask, instruction)
         if instruction.is_counted_barrier or instruction.has("cluster"):
             detail = "it waits here for more threads than will ever come."
             return FaultError("divergent barrier", detail, mask, instruction)

@@ -53,6 +53,7 @@ class Batch:
         self.promises: dict[int, Instruction] = {}  # by an mbarrier's address, the last to tell it of bytes
         # For each wait that has just failed: given the threads that are stuck for good, it says why, if it can.
         self.stalls: dict[Instruction, Callable[[np.ndarray], FaultError | None]] = {}
+        self.gone_ahead: dict[int, np.ndarray] = {}  # by a barrier's number, those whose bar.arrive it still counts
         self.cluster_arrivals = self.cluster_waits = uniform(0, np.int32)  # of each thread, at its cluster's barrier
 
     def write(self, register: Operand, value: np.ndarray) -> None:

@@ -131,7 +131,7 @@ def _decode_barrier(instruction: Instruction) -> tuple[str, Action, Reader | Non
         )
     if instruction.has("warp"):
         return "warp", warps.warp_barrier(instruction), reader(operands[0], TYPES["u32"])
-    if instruction.has("sync"):
+    if instruction.has("sync", "arrive"):
         return "barrier", _no_action, None
     if instruction.has("red") and len(operands) == 3:
         return "barrier", warps.block_vote(instruction), None

@@ -99,8 +99,8 @@ class Instruction:
 
     @property
     def is_counted_barrier(self) -> bool:
-        """Whether it is a `bar.sync number, threads`, at which only some of a block's warps meet."""
-        return self.name in ("bar", "barrier") and self.has("sync") and len(self.operands) == 2
+        """Whether it is a `bar.sync number, threads` or a `bar.arrive`, at which only some of a block's warps meet."""
+        return self.name in ("bar", "barrier") and self.has("sync", "arrive") and len(self.operands) == 2
 
     @property
     def is_block_barrier(self) -> bool:

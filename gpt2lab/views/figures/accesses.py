@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 
 from gpt2lab.emulator.analysis.traffic import BANKS, SECTOR, WORD, WarpAccess
 from gpt2lab.emulator.lanes import WARP
+from gpt2lab.emulator.tiles import PIECE
 from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import ShapeLike
 from gpt2lab.measure.kernel.trace import Writers, trace, writers
@@ -21,6 +22,7 @@ from gpt2lab.views.style import counted
 
 _LINE = BANKS * WORD  # bytes of a cache line, and of a wavefront
 _ROW_PIXELS, _LEAST_PIXELS, _GAP_PIXELS = 13, 24, 58
+_TILE_ROWS, _PIECE_WORDS = 8, PIECE // WORD
 _IDLE, _USED, _EXTRA = range(3)
 
 _Lanes = dict[tuple[int, int], list[int]]  # the lanes that want the word at each (row, column)
@@ -80,8 +82,13 @@ def banks(
 ) -> go.Figure:
     """Draw the shared load, or store, of each variant's first warp that conflicts most. The data is `measure.trace`'s.
 
-    `array` keeps to one array, such as "w_tile". Precision is float32 if there is one.
+    `array` keeps to one array, such as "w_tile". Precision is float32 if there is one. If only the TMA and wgmma touch
+    a lone variant's shared memory in that way, the picture is `swizzle`'s.
     """
+    if len(variants) == 1 and kind == "load" and variants[0].min_arch >= 90:
+        traced = trace(variants[0], shape=shape, precision=panels.widest(variants[0], precision))
+        if traced.tiles and not any((each.space, each.kind) == ("shared", kind) for each in traced.accesses):
+            return swizzle(variants[0], array=array, shape=shape)
     grids, costs = [], {}
     for variant, name in zip(variants, panels.names(variants), strict=True):
         found = _accesses(variant, "shared", array, kind, shape, precision, None)
@@ -95,6 +102,47 @@ def banks(
         {"title": "Bank", "tickvals": list(range(0, BANKS, 4))},
     )
     return figure.update_yaxes(title="Pass")
+
+
+def swizzle(variant: Variant, *, array: str | None = None, shape: ShapeLike | None = None) -> go.Figure:
+    """Draw where the TMA puts the first rows of a tile in shared memory, and where they would lie with no swizzle.
+
+    `array` chooses the tile by its global array, such as "w". The data is `measure.trace`'s.
+    """
+    tiles = trace(variant, shape=shape).tiles
+    if not (found := [each for each in tiles if array in (None, each.array)]):
+        arrays = ", ".join(sorted({each.array for each in tiles}))
+        fix = f"Choose from: {arrays}." if tiles else "Choose a variant that has one, such as matmul/wgmma."
+        raise LabError(f"{variant.op}/{variant.name} moves no such tile by a tensor map. {fix}")
+    tile = found[0]
+    placed = np.array(tile.banks[:_TILE_ROWS])
+    plain = (placed.min() + _PIECE_WORDS * np.arange(placed.size).reshape(placed.shape)) % BANKS
+    layouts = {"With no swizzle": plain, f"Swizzled over {tile.swizzle} bytes": placed}
+    if not tile.swizzle:
+        layouts = {"With no swizzle": placed}
+    depths = [int(np.bincount(each[:8, 0]).max()) for each in layouts.values()]
+    grids = [
+        _tile_grid(f"{name}: 8 rows of a column take {counted(depth, 'wavefront')}", first_banks)
+        for (name, first_banks), depth in zip(layouts.items(), depths, strict=True)
+    ]
+    figure = _draw(
+        grids,
+        f"The TMA spreads a column of {tile.array}'s tile over {_PIECE_WORDS * len(set(placed[:8, 0]))} banks",
+        "Emulated. A number is which 16 bytes of its row a bank holds. Blue: the first, which are read together.",
+        {"title": "Bank", "tickvals": list(range(0, BANKS, 4))},
+        "piece",
+    )
+    return figure.update_yaxes(title="Row")
+
+
+def _tile_grid(label: str, first_banks: np.ndarray) -> _Grid:
+    """Its lanes are the pieces of a row."""
+    pieces: _Lanes = defaultdict(list)
+    for (row, piece), bank in np.ndenumerate(first_banks):
+        for word in range(_PIECE_WORDS):
+            pieces[row, int(bank) + word].append(piece)
+    states = {cell: _USED if 0 in held else _IDLE for cell, held in pieces.items()}
+    return _Grid(label, [str(row) for row in range(len(first_banks))], states, pieces)
 
 
 def _accesses(
@@ -177,7 +225,7 @@ def _finding(start: str, noun: str, costs: dict[str, int]) -> str:
     return f"{start} {counted(costs[most], noun)} in {most}, and {costs[least]} in {least}"
 
 
-def _draw(grids: list[_Grid], finding: str, origin: str, x: dict[str, Any]) -> go.Figure:
+def _draw(grids: list[_Grid], finding: str, origin: str, x: dict[str, Any], noun: str = "lane") -> go.Figure:
     heights = [max(_LEAST_PIXELS, len(grid.rows) * (_ROW_PIXELS if len(grid.rows) > 8 else 18)) for grid in grids]
     pixels = sum(heights) + _GAP_PIXELS * (len(grids) - 1)
     figure = panels.frame(finding, origin, pixels)
@@ -187,7 +235,7 @@ def _draw(grids: list[_Grid], finding: str, origin: str, x: dict[str, Any]) -> g
         picture = go.Heatmap(
             z=[[grid.states.get(cell) for cell in row] for row in cells],
             text=[[_short(grid.lanes.get(cell, [])) for cell in row] for row in cells],
-            hovertext=[[_long(grid.lanes.get(cell, [])) for cell in row] for row in cells],
+            hovertext=[[_long(grid.lanes.get(cell, []), noun) for cell in row] for row in cells],
             hoverinfo="text",
             texttemplate="%{text}",
             textfont={"size": 10, "color": "white"},
@@ -210,8 +258,8 @@ def _short(lanes: list[int]) -> str:
     return "" if not lanes else "all" if len(lanes) == WARP else f"{lanes[0]}{'+' if len(lanes) > 1 else ''}"
 
 
-def _long(lanes: list[int]) -> str:
-    return f"lane{'s' if len(lanes) > 1 else ''} {', '.join(map(str, lanes))}" if lanes else "no lane"
+def _long(lanes: list[int], noun: str) -> str:
+    return f"{noun}{'s' if len(lanes) > 1 else ''} {', '.join(map(str, lanes))}" if lanes else f"no {noun}"
 
 
 def owners(*variants: Variant, shape: ShapeLike = _PATCH_SHAPE, precision: str | None = None) -> go.Figure:
