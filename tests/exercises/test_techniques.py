@@ -11,7 +11,7 @@ from gpt2lab.course.kernel_files import MARK
 from tests.exercises.answers import FOLDER, answer, solved
 
 # These ask for no technique: their answer is the op's plainest kernel.
-PLAIN = {"01_baseline", "01_baseline/build", "15_kv_cache", "21_quantization"}
+PLAIN = {"01_baseline", "01_baseline/build", "15_kv_cache"}
 PLAIN_HALVES = """
 // gpt2lab: launch matmul<<<(N, M), 32>>>
 #include "common/reduce.cuh"
