@@ -50,7 +50,7 @@ def test_one_warp_for_the_whole_gpu_is_bound_by_latency_and_quick_to_estimate(re
     began = time.process_time()
     guess = estimate(slow, (1 << 27,))
     assert time.process_time() - began < 10
-    assert guess.bottleneck == "latency" and "1 of 132 multiprocessors" in guess.explanation
+    assert guess.bottleneck == "latency" and "fills only 1 of 132" in guess.explanation
     assert guess.traffic.global_load_sectors == pytest.approx(2 * (1 << 27) / 8, rel=0.001)
     assert guess.lines[0].text == "x[i] += branch[i];"
     assert guess.microseconds > 100 * estimate(variant("residual", "naive"), (1 << 27,), "float32").microseconds

@@ -131,7 +131,7 @@ class ScoutWatch(Watch):
 
     def note(self, site: Site, access: Access, base: np.ndarray, offset: int, mask: np.ndarray) -> None:
         if site.space == "global":
-            self._touch(site, (base.view(np.int64) + offset) // SECTOR, mask)
+            self._touch(site, (base[..., :1].view(np.int64) + offset) // SECTOR, mask[..., :1])  # wmma spreads them
 
     def note_bulk(self, site: Site, first: np.ndarray, size: np.ndarray, mask: np.ndarray) -> None:
         self._touch(site, first // SECTOR, mask)

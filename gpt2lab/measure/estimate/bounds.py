@@ -32,7 +32,7 @@ class Bounds:
     microseconds: float
     limits: dict[str, float]
     causes: dict[str, Counter[Instruction]]  # for each limit, what each instruction adds to it
-    dram_bytes: np.ndarray  # of each site
+    busiest_unit: str  # of a multiprocessor
 
 
 def bounds_of(demands: Demands, first_missed: float) -> Bounds:
@@ -71,14 +71,14 @@ def bounds_of(demands: Demands, first_missed: float) -> Bounds:
     }
     times = [*(unevenness * each for each in units.values()), *others.values(), in_step]
     limits = {**units, **others, LATENCY: latency, LAUNCH: rates.launch_microseconds}
+    top = max(units, key=units.__getitem__)
     if unevenness > _UNEVEN:
-        top = max(units, key=units.__getitem__)
         limits[LAST_WAVE], causes[LAST_WAVE] = unevenness * units[top], causes[top]
     # The units are idle while the first loads are on their way, and memory is while the last ones are used.
     trips = 2 * (rates.dram_latency if dram.sum() else rates.l2_latency) / microsecond
     ramp = min(trips, latency, max(times[:-1]))
     total = rates.launch_microseconds + ramp + sum(each**OVERLAP for each in times) ** (1 / OVERLAP)
-    return Bounds(microseconds=total, limits=limits, causes=causes, dram_bytes=dram)
+    return Bounds(microseconds=total, limits=limits, causes=causes, busiest_unit=top)
 
 
 def _finish(demands: Demands, times: np.ndarray, places: int) -> float:

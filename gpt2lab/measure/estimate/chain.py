@@ -48,7 +48,7 @@ class Chain:
         self._free: defaultdict[str, float] = defaultdict(float)  # when each unit is
         self._open: dict[str, tuple[float, Instruction]] = {}
         visits: defaultdict[int, list[Duration]] = defaultdict(list)
-        ran = sample.counts.any(axis=(1, 2))
+        ran = [each.any() for each in sample.counts]
         ends = _straightened(sample)
         for at in filter(ends.__contains__, sample.trace):
             if len(visits[at]) == _TIMED_VISITS:

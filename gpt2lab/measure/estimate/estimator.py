@@ -93,7 +93,7 @@ def _estimate(case: Case, laid_out: CaseLaunches, rates: Rates) -> Estimate:
         l2=case.l2,
         microseconds=float(sum(each.microseconds for each in bounds)),
         limits=limits,
-        explanation=explanation(bottleneck, launches[main], traffic),
+        explanation=explanation(bottleneck, launches[main], bounds[main].busiest_unit, traffic),
         lines=line_shares(bounds[main].causes.get(bottleneck, Counter[Instruction]()), laid_out.launches[main].kernel),
         traffic=traffic,
         error=known_error(rates),

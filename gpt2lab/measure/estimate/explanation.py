@@ -1,7 +1,9 @@
 """Puts an estimate into words: its bottleneck, the source lines behind it, and how far to trust it."""
 
+import math
 from collections import Counter
 
+from gpt2lab.emulator.lanes import WARP
 from gpt2lab.emulator.ptx.syntax import Instruction, Location
 from gpt2lab.measure.estimate import bounds, demands
 from gpt2lab.measure.estimate.demands import Demands
@@ -26,34 +28,31 @@ _CAUSES = {
 }
 
 
-def explanation(bottleneck: str, main: Demands, traffic: Traffic) -> str:
+def explanation(bottleneck: str, main: Demands, busiest_unit: str, traffic: Traffic) -> str:
     """`main` is the launch that adds most to the bottleneck."""
-    card, used = main.rates.card, main.used
-    busy = min(main.blocks, card.multiprocessors)
-    if bottleneck == bounds.LATENCY:
-        warps = round(main.resident * used.occupancy * card.warps / used.resident_blocks)
-        where = (
-            "each multiprocessor"
-            if busy == card.multiprocessors
-            else f"{busy} of {card.multiprocessors} multiprocessors"
-        )
-        cause = f"latency: warps wait for results, with {warps} of a possible {card.warps} on {where} to fill the waits"
-    elif bottleneck == bounds.LAST_WAVE:
-        share = f"keep {busy} of" if busy < card.multiprocessors else "are spread unevenly over"
-        cause = f"its busiest multiprocessor: {main.blocks:,} blocks {share} {card.multiprocessors}"
-        cause += " busy" * (busy < card.multiprocessors)
-    elif bottleneck == bounds.BLOCK_STARTS:
-        cause = f"the rate at which blocks start: it has {main.blocks:,}, each with little to do"
-    elif bottleneck == bounds.DRAM:
-        moved = (traffic.dram_read_bytes or 0) + (traffic.dram_write_bytes or 0)
-        cause = f"DRAM: it moves {moved / 1e6:,.1f} MB, and the op needs {traffic.least_bytes / 1e6:,.1f}"
-    elif bottleneck == bounds.L2:
-        cause = f"L2, which is asked for {main.l2_bytes.sum() / 1e6:,.1f} MB"
-    elif bottleneck == demands.L1:
-        cause = f"L1 and shared memory, which serve one cache line or one wavefront a cycle: {_l1_work(main)}"
-    else:
-        cause = _CAUSES[bottleneck]
-    return f"It is bound by {cause}."
+    if bottleneck != bounds.LAST_WAVE:
+        return f"It is bound by {_cause(bottleneck, main, traffic)}."
+    count = main.rates.card.multiprocessors
+    spread = f"fills only {main.blocks} of" if main.blocks < count else "is spread unevenly over"
+    return f"Its grid {spread} {count} multiprocessors, and the busiest is bound by {_cause(busiest_unit, main, traffic)}."
+
+
+def _cause(limit: str, main: Demands, traffic: Traffic) -> str:
+    card = main.rates.card
+    if limit == bounds.LATENCY:
+        warps = main.resident * math.ceil(math.prod(main.used.block) / WARP)
+        used = "" if main.blocks >= card.multiprocessors else f". Its grid fills only {main.blocks} of {card.multiprocessors}"
+        return f"latency: warps wait for results, and a multiprocessor has {warps} of a possible {card.warps}{used}"
+    if limit == bounds.BLOCK_STARTS:
+        return f"the rate at which blocks start: it has {main.blocks:,}, each with little to do"
+    if limit == bounds.DRAM:
+        moved = main.l2_misses.total(1).sum()
+        return f"DRAM: it moves {moved / 1e6:,.1f} MB, and the op needs {traffic.least_bytes / 1e6:,.1f}"
+    if limit == bounds.L2:
+        return f"L2, which is asked for {main.l2_bytes.sum() / 1e6:,.1f} MB"
+    if limit == demands.L1:
+        return f"L1 and shared memory, which serve one cache line or one wavefront a cycle: {_l1_work(main)}"
+    return _CAUSES[limit]
 
 
 def _l1_work(main: Demands) -> str:

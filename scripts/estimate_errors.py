@@ -1,0 +1,137 @@
+"""Hold `gpt2lab.estimate` against measured times, and write the table and the plot of docs/estimate.md.
+
+Usage: .venv/bin/python -m scripts.estimate_errors [--time-learners]
+
+With --time-learners, on a GPU, it first times the kernels of tests/learners, and keeps their times beside them.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpt2lab.course.kernel_files import load_variants
+from gpt2lab.files import file_name
+from gpt2lab.measure.estimate.estimator import estimate_case
+from gpt2lab.measure.kernel.benchmark import time_case
+from gpt2lab.measure.kernel.case import Case, case_for
+from gpt2lab.measure.recorded.evidence import ladder
+from gpt2lab.measure.recorded.recording import read_recording
+from gpt2lab.measure.sources import rates_for
+from gpt2lab.ops.catalogue import OPS
+from gpt2lab.report.document import Table, markdown
+from gpt2lab.runtime.detection import gpu
+from scripts.headlines import with_blocks
+from scripts.kernels_doc import ROOT, shipped_recording
+
+LEARNERS = ROOT / "tests" / "learners"
+PAGE, PLOT = ROOT / "docs" / "estimate.md", ROOT / "docs" / "images" / "estimates.png"
+_CLEARLY = 1.3  # two times that differ by more have a right order
+
+
+class Pair(NamedTuple):
+    case: Case
+    measured: float
+    estimated: float
+
+
+class Errors(NamedTuple):
+    median: float  # how many times too long or too short
+    nine_in_ten: float
+    in_order: float  # the share of the pairs of kernels, of one op and shape, that clearly differ
+
+
+def errors_of(pairs: Sequence[Pair]) -> Errors:
+    factors = [max(each.measured / each.estimated, each.estimated / each.measured) for each in pairs]
+    orders = [
+        slow.estimated > fast.estimated
+        for fast, slow in itertools.permutations(pairs, 2)
+        if (fast.case.op, fast.case.shape) == (slow.case.op, slow.case.shape) and slow.measured > _CLEARLY * fast.measured
+    ]
+    return Errors(statistics.median(factors), float(np.percentile(factors, 90)), statistics.mean(orders))
+
+
+def shipped_pairs() -> list[Pair]:
+    """Every variant with a source, at each of its op's real shapes that the shipped recording has."""
+    recording = read_recording(shipped_recording())
+    cases = [case for op in OPS.values() for case in ladder(op) if case.variant.source]
+    timed = [(case, found) for case in cases if (found := recording.find("benchmark", case)) and not found.stale]
+    rates = rates_for("H100")
+    return [Pair(case, found.microseconds, estimate_case(case, rates).microseconds) for case, found in timed]
+
+
+def learners_cases() -> list[Case]:
+    return [case_for(each) for each in load_variants([LEARNERS / "kernels"])]
+
+
+def is_held_out(case: Case) -> bool:
+    """Half of the kernels, which must play no part in choosing a constant."""
+    return zlib.crc32(case.variant.name.encode()) % 2 == 0
+
+
+def learners_pairs() -> Iterator[tuple[str, list[Pair]]]:
+    """Those that are held out, for each card that has timed them."""
+    for path in sorted(LEARNERS.glob("*.json")):
+        stored = json.loads(path.read_bytes())
+        times, rates = stored["microseconds"], rates_for(stored["gpu"])
+        cases = filter(is_held_out, learners_cases())
+        yield stored["gpu"], [Pair(each, times[each.variant.name], estimate_case(each, rates).microseconds) for each in cases]
+
+
+def time_learners() -> None:
+    times = {each.variant.name: round(time_case(each).microseconds, 2) for each in learners_cases()}
+    stored = {"gpu": gpu().description, "microseconds": times}
+    (LEARNERS / file_name(gpu().description)).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+
+
+def table(groups: dict[str, list[Pair]]) -> str:
+    rows = [
+        {
+            "Kernels": name,
+            "Cases": str(len(pairs)),
+            "Median error": f"{errors.median:.2f}",
+            "Nine in ten within": f"{errors.nine_in_ten:.2f}",
+            "Pairs in the right order": f"{errors.in_order:.1%}",
+        }
+        for name, pairs in groups.items()
+        for errors in [errors_of(pairs)]
+    ]
+    return markdown(Table("estimates", rows))
+
+
+def plot(groups: dict[str, list[Pair]]) -> bytes:
+    from gpt2lab.views import style
+
+    figure = style.empty_figure(x="Measured time (µs, log scale)", y="Estimated time (µs, log scale)")
+    ends = np.array([1, 1e5])
+    for factor in 1 / 2, 1, 2:
+        line = {"color": "#5f6b78", "width": 1, "dash": "solid" if factor == 1 else "dot"}
+        figure.add_scatter(x=ends, y=factor * ends, mode="lines", line=line, showlegend=False)
+    for name, pairs in groups.items():
+        x, y = [each.measured for each in pairs], [each.estimated for each in pairs]
+        figure.add_scatter(x=x, y=y, mode="markers", marker={"size": 7, "opacity": 0.7}, name=name)
+    median = errors_of([each for pairs in groups.values() for each in pairs]).median
+    title = style.title(f"Half of the estimates are within {median:.2f} times of the truth", "The dotted lines are a factor of 2")
+    axis = {"type": "log", "range": [0, 5], "dtick": 1}
+    return figure.update_layout(title=title, xaxis=axis, yaxis=axis, showlegend=True).to_image("png", 760, 560)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--time-learners", action="store_true")
+    if parser.parse_args().time_learners:
+        time_learners()
+        return
+    groups = {f"Shipped, {read_recording(shipped_recording()).gpu}": shipped_pairs()}
+    groups |= {f"Learners', held out, {name}": pairs for name, pairs in learners_pairs()}
+    PAGE.write_text(with_blocks(PAGE.read_text(encoding="utf-8"), {"errors": lambda: table(groups)}), encoding="utf-8")
+    PLOT.write_bytes(plot(groups))
+
+
+if __name__ == "__main__":
+    main()
