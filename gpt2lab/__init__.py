@@ -21,6 +21,7 @@ from gpt2lab.ops.catalogue import variant, variants
 from gpt2lab.ops.direct import run
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.emulated import emulate
+from gpt2lab.runtime.launch import TensorMap
 
 __all__ = [
     "Benchmark",
@@ -38,6 +39,7 @@ __all__ = [
     "Plan",
     "Score",
     "Stream",
+    "TensorMap",
     "Tokenizer",
     "Traffic",
     "Variant",

@@ -26,7 +26,7 @@ from gpt2lab.measure.sources import rates_for
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.report.document import Table, markdown
 from gpt2lab.runtime.detection import gpu
-from scripts.headlines import with_blocks
+from scripts.headlines import BLOCK
 from scripts.kernels_doc import ROOT, shipped_recording
 
 LEARNERS = ROOT / "tests" / "learners"
@@ -51,7 +51,8 @@ def errors_of(pairs: Sequence[Pair]) -> Errors:
     orders = [
         slow.estimated > fast.estimated
         for fast, slow in itertools.permutations(pairs, 2)
-        if (fast.case.op, fast.case.shape) == (slow.case.op, slow.case.shape) and slow.measured > _CLEARLY * fast.measured
+        if (fast.case.op, fast.case.shape) == (slow.case.op, slow.case.shape)
+        and slow.measured > _CLEARLY * fast.measured
     ]
     return Errors(statistics.median(factors), float(np.percentile(factors, 90)), statistics.mean(orders))
 
@@ -66,7 +67,7 @@ def shipped_pairs() -> list[Pair]:
 
 
 def learners_cases() -> list[Case]:
-    return [case_for(each) for each in load_variants([LEARNERS / "kernels"])]
+    return [case_for(each) for each in load_variants([str(LEARNERS / "kernels")])]
 
 
 def is_held_out(case: Case) -> bool:
@@ -80,7 +81,10 @@ def learners_pairs() -> Iterator[tuple[str, list[Pair]]]:
         stored = json.loads(path.read_bytes())
         times, rates = stored["microseconds"], rates_for(stored["gpu"])
         cases = filter(is_held_out, learners_cases())
-        yield stored["gpu"], [Pair(each, times[each.variant.name], estimate_case(each, rates).microseconds) for each in cases]
+        yield (
+            stored["gpu"],
+            [Pair(each, times[each.variant.name], estimate_case(each, rates).microseconds) for each in cases],
+        )
 
 
 def time_learners() -> None:
@@ -116,7 +120,9 @@ def plot(groups: dict[str, list[Pair]]) -> bytes:
         x, y = [each.measured for each in pairs], [each.estimated for each in pairs]
         figure.add_scatter(x=x, y=y, mode="markers", marker={"size": 7, "opacity": 0.7}, name=name)
     median = errors_of([each for pairs in groups.values() for each in pairs]).median
-    title = style.title(f"Half of the estimates are within {median:.2f} times of the truth", "The dotted lines are a factor of 2")
+    title = style.title(
+        f"Half of the estimates are within {median:.2f} times of the truth", "The dotted lines are a factor of 2"
+    )
     axis = {"type": "log", "range": [0, 5], "dtick": 1}
     return figure.update_layout(title=title, xaxis=axis, yaxis=axis, showlegend=True).to_image("png", 760, 560)
 
@@ -129,7 +135,8 @@ def main() -> None:
         return
     groups = {f"Shipped, {read_recording(shipped_recording()).gpu}": shipped_pairs()}
     groups |= {f"Learners', held out, {name}": pairs for name, pairs in learners_pairs()}
-    PAGE.write_text(with_blocks(PAGE.read_text(encoding="utf-8"), {"errors": lambda: table(groups)}), encoding="utf-8")
+    text = BLOCK.sub(lambda block: f"{block[1]}\n{table(groups)}\n\n{block[3]}", PAGE.read_text(encoding="utf-8"))
+    PAGE.write_text(text, encoding="utf-8", newline="\n")
     PLOT.write_bytes(plot(groups))
 
 

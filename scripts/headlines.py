@@ -19,7 +19,7 @@ from scripts.kernels_doc import ROOT, shipped_recording
 
 PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
 
-_BLOCK = re.compile(r"(<!-- ([\w ]+): written by make refresh -->\n).*?(<!-- end -->)", re.DOTALL)
+BLOCK = re.compile(r"(<!-- ([\w ]+): written by make refresh -->\n).*?(<!-- end -->)", re.DOTALL)
 _ENGINES = {  # the microseconds of llama.cpp and of vLLM, and the floor
     "first token": (None, 5838, None),
     "decode batch 1": (763, 1582, 85),
@@ -108,7 +108,7 @@ def rewritten(page: Path, recording: Recording) -> tuple[str, list[str]]:
             left.append(f"{page.name} keeps its earlier figures of {block[2]}. The recording lacks: {error}")
             return block[0]
 
-    return _BLOCK.sub(write, page.read_text(encoding="utf-8")), left
+    return BLOCK.sub(write, page.read_text(encoding="utf-8")), left
 
 
 if __name__ == "__main__":

@@ -86,8 +86,8 @@ def named_variant(text: str) -> Variant:
     return variant(op, name)
 
 
-def chosen_variants(kernels: Sequence[str], device: Device | None) -> list[Variant]:
-    """The variants named, or all. One that the device cannot run is an error if it is named, and else is skipped."""
+def chosen_variants(kernels: Sequence[str], device_for: Callable[[Variant], Device] | None) -> list[Variant]:
+    """The variants named, or all. One that its device cannot run is an error if it is named, and else is skipped."""
     named: dict[Variant, bool] = {}
     for kernel in kernels:
         is_one = "=" in kernel or is_kernel_file(kernel)
@@ -96,7 +96,7 @@ def chosen_variants(kernels: Sequence[str], device: Device | None) -> list[Varia
 
     chosen = []
     for each in named or variants():
-        reason = _why_not(each, device) if device else None
+        reason = _why_not(each, device_for(each)) if device_for else None
         if reason is None:
             chosen.append(each)
         elif named.get(each):

@@ -138,7 +138,9 @@ def _bench_kernels(arguments: argparse.Namespace) -> int:
     """A shape at a time, so that an op's variants stand side by side and share one reference."""
     results, status = [], 0
     device = None if why_no_gpu() else gpu()  # with no GPU, any variant may have a recorded time
-    for name, group in groupby(chosen_variants(arguments.kernels, device), lambda variant: variant.op):
+    for name, group in groupby(
+        chosen_variants(arguments.kernels, (lambda _: device) if device else None), lambda variant: variant.op
+    ):
         op, variants = op_named(name), list(group)
         for shape in op.real_shapes:
             note(f"Timing {name}, {shape}.")

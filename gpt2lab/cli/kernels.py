@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
 from gpt2lab.cli.common import (
     Commands,
@@ -61,8 +62,7 @@ def _register_check(commands: Commands) -> None:
     parser.add_argument(
         "--device",
         default="auto",
-        choices=("auto", "cuda", "emulator"),
-        help="default: auto, which is cuda or else emulator",
+        help="cuda, emulator, or one card's, as in emulator:H100 (default: auto, which is cuda or else emulator)",
     )
     add_json(parser)
 
@@ -70,7 +70,7 @@ def _register_check(commands: Commands) -> None:
 def _run_check(arguments: argparse.Namespace) -> int:
     report = note if arguments.json else show
     verdicts = []
-    for chosen in chosen_variants(arguments.kernels, checking_device(arguments.device)):
+    for chosen in chosen_variants(arguments.kernels, partial(checking_device, arguments.device)):
         for precision in chosen.precisions:
             verdict = check(chosen, arguments.device, precision=precision)
             report(f"{'ok  ' if verdict.passed else 'FAIL'}  {verdict.message}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from gpt2lab.emulator.analysis.traffic import SECTOR
 from gpt2lab.errors import LabError
 from gpt2lab.measure.estimate.estimator import estimate_case
 from gpt2lab.measure.instruments import benchmark, traffic
@@ -224,7 +225,8 @@ def _rung(
         variant=variant.name,
         sectors=(counts.global_load_sectors or 0)
         + (counts.global_store_sectors or 0)
-        + 2 * (counts.global_atomic_sectors or 0),
+        + 2 * (counts.global_atomic_sectors or 0)
+        + ((counts.bulk_load_bytes or 0) + (counts.bulk_store_bytes or 0)) // SECTOR,
         atomics=counts.atomics,
         wavefronts=(counts.shared_load_wavefronts or 0) + (counts.shared_store_wavefronts or 0),
         bank_conflicts=counts.bank_conflicts,

@@ -8,6 +8,7 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.estimate.estimator import checked_estimate
 from gpt2lab.measure.kernel.benchmark import live_ceilings, time_case
 from gpt2lab.measure.kernel.case import ShapeLike, case_for, shipped, teaching_case
+from gpt2lab.measure.kernel.check import checking_device
 from gpt2lab.measure.kernel.nsight import NoCountersError, NsightError
 from gpt2lab.measure.kernel.traffic import emulated_traffic, least_traffic, traffic_many, why_not_emulated
 from gpt2lab.measure.model_results import Ablation, DecodeStudy
@@ -21,7 +22,7 @@ from gpt2lab.model.model import Model, random_model
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.catalogue import op_of, variants
 from gpt2lab.ops.variant import Variant
-from gpt2lab.runtime.detection import gpu, open_device
+from gpt2lab.runtime.detection import gpu
 
 
 def benchmark(
@@ -79,10 +80,11 @@ def traffic(
     `origin` says which it was. `alignment` starts every array at an odd multiple of that many bytes.
     """
     op_of(variant)  # refuses what is no variant
-    if device not in ("auto", "emulator") and (reason := why_not_on(variant, open_device(device))):
+    named = None if device == "auto" else checking_device(device, variant)
+    if named and (reason := why_not_on(variant, named)):
         raise LabError(reason)
-    if device == "emulator":
-        return emulated_traffic(teaching_case(variant, shape, precision, alignment))
+    if named and named.name == "emulator":
+        return emulated_traffic(teaching_case(variant, shape, precision, alignment), named.card)
 
     obstacles = []
     if not why_not_live():

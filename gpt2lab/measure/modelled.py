@@ -28,7 +28,6 @@ from gpt2lab.runtime.cards import CARDS
 from gpt2lab.runtime.program import OpUse, Program
 from gpt2lab.runtime.shapes import ShapeDevice
 
-_NO_SUM = "This megakernel was not recorded, and is no sum of kernels. Choose the decoder graph."
 _HOST_MICROSECONDS = 5  # for Python to launch a kernel
 
 
@@ -93,10 +92,20 @@ class _Run:
             uses[_Use(op, variant.name, tuple(variant.settings.items()), tuple(shape.items()))] += 1
         return uses
 
+    def refuse_if_no_sum(self) -> None:
+        if self.decoder and self.model.plan.draft:
+            raise NotRecordedError("What a draft gains depends on the text, so its time needs a GPU.")
+        if self.decoder and self.decoder.persistent:
+            raise NotRecordedError(
+                "This megakernel was not recorded, and is no sum of kernels. Choose the decoder graph."
+            )
+        if any(step.label.startswith("unpack") for step in self.program.steps):
+            raise NotRecordedError("Converting quantized weights is no op of its own, so this time needs a GPU.")
+
     def does_the_same_as(self, other: "_Run") -> bool:
         def settings(model: Model) -> tuple[object, ...]:
             planner = model.planner
-            return model.precision, _mask({"window": planner.window, "sinks": planner.sinks}), planner.alignment
+            return planner.precision, _mask({"window": planner.window, "sinks": planner.sinks}), planner.alignment
 
         alike = self.launching == other.launching and settings(self.model) == settings(other.model)
         return alike and self.uses == other.uses
@@ -124,6 +133,8 @@ class RecordedModels:
     def measured(self, model: Model, workload: Workload) -> PhaseTime | None:
         """The time of that very model, or else of one that launches the same kernels in this phase."""
         run = _Run(model, workload)
+        if run.decoder and model.plan.draft:
+            return None
         try:
             same = [each for each in self._measured if run.does_the_same_as(each)]
         except NotRecordedError:
@@ -137,8 +148,7 @@ class RecordedModels:
         try:
             if model.planner.alignment is not None:
                 raise NotRecordedError("No model was recorded with this alignment.")
-            if run.decoder and run.decoder.persistent:
-                raise NotRecordedError(_NO_SUM)
+            run.refuse_if_no_sum()
             time, stale = next(self._by_exchange(run), None) or self._sum(run.uses, model.precision)
             if time < 2 * run.host_microseconds:
                 raise NotRecordedError(
@@ -153,10 +163,8 @@ class RecordedModels:
 
     def _by_exchange(self, run: _Run) -> Iterator[tuple[float, bool]]:
         """From each other measured model that launches its kernels as this one does, the most similar first."""
-        precision = run.model.precision
-        alike = [
-            each for each in self._measured if (each.launching, each.model.precision) == (run.launching, precision)
-        ]
+        precision, like = run.model.precision, (run.launching, run.model.planner.precision)
+        alike = [each for each in self._measured if (each.launching, each.model.planner.precision) == like]
         for other in sorted(alike, key=lambda each: (each.uses - run.uses).total()):
             with suppress(NotRecordedError):
                 added, stale = self._sum(run.uses - other.uses, precision)
@@ -183,21 +191,13 @@ class RecordedModels:
     def _benchmark(self, use: _Use, precision: str) -> Benchmark:
         """At the same sizes and with the same mask. It may lack a fused neighbour, which costs little."""
         op, shape = OPS[use.op], dict(use.shape)
-        wanted = use.op, use.variant, dict(use.settings), precision, [shape[size] for size in op.sizes], _mask(shape)
-        alike = [
-            each
-            for each in self._benchmarks
-            if each.op == use.op
-            and (
-                each.op,
-                each.variant,
-                each.settings,
-                each.precision,
-                [each.shape[size] for size in op.sizes],
-                _mask(each.shape),
-            )
-            == wanted
-        ]
+
+        def work(of: Shape) -> tuple[object, ...]:
+            return *(of[size] for size in op.sizes), _mask(of), of.get("BITS")
+
+        wanted = use.op, use.variant, dict(use.settings), precision
+        own = [each for each in self._benchmarks if (each.op, each.variant, each.settings, each.precision) == wanted]
+        alike = [each for each in own if work(each.shape) == work(shape)]
         if not alike:
             raise NotRecordedError(f"{use.op}/{use.variant} was not recorded in {precision} at {op.describe(shape)}.")
         return min(alike, key=lambda each: sum(shape.get(name) != each.shape.get(name) for name in op.options))
@@ -234,8 +234,7 @@ def estimated_phase(model: Model, workload: Workload, rates: Rates) -> PhaseTime
     """The sum of the kernels' estimates, as if none overlapped. A step that Python launches takes at least its time."""
     run = _Run(model, workload)
     try:
-        if run.decoder and run.decoder.persistent:
-            raise LabError(_NO_SUM)
+        run.refuse_if_no_sum()
         uses = Counter((use.variant, tuple(run.shape_of(use).items())) for use in run.program.uses)
         total = 0.0
         for (variant, shape), count in uses.items():

@@ -77,7 +77,7 @@ class Traffic(Printed):
     bank_conflicts: int | None = None
     global_atomic_sectors: int | None = None  # each is read and written, in L2
     atomics: int | None = None  # one for each thread's, in global or shared memory; if emulated or estimated
-    bulk_load_bytes: int | None = None  # that Hopper's copy engine reads from global memory; only if emulated
+    bulk_load_bytes: int | None = None  # that Hopper's copy engine reads from global memory; if emulated or estimated
     bulk_store_bytes: int | None = None
     lines: tuple[LineCounts, ...] | None = None  # the counts above for each source line, if emulated or estimated
     dram_read_bytes: int | None = None  # each launch starts with empty caches

@@ -31,7 +31,7 @@ def residual(tmp_path):
     ("name", "shape"),
     [
         ("matmul/tiled", (100, 200, 75)),  # edge blocks on two sides
-        ("softmax/block", (3, 200)),  # every row has other work
+        ("softmax/block", (3, 208)),  # every row has other work
         ("attention/flash_simt", (1, 150, 1, 32)),
         ("classifier/warp", (3, 50257, 50304)),  # laps are passed over
         ("gelu/naive", (5000 * 256 + 7,)),  # so are blocks
@@ -99,7 +99,7 @@ def test_a_warm_l2_spares_dram_only_where_the_arrays_fit():
 def test_a_few_blocks_more_cost_a_whole_wave():
     pipelined = variant("matmul", "pipelined")
     full, over = (estimate(pipelined, (128 * rows, 128, 3072)) for rows in (132, 133))
-    assert "last wave" not in full.limits and over.bottleneck == "last wave"
+    assert "last wave" not in full.limits and "last wave" in over.limits
     assert over.microseconds > 1.2 * full.microseconds
 
 

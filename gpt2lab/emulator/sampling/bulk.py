@@ -1,6 +1,6 @@
 """The copy engine, for a walk: it moves nothing, and tells the watch what it would have."""
 
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -8,14 +8,6 @@ from gpt2lab.emulator.instructions.batch import Action, Batch, reader
 from gpt2lab.emulator.lanes import first_of, uniform
 from gpt2lab.emulator.ptx.syntax import TYPES, Address, Instruction, leaves
 from gpt2lab.emulator.sampling.watch import Watch
-
-
-class MappedArray(NamedTuple):
-    """An argument that is a tensor map."""
-
-    array: np.ndarray
-    strides: tuple[int, ...]  # in bytes, outermost first
-    tile_bytes: int
 
 
 def bulk_copy(instruction: Instruction) -> Action:
@@ -31,10 +23,10 @@ def bulk_copy(instruction: Instruction) -> Action:
         watch, first = cast(Watch, batch.memory), read_base(batch) + place.offset
         if read_size:
             size = read_size(batch)
-        elif mapped := watch.maps.get(first_of(batch.mask, first)):
-            start, strides, tile_bytes = mapped
-            first, size = uniform(start, np.int64), uniform(tile_bytes, np.int64)
-            for read, stride in zip(coordinates, strides, strict=True):
+        elif (region := watch.region_at(first_of(batch.mask, first))) and region.mapped:
+            mapped, start = region.mapped
+            first, size = uniform(start, np.int64), uniform(mapped.tile_bytes, np.int64)
+            for read, stride in zip(coordinates, mapped.array.strides, strict=True):
                 first = first + read(batch).astype(np.int64) * stride
         else:
             return

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpt2lab.emulator.analysis.merging import mark_merged_accesses
-from gpt2lab.emulator.execution.layout import Layout, pack_shared
+from gpt2lab.emulator.execution.layout import Argument, Layout, pack_shared
 from gpt2lab.emulator.faults import FaultError, place
 from gpt2lab.emulator.instructions.batch import Batch, special_registers
 from gpt2lab.emulator.instructions.memory import Memory
@@ -22,7 +22,6 @@ from gpt2lab.emulator.ptx.flow import in_reconverging_order
 from gpt2lab.emulator.ptx.parser import parse
 from gpt2lab.emulator.ptx.syntax import Instruction, Variable
 from gpt2lab.emulator.regions import RESERVED_SHARED
-from gpt2lab.emulator.sampling.bulk import MappedArray
 from gpt2lab.emulator.sampling.route import Route
 from gpt2lab.emulator.sampling.slicing import Slicer, is_access
 from gpt2lab.emulator.sampling.walk import Walk
@@ -30,15 +29,12 @@ from gpt2lab.emulator.sampling.watch import SampleWatch, ScoutWatch, Site, Tally
 from gpt2lab.errors import KernelError, NotEmulatedError
 from gpt2lab.limits import Triple
 
-Argument = np.ndarray | np.generic | MappedArray
-
 _WINDOW = 4096  # of a larger grid, so many consecutive blocks are scouted
 _SCATTERED = 512  # and so many more, from all over it
 _SCOUTS = 12_288
 _SCOUTED_BYTES = 1 << 27  # of their shared and local memory
 _STRATA, _LEAST_STRATA = 8, 3
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and fall in step with no period of a grid
-_MAP_BYTES = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,12 +107,8 @@ class _Launch:
         self._kernel, self._grid, self._block = kernel, grid, block
         self._blocks, self._threads = math.prod(grid), math.prod(block)
         self._warps = -(-self._threads // WARP)
-        parameters = kernel._function.parameters
-        maps = {at: each for at, each in enumerate(arguments) if isinstance(each, MappedArray)}
-        pointers = [Variable(f"the array of map {at}", "param", 8, 8) for at in maps]
-        plain = [np.void(bytes(_MAP_BYTES)) if isinstance(each, MappedArray) else each for each in arguments]
         self.layout = layout = Layout()
-        layout.add_arguments([*parameters, *pointers], [*plain, *(each.array for each in maps.values())], ())
+        layout.add_arguments(kernel._function.parameters, arguments, ())
         contents = {
             each.name: np.frombuffer(bytearray(each.initial.ljust(each.size, b"\0")), np.uint8)
             for each in kernel._static
@@ -124,10 +116,6 @@ class _Launch:
         layout.add_variables(kernel._static, contents)
         layout.add_grid_workspace(*GRID_WORKSPACE)
         layout.add_private(kernel._private, shared_bytes)
-        self._maps = {
-            layout.addresses[parameters[at].name].item(): (layout.targets[pointer.name].start, *each[1:])
-            for (at, each), pointer in zip(maps.items(), pointers, strict=True)
-        }
 
     def sample(self, for_scouts: Route, for_blocks: Route) -> Sample:
         has_private = self._uses_private_memory(for_scouts)
@@ -137,7 +125,7 @@ class _Launch:
         scouts = np.unique([*np.linspace(0, self._warps - 1, count).astype(int) * WARP, self._threads - 1])
 
         shape = len(scouted), len(scouts), 1
-        scouting = ScoutWatch(self._memory(shape, has_private), shape, for_scouts.needed, self._maps)
+        scouting = ScoutWatch(self._memory(shape, has_private), shape, for_scouts.needed)
         whole = 1, self._warps, WARP
         symbols = {
             name: value if value.shape[1:] == (1, 1) else spread(value, whole).take(scouts).reshape(1, -1, 1)
@@ -154,7 +142,7 @@ class _Launch:
         shares = np.bincount(likes, scales) * self._blocks / len(likes)
         focus = int(np.bincount(likes, np.asarray(work)).argmax())
         memory = self._memory(shape, self._uses_private_memory(for_blocks))
-        watch = SampleWatch(memory, shape, for_blocks.needed, self._maps, focus, scouts, shares)
+        watch = SampleWatch(memory, shape, for_blocks.needed, focus, scouts, shares)
         watch.tickets.update({each: [values[chosen] for values in given] for each, given in scouting.tickets.items()})
         existing = compact(np.arange(self._warps * WARP).reshape(1, self._warps, WARP) < self._threads)
         second = self._walk(for_blocks, watch, self._symbols(scouted[chosen]), existing)

@@ -1,7 +1,7 @@
 """Stands in for memory during a walk. It notes every access, and does only those whose values are needed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ from gpt2lab.emulator.ptx.syntax import Instruction
 from gpt2lab.emulator.regions import Access, element_type
 
 LINE = 128  # bytes of a cache line
-Maps = Mapping[int, tuple[int, tuple[int, ...], int]]  # a tensor map's address -> its array's, strides, a tile's bytes
 _IDLE = -1
 _MOST_TOUCHES = 2_000_000  # of one block
 _SCOUTED_TOUCHES = 400_000
@@ -56,10 +55,8 @@ class Watch:
 
     races = None
 
-    def __init__(
-        self, memory: Memory, shape: tuple[int, int, int], needed: Collection[Instruction], maps: Maps
-    ) -> None:
-        self._memory, self._needed, self.maps = memory, needed, maps
+    def __init__(self, memory: Memory, shape: tuple[int, int, int], needed: Collection[Instruction]) -> None:
+        self._memory, self._needed, self.region_at = memory, needed, memory.region_at
         self.touches: list[
             tuple[int, int, np.ndarray, np.ndarray]
         ] = []  # of global memory: step, site, blocks, sectors
@@ -77,7 +74,7 @@ class Watch:
         raise NotImplementedError
 
     def site_of(self, instruction: Instruction, kind: str, address: int) -> Site | None:
-        if (region := self._memory.region_at(address)) is None:
+        if (region := self.region_at(address)) is None:
             return None
         site = Site(instruction, kind, region.space, region.start)
         self.sites.setdefault(site, len(self.sites))
@@ -87,7 +84,7 @@ class Watch:
         if self._admit(access, base, offset, mask):
             with suppress(FaultError):
                 return self._memory.load(access, base, offset, mask)
-        return np.zeros((1, 1, 1, 1), element_type(access.width))
+        return np.zeros((1, 1, base.shape[2], 1), element_type(access.width))
 
     def store(self, access: Access, base: np.ndarray, offset: int, mask: np.ndarray, vector: np.ndarray) -> None:
         if self._admit(access, base, offset, mask):
@@ -120,10 +117,8 @@ class Watch:
 class ScoutWatch(Watch):
     """Keeps the global sectors that the scouts touch. Where they are many, it keeps the same share of every address."""
 
-    def __init__(
-        self, memory: Memory, shape: tuple[int, int, int], needed: Collection[Instruction], maps: Maps
-    ) -> None:
-        super().__init__(memory, shape, needed, maps)
+    def __init__(self, memory: Memory, shape: tuple[int, int, int], needed: Collection[Instruction]) -> None:
+        super().__init__(memory, shape, needed)
         self._step = 0
         self.thinning = 1  # one sector in so many is kept
         self._kept = 0
@@ -171,13 +166,12 @@ class SampleWatch(Watch):
         memory: Memory,
         shape: tuple[int, int, int],
         needed: Collection[Instruction],
-        maps: Maps,
         focus: int,
         scouts: np.ndarray,
         shares: np.ndarray,
     ) -> None:
         """`shares` has for each block how many of the grid's it stands for."""
-        super().__init__(memory, shape, needed, maps)
+        super().__init__(memory, shape, needed)
         self.tallies: defaultdict[Site, Tally] = defaultdict(Tally)
         self._by_array: defaultdict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(
             list

@@ -21,7 +21,9 @@ def traffic_figures(launches: list[Demands]) -> dict[str, Any]:
             line = lines[next(iter(site.instruction.locations), Location("", 0))]
             if site.kind == "atomic":
                 line["atomics"] += round(tally.lanes * runs)
-            if site.space == "global":
+            if site.instruction.has("bulk"):
+                line[f"bulk_{site.kind}_bytes"] += round(tally.bytes * runs)
+            elif site.space == "global":
                 line[f"global_{site.kind}_sectors"] += round(tally.sectors * runs)
             elif site.space == "shared" and site.kind in ("load", "store"):
                 line[f"shared_{site.kind}_wavefronts"] += round(tally.wavefronts * runs)

@@ -34,14 +34,20 @@ def explanation(bottleneck: str, main: Demands, busiest_unit: str, traffic: Traf
         return f"It is bound by {_cause(bottleneck, main, traffic)}."
     count = main.rates.card.multiprocessors
     spread = f"fills only {main.blocks} of" if main.blocks < count else "is spread unevenly over"
-    return f"Its grid {spread} {count} multiprocessors, and the busiest is bound by {_cause(busiest_unit, main, traffic)}."
+    return (
+        f"Its grid {spread} {count} multiprocessors, and the busiest is bound by {_cause(busiest_unit, main, traffic)}."
+    )
 
 
 def _cause(limit: str, main: Demands, traffic: Traffic) -> str:
     card = main.rates.card
     if limit == bounds.LATENCY:
         warps = main.resident * math.ceil(math.prod(main.used.block) / WARP)
-        used = "" if main.blocks >= card.multiprocessors else f". Its grid fills only {main.blocks} of {card.multiprocessors}"
+        used = (
+            ""
+            if main.blocks >= card.multiprocessors
+            else f". Its grid fills only {main.blocks} of {card.multiprocessors}"
+        )
         return f"latency: warps wait for results, and a multiprocessor has {warps} of a possible {card.warps}{used}"
     if limit == bounds.BLOCK_STARTS:
         return f"the rate at which blocks start: it has {main.blocks:,}, each with little to do"

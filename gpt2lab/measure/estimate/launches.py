@@ -1,19 +1,19 @@
 """Samples a case's launches, on arrays that hold values only where a branch or an address needs them."""
 
-import math
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from gpt2lab.emulator.sampling.bulk import MappedArray
-from gpt2lab.emulator.sampling.sample import Argument, Sample, SampledKernel
+from gpt2lab.emulator.sampling.sample import Sample, SampledKernel
 from gpt2lab.limits import check_room, owner_of
 from gpt2lab.measure.kernel.case import Case
 from gpt2lab.ops.call import add_op
 from gpt2lab.ops.variant import PRECISIONS
 from gpt2lab.runtime.compiler import Kernel
 from gpt2lab.runtime.device import Launch
+from gpt2lab.runtime.emulated import emulated_arguments
 from gpt2lab.runtime.launch import TensorMap
 from gpt2lab.runtime.program import Program
 from gpt2lab.runtime.shapes import ShapeArray, ShapeDevice
@@ -56,22 +56,20 @@ class CaseLaunches:
         return [self._sample(launch) for launch in self.launches]
 
     def _sample(self, launch: Launch) -> Sample:
-        arguments = [self._argument(each) for each in launch.arguments]
+        arguments = emulated_arguments(replace(launch, arguments=tuple(map(self._in_memory, launch.arguments))))
         return _sampled(launch.kernel).sample(launch.grid, launch.block, arguments, launch.shared_bytes, self._fill)
 
-    def _argument(self, given: Any) -> Argument:
+    def _in_memory(self, given: Any) -> Any:
         if isinstance(given, TensorMap):
-            whole = self._memory[given.array.allocation][given.array.address :]
-            return MappedArray(whole, given.array.strides, math.prod(given.box) * given.array.itemsize)
+            return replace(given, array=self._in_memory(given.array))
         if isinstance(given, ShapeArray):
-            return self._memory[given.allocation][given.address :][: given.nbytes].view(given.dtype)
+            return np.ndarray(given.shape, given.dtype, self._memory[given.allocation], given.address, given.strides)
         return given
 
     def _fill(self, argument: np.ndarray) -> None:
         if (name := self._unfilled.pop(id(owner_of(argument)), None)) is None or self._declared[name].role == "out":
             return
-        case, array = self._case, self._argument(self._arrays[name])
-        assert isinstance(array, np.ndarray)
+        case, array = self._case, self._in_memory(self._arrays[name]).reshape(-1)
         if case.op.elements(case.shape) <= _MOST_DRAWN_ELEMENTS:
             array[:] = case.arrays[name].reshape(-1)
         elif typical := self._declared[name].typical:

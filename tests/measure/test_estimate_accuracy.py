@@ -1,0 +1,55 @@
+"""Estimates against what an H100 measured and counted."""
+
+import time
+
+import pytest
+
+from gpt2lab import estimate, measure, variant
+from gpt2lab.measure.estimate.estimator import estimate_case
+from gpt2lab.measure.estimate.explanation import MEDIAN_ERROR, USUAL_ERROR
+from gpt2lab.measure.estimate.rates import PUBLISHED
+from scripts import estimate_errors
+
+
+@pytest.fixture(scope="module")
+def h100():
+    return measure.load_recording("H100", own=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("matmul/pipelined", "head"),
+        ("matmul/rasterized", "head"),
+        ("classifier/warp", "gradients"),
+        ("classifier/block", "gradients"),
+    ],
+)
+def test_dram_bytes_follow_the_order_of_blocks_and_a_second_read(h100, name, shape):
+    kernel = variant(*name.split("/"))
+    guess, counted = estimate(kernel, shape).traffic, h100.traffic(kernel, shape=shape)
+    assert guess.dram_read_bytes == pytest.approx(counted.dram_read_bytes, rel=0.2)
+    assert guess.dram_write_bytes == pytest.approx(counted.dram_write_bytes, rel=0.2)
+
+
+@pytest.mark.parametrize("name", ["matmul/wgmma", "attention/flash_hopper"])
+def test_hopper_s_kernels_are_near_their_recorded_times(h100, name):
+    kernel = variant(*name.split("/"))
+    assert 1 / 1.3 < estimate(kernel).microseconds / h100.benchmark(kernel).microseconds < 1.3
+
+
+@pytest.mark.slow
+def test_the_shipped_kernels_are_within_the_error_that_an_estimate_states():
+    errors = estimate_errors.errors_of(estimate_errors.shipped_pairs())
+    assert errors.median <= MEDIAN_ERROR and errors.nine_in_ten <= USUAL_ERROR and errors.in_order >= 0.97
+
+
+@pytest.mark.slow
+def test_every_learner_s_kernel_is_estimated_in_time_and_near_any_time_that_was_kept():
+    for case in estimate_errors.learners_cases():
+        began = time.process_time()
+        assert 1 < estimate_case(case, PUBLISHED["H100"]).microseconds < 1e6, case
+        assert time.process_time() - began < 20, case
+    for gpu, pairs in estimate_errors.learners_pairs():
+        errors = estimate_errors.errors_of(pairs)
+        assert errors.median <= 1.25 and errors.nine_in_ten <= 2 and errors.in_order >= 0.9, gpu
