@@ -157,3 +157,22 @@ def test_perplexity_is_that_of_transformers(on_gpu, text, peer_logits):
 
     loss = torch.nn.functional.cross_entropy(peer_logits[:, :-1].flatten(0, 1), torch.tensor(text[:, 1:]).flatten())
     assert on_gpu.perplexity(text.reshape(-1)) == pytest.approx(loss.exp().item(), rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "most"), [("int8", 7e-4), ("int4", 0.06)])
+def test_quantized_weights_stay_near_the_exact_ones(on_cpu, weights, most):
+    assert 0 < gpt2lab.compare(on_cpu, on_cpu.using(weights=weights, precision="float16")).mean_kl < most
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 5, 20, 70])
+@pytest.mark.parametrize(("weights", "most"), [("int8", 1.5e-3), ("int4", 0.1)])
+def test_quantized_kernels_agree_with_a_whole_pass_in_float32(on_gpu, text, weights, most, batch):
+    """The batches take the two megakernels, the graph with quantized_matvec, and a matmul on converted weights."""
+    model = on_gpu.using(weights=weights)
+    assert gpt2lab.compare(on_gpu, model).mean_kl < most
+    prompts = [text[row % 4, row:][: 90 + row] for row in range(batch)]
+    results = model.generate(prompts, 40, seed=0, ignore_eos=True, logprobs=True)
+    scores = model.using(precision="float32").score([result.tokens for result in results], prompts)
+    np.testing.assert_allclose([each.logprobs for each in results], [each.logprobs for each in scores], atol=0.1)

@@ -46,6 +46,10 @@ if sys.argv[1] == "memcheck":
     model = gpt2lab.random_model(gpt2lab.Config(layers=2, heads=3, width=192, vocabulary=203), device="cuda")
     for decoder in model.plan.decoder, "graph":
         model.using(decoder=decoder).generate(list(range(94)), 4, top_k=9, top_p=0.8)
+        for weights in "int8", "int4":
+            small = model.using(decoder=decoder, weights=weights)
+            small.generate([list(range(94))] * 3, 2)
+            small.using(draft=small, draft_tokens=3).generate(list(range(94)), 12)
 print("ran them all")
 """
 

@@ -66,7 +66,7 @@ def test_the_predicted_gain():
 def test_the_speculation_widget_generates_again_only_for_another_text(model):
     widget = speculation(model, gpt2lab.random_model(dataclasses.replace(CONFIG, width=16), device="cpu"), "Hi")
     first = widget.result
-    assert first.tokens == model.generate("Hi", 40, seed=0, ignore_eos=True).tokens
+    assert first.tokens == model.generate("Hi", 32, seed=0, ignore_eos=True).tokens
     widget._lap_cost.value = 3
     assert widget.result is first and "should lose" in widget.figure.layout.title.text
     widget._seed.value = 1

@@ -17,7 +17,7 @@ from gpt2lab.views import style
 from gpt2lab.views.still import Html
 from gpt2lab.views.widgets.controls import Measuring, dropdown
 
-_PROMPT, _NEW_TOKENS = "The best way to learn a language is", 40
+_PROMPT, _NEW_TOKENS = "The best way to learn a language is to", 32
 # Each has its own text colour, for either theme, and a mark that needs no colour vision.
 _ACCEPTED = "background: #c8ecdf; color: #0b3d2e"
 _CORRECTED = "background: #fbdcc4; color: #5c2600; text-decoration: underline"
