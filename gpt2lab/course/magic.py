@@ -12,9 +12,12 @@ from gpt2lab.course.kernel_files import MARK, Draft, read_draft
 from gpt2lab.course.ranking import try_out
 from gpt2lab.course.templates import template
 from gpt2lab.errors import LabError
+from gpt2lab.measure.results import Estimate
 from gpt2lab.ops.variant import Variant
+from gpt2lab.views.figures.estimates import weighty_limits
 from gpt2lab.views.figures.listings import FRAME
 from gpt2lab.views.still import Html
+from gpt2lab.views.style import DARK, RED, duration
 
 _FRAME = f"{FRAME};padding:8px 12px"
 _MESSAGE = (
@@ -86,10 +89,17 @@ def _run(draft: Draft, variables: dict[str, Any]) -> Html:
         variables[name] = variant
     kept = f"The variable {name} holds this kernel." if result.passed else "A wrong kernel is kept in no variable."
     verdicts = [(each.passed, each.message) for each in result.checks]
-    return _panel(verdicts, result.rows(), [*result.findings(), *replaced, kept], name)
+    estimate = next((rung.estimate for rung in result.rungs if rung.variant == name), None)
+    return _panel(verdicts, result.rows(), [*result.findings(), *replaced, kept], name, estimate)
 
 
-def _panel(verdicts: list[tuple[bool, str]], rows: list[dict[str, str]], remarks: list[str], own: str = "") -> Html:
+def _panel(
+    verdicts: list[tuple[bool, str]],
+    rows: list[dict[str, str]],
+    remarks: list[str],
+    own: str = "",
+    estimate: Estimate | None = None,
+) -> Html:
     from tabulate import tabulate
 
     parts = [f'<pre style="{_MESSAGE} {_COLOURS[passed]}">{html.escape(text)}</pre>' for passed, text in verdicts]
@@ -98,9 +108,21 @@ def _panel(verdicts: list[tuple[bool, str]], rows: list[dict[str, str]], remarks
         body = [_row("td", list(row.values()), row["variant"] == own) for row in rows]
         parts.append(f'<table style="margin:8px 0">{_row("th", list(rows[0]), False)}{"".join(body)}</table>')
         lines.append(tabulate(rows, "keys", disable_numparse=True))
-    parts += [f'<div style="font-size:12px">{html.escape(remark)}</div>' for remark in remarks]
+    parts += [_limits(estimate)] if estimate else []
+    parts += [f'<div style="font-size:12px;white-space:pre-wrap">{html.escape(remark)}</div>' for remark in remarks]
     markup = f'<div class="tex2jax_ignore mathjax_ignore" style="{_FRAME}">{"".join(parts)}</div>'
     return Html(markup, "\n".join([*lines, *remarks]))
+
+
+def _limits(estimate: Estimate) -> str:
+    """The bars of `views.plot_estimate`, as markup, which a saved notebook shows with no script."""
+    rows = ["<b>The time that each limit alone would take, estimated</b>"]
+    for name, time in weighty_limits(estimate).items():
+        width = 300 * time / estimate.limits[estimate.bottleneck]
+        colour = RED if name == estimate.bottleneck else DARK
+        bar = f'<span style="display:inline-block;width:{width:.0f}px;height:10px;background:{colour}"></span>'
+        rows.append(f'<span style="display:inline-block;width:160px">{html.escape(name)}</span>{bar} {duration(time)}')
+    return f'<div style="font-size:12px;margin:8px 0">{"<br>".join(rows)}</div>'
 
 
 def _row(tag: str, cells: list[str], marked: bool) -> str:

@@ -5,8 +5,10 @@ import itertools
 import math
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from gpt2lab.errors import LabError
 from gpt2lab.measure.instruments import traffic
 from gpt2lab.measure.kernel.case import Case, case_for, first_allowed
 from gpt2lab.measure.kernel.check import check_on_each_device
@@ -23,6 +25,7 @@ from gpt2lab.measure.recorded.own import (
 from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.recorded.store import load_recording, recordings
 from gpt2lab.measure.results import Sweep
+from gpt2lab.measure.sources import EstimatedSource
 from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.stored.fingerprint import listing_device
@@ -43,7 +46,8 @@ from gpt2lab.report.document import (
 from gpt2lab.report.tables import Cells, number, percent, settings_text
 from gpt2lab.runtime.device import Device
 from gpt2lab.runtime.emulated import Emulator
-from gpt2lab.views import sweep_map
+from gpt2lab.runtime.shapes import ShapeDevice
+from gpt2lab.views import plot_estimate, sweep_map
 
 _COUNTERS = ("load sectors", "store sectors", "shared load wavefronts", "bank conflicts", "DRAM MB read", "L2 hit rate")
 _RESOURCES = ("registers", "shared bytes", "occupancy", "achieved occupancy", "waits for memory", "waits at barriers")
@@ -86,8 +90,9 @@ def _origin(recording: Recording | None) -> Paragraph:
     if recording is None:
         return Paragraph(
             Marked(
-                "No recording holds these kernels, so this report lacks their times, hardware counters and sweeps, and "
-                "the whole model. Its checks and counts are emulated. On a GPU, run `gpt2lab record --kernels`."
+                "No recording holds these kernels, so this report lacks their hardware counters and sweeps, and the "
+                "whole model. Its checks and counts are emulated, and its times are estimated. On a GPU, run "
+                "`gpt2lab record --kernels`."
             )
         )
     return Paragraph(
@@ -103,7 +108,9 @@ def _kernel(variant: Variant, recording: Recording | None) -> Iterator[Part]:
     yield Paragraph(f"The op: {op_of(variant).summary} This kernel runs in {main_case(variant).precision}{settings}.")
     if recording and not (stored and _is_current(stored.code, variant, recording)):
         why = "has changed since it was recorded" if stored else "is not in the recording"
-        yield Paragraph(Marked(f"This kernel {why}, so it has no times. On the GPU, run `gpt2lab record --kernels`."))
+        yield Paragraph(
+            Marked(f"This kernel {why}, so its time is estimated. On a GPU, run `gpt2lab record --kernels`.")
+        )
         stored = None
     yield from _source(variant)
     for header, text in list(own_sources(variant).items())[1:]:
@@ -121,6 +128,7 @@ def _kernel(variant: Variant, recording: Recording | None) -> Iterator[Part]:
         yield from _measured(variant, stored, recording)
     else:
         yield from _emulated(variant)
+        yield from _estimated(variant)
     yield Analysis(f"why {variant.name} is as fast as it is, and what limits it")
 
 
@@ -213,6 +221,27 @@ def _emulated(variant: Variant) -> Iterator[Part]:
     yield Heading(3, "Counts")
     yield Paragraph(f"Emulated, at {op.describe(small.shape)}.")
     yield Table(f"{key_of(variant)} counts", rows)
+
+
+def _estimated(variant: Variant) -> Iterator[Part]:
+    main, source = main_case(variant), EstimatedSource()
+    yield Heading(3, "Estimated time")
+    try:
+        own = source.time(main)
+    except LabError as error:
+        yield Paragraph(f"There is none: {error}")
+        return
+    rows = []
+    for label, case in _beside(main, ShapeDevice(source.rates.card)).items():
+        with suppress(LabError):  # the lab's best may be a library's kernel
+            each = source.time(case)
+            ratio = {"Times as long as mine": number(each.microseconds / own.microseconds)}
+            rows.append(
+                {"Kernel": label, "Estimated us": number(each.microseconds), **ratio, "Bound by": each.bottleneck}
+            )
+    yield Paragraph(f"Estimated for the {own.gpu}, at {main.op.describe(main.shape)}. None of these was measured.")
+    yield Table(f"{key_of(variant)} estimates", rows)
+    yield Picture(f"{key_of(variant)} limits", plot_estimate(own))
 
 
 def _models(kernels: Sequence[Variant], recording: Recording | None) -> Iterator[Part]:

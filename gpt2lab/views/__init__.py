@@ -1,17 +1,18 @@
 """Figures and widgets for notebooks. Each draws what a plain function returns, so the data is always within reach."""
 
 from gpt2lab.views.figures.accesses import banks, owners, sectors, tile_order
-from gpt2lab.views.figures.attention_mask import attention_mask
 from gpt2lab.views.figures.batching import plot_batches, schedule, slots
 from gpt2lab.views.figures.benchmarks import plot_bandwidth, plot_scaling, plot_throughput
 from gpt2lab.views.figures.ceilings import ladder, roofline
 from gpt2lab.views.figures.decode_study import plot_decode_study, sm_timeline
 from gpt2lab.views.figures.decoder_runs import DecoderRun, plot_decoders, time_decoders
+from gpt2lab.views.figures.estimates import plot_estimate
 from gpt2lab.views.figures.kv_cache import cache_filling, decode_logits
 from gpt2lab.views.figures.listings import diff, hot_lines, source
 from gpt2lab.views.figures.sweeps import sweep_map, sweep_prediction, sweeps
 from gpt2lab.views.figures.whole_model import plot_ablation, plot_interactions, plot_perplexities, timeline, waterfall
 from gpt2lab.views.widgets.lesson import compare
+from gpt2lab.views.widgets.mask import attention_mask
 from gpt2lab.views.widgets.playground import Playground
 from gpt2lab.views.widgets.switchboard import switchboard
 
@@ -32,6 +33,7 @@ __all__ = [
     "plot_batches",
     "plot_decode_study",
     "plot_decoders",
+    "plot_estimate",
     "plot_interactions",
     "plot_perplexities",
     "plot_scaling",

@@ -125,7 +125,7 @@ def origin(results: Iterable[Any]) -> str:
     results = list(results)
     by_gpu = {each.gpu: dict.fromkeys(one.origin for one in results if one.gpu == each.gpu) for each in results}
     places = [", ".join(filter(None, [" and ".join(origins), card])) for card, origins in by_gpu.items()]
-    stale = dict.fromkeys(getattr(each, "variant", "a kernel") for each in results if each.stale)
+    stale = dict.fromkeys(getattr(each, "variant", "a kernel") for each in results if getattr(each, "stale", False))
     changed = ", ".join(stale) if len(stale) <= 2 else f"{len(stale)} kernels"
     return "; ".join(places) + (f"; stale: {changed} changed since" if stale else "")
 

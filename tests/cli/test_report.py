@@ -258,10 +258,8 @@ def test_measure_records_first_and_reports_what_failed(cli, recorder, folders, t
     soup = page(tmp_path / "report.html")
     assert any("measured for this report" in text for text in texts(soup, "p")[:3])
     assert "A wrong kernel gets no time." in texts(soup, "td")
-    assert (
-        "not recorded"
-        in soup.find("code", string="adamw/lerp").find_next("code", string="adamw/lerp").parent.parent.text
-    )
+    checks = soup.find("h2", string="Correctness")
+    assert "not recorded" in checks.find_next("code", string="adamw/lerp").parent.parent.text
 
 
 def test_a_model_adds_its_agreement_and_the_prompt_stays_text(cli, recording, model_folder, tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ import types
 import pytest
 
 from gpt2lab.measure import sources
+from gpt2lab.measure.model_results import PhaseTime
+from gpt2lab.views import alike
 from gpt2lab.measure.recorded import jobs
 from gpt2lab.measure.recorded.recorder import record
 from gpt2lab.ops.catalogue import op_named
@@ -37,6 +39,19 @@ def recorded(recording_file, folders, monkeypatch):
     monkeypatch.setattr(sources, "why_no_gpu", lambda: "this machine has no NVIDIA driver.")
     folders.shipped.mkdir()
     return shutil.copyfile(recording_file, folders.shipped / "fake.json")
+
+
+@pytest.fixture
+def quick_models(monkeypatch):
+    """A whole model's estimate is a made-up one. It lists the models that got one."""
+    asked = []
+
+    def estimate(model, workload, rates):
+        asked.append(model)
+        return PhaseTime(model_microseconds(model) * workload.batch, "estimated", rates.gpu)
+
+    monkeypatch.setattr(alike, "estimated_phase", estimate)
+    return asked
 
 
 @pytest.fixture

@@ -24,8 +24,9 @@ GALLERY = """
 tiled, padded = (gpt2lab.variant("matmul", name) for name in ("tiled", "padded"))
 model = gpt2lab.load("gpt2", "cpu")
 display(views.diff(padded), views.hot_lines(tiled), views.source("megakernel/mailbox.cuh"), views.ladder())
-display(views.switchboard(model, matmul="mma"), views.switchboard(model, gelu="vector", fuse=True))
+display(views.switchboard(model, "fastest"), views.switchboard(model, gelu="vector", fuse=True))
 display(views.compare("gelu", ["naive", "vector"]), views.Playground(model))
+display(views.attention_mask(window=64), views.plot_estimate(gpt2lab.estimate(tiled, gpu="T4")))
 for source in "not CUDA", gpt2lab.variant("gelu", "naive").source:
     get_ipython().run_cell_magic("kernel", "gelu --like naive", source)
 print("All shown")
@@ -116,7 +117,7 @@ def test_each_kind_of_view_is_legible_and_in_its_place_in_both_themes(lab, page)
     outputs = page.locator(".jp-Cell-outputArea").first
     playwright.expect(outputs).to_contain_text("All shown")
     playwright.expect(outputs.get_by_role("alert")).to_contain_text("conflicts")
-    playwright.expect(outputs.locator(".gpt2lab-live .gtitle")).to_have_count(3)
+    playwright.expect(outputs.locator(".gpt2lab-live .gtitle")).to_have_count(5)
     playwright.expect(outputs.locator(".gpt2lab-stand-in:visible")).to_have_count(0)
     for scheme in "dark", "light":
         page.emulate_media(color_scheme=scheme)

@@ -9,9 +9,9 @@ from gpt2lab.measure.kernel.nsight import NoCountersError
 from gpt2lab.views import still
 from gpt2lab.views.widgets.lesson import METRICS
 from tests.measure.fake_gpu import folders
-from tests.views.recorded import live, recorded, recording_file
+from tests.views.recorded import live, quick_models, recorded, recording_file
 
-__all__ = ["folders", "live", "recorded", "recording_file"]
+__all__ = ["folders", "live", "quick_models", "recorded", "recording_file"]
 
 TIME, TRAFFIC, PREFILL, DECODE = range(4)
 
@@ -28,8 +28,7 @@ def test_each_toggle_adds_or_removes_its_bars(recorded):
     names = ["tiled", "padded", "swizzled"]
     widget = views.compare("matmul", names)
     assert widget.figure.layout.title.text.startswith("swizzled is ")
-    assert "recorded, Fake H100" in words(widget) and "modelled, Fake H100" in words(widget)
-    assert bars(widget, PREFILL)[0] > bars(widget, PREFILL)[2]
+    assert "recorded, Fake H100" in words(widget)
     assert len(set(bars(widget, DECODE))) == 1  # which uses matvec
     colours = dict(zip(names, widget.figure.data[0].marker.color, strict=True))
     for name in names:
@@ -43,12 +42,47 @@ def test_each_toggle_adds_or_removes_its_bars(recorded):
     assert widget.figure is None and "at least one" in widget._status.value
 
 
-def test_a_recording_offers_only_what_it_holds(recorded):
-    widget = views.compare("matmul", ["tiled", "padded"], ["up", "proj", (64, 64, 64)])
-    assert [label.split(":")[0] + label[-2:] for label in widget._shape.options] == ["up32", "up16", "proj16"]
+def test_each_shape_has_its_own_traffic_and_what_is_not_recorded_is_estimated(recorded):
+    widget = views.compare("matmul", ["tiled", "padded"], ["up", (64, 64, 64), (64, 64, 128)], precision="float32")
+    origins = []
     for label in widget._shape.options:
         widget._shape.value = label
-        assert all(f"N={row.benchmark.shape['N']} K=768, {row.benchmark.precision}" in label for row in widget.rows)
+        for row in widget.rows:
+            assert row.time.shape == row.traffic.shape and f"K={row.time.shape['K']}, {row.traffic.precision}" in label
+            assert row.traffic.dram_read_bytes is not None
+        origins.append({row.time.origin for row in widget.rows})
+    assert origins == [{"recorded"}, {"estimated"}, {"estimated"}]
+    assert widget.figure.layout.title.text.startswith("Estimated: ") and "within" in widget._notes.value
+
+
+def test_a_variant_with_no_counts_takes_none_from_the_others():
+    widget = views.compare("attention", ["naive", "flash_simt", "flash"], ["windowed"], traffic="DRAM bytes")
+    assert [row.traffic.origin for row in widget.rows] == ["estimated", "recorded", "recorded"]
+    assert all(row.traffic.shape["window"] == 128 for row in widget.rows)
+    assert ["≈" in text for text in widget.figure.data[5].text] == [True, False, False]
+
+
+def test_no_bar_of_dram_falls_short_of_its_floor():
+    widget = views.compare("matmul", ["pipelined", "wgmma", "cublas"], traffic="DRAM bytes")
+    floors = widget.figure.data[4].x
+    assert all(floor <= bar < 1.1 * floor for bar, floor in zip(bars(widget, TRAFFIC), floors, strict=True))
+
+
+def test_another_card_is_estimated_once_and_the_whole_model_on_request(recorded, quick_models, monkeypatch):
+    widget = views.compare("gelu", ["naive", "vector"], [(1 << 20,)])
+    times = {}
+    for card in "T4", "A40":
+        widget._source.value = card
+        assert {(row.estimate.gpu, row.traffic.gpu, row.benchmark) for row in widget.rows} == {(card, card, None)}
+        times[card] = widget.rows[1].estimate.microseconds
+    assert times["T4"] > times["A40"] and "unchecked" in widget._notes.value
+    assert not quick_models and "Tick" in widget._notes.value
+    widget._estimate_model.value = True
+    assert {row.model.prefill.gpu for row in widget.rows} == {"A40"} and all(bars(widget, DECODE))
+    assert len(quick_models) == 4
+    monkeypatch.setattr(sources, "checked_estimate", None)
+    widget._toggles["naive"].value = False
+    assert len(quick_models) == 4 and widget.rows[0].estimate.microseconds == times["A40"]
 
 
 def test_each_count_can_be_shown(recorded):
@@ -73,11 +107,11 @@ def test_the_reader_picks_among_recordings_and_sees_what_is_stale(recorded):
     assert "stale: vector" in words(widget)
 
 
-def test_an_own_variant_has_emulated_traffic_no_recorded_time_and_a_name_that_stays_text(recorded):
+def test_an_own_variant_is_estimated_beside_its_parent_and_its_name_stays_text(recorded):
     mine = gpt2lab.variant("gelu", "naive").replace(name="<b>mine</b>")
     widget = views.compare("gelu", ["naive", mine])
-    assert [row.traffic.origin for row in widget.rows] == ["emulated"] * 2
-    assert bars(widget, TIME)[1] is None and "needs a GPU" in widget._notes.value
+    assert [row.time.origin for row in widget.rows] == ["estimated"] * 2
+    assert bars(widget, TIME)[0] == bars(widget, TIME)[1]
     assert "<b>mine" not in widget._notes.value + str(widget.figure.layout.yaxis.ticktext)
 
 
@@ -130,13 +164,13 @@ def test_a_hopper_kernel_stands_apart_from_a_live_time(live):
     assert "sm_90" in hopper.notes[0] and "recorded, Fake H100" in hopper.notes[0]
 
 
-def test_without_counters_the_traffic_is_emulated_and_says_so(live, monkeypatch):
+def test_without_counters_the_traffic_is_estimated_and_says_so(live, monkeypatch):
     def refuse(cases):
         raise NoCountersError("The driver keeps its counters.")
 
     monkeypatch.setattr(sources, "traffic_many", refuse)
     widget = views.compare("gelu", ["naive"])
-    assert widget.rows[0].traffic.origin == "emulated" and "keeps its counters" in widget._notes.value
+    assert widget.rows[0].traffic.origin == "estimated" and "keeps its counters" in widget._notes.value
 
 
 def test_a_still_has_the_settings_and_the_figure_on_show(recorded):

@@ -6,9 +6,11 @@ from gpt2lab import LabError, random_model, views
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.measure.sources import source_for
 from tests.measure.fake_gpu import folders
-from tests.views.recorded import live, recorded, recording_file
+from tests.views.recorded import live, quick_models, recorded, recording_file
 
-__all__ = ["folders", "live", "recorded", "recording_file"]
+__all__ = ["folders", "live", "quick_models", "recorded", "recording_file"]
+
+pytestmark = pytest.mark.usefixtures("quick_models")
 
 
 @pytest.fixture
@@ -17,31 +19,37 @@ def gpt2(recorded):
     return source_for("Fake").model()
 
 
-def test_every_switch_reaches_the_plan_and_the_time(gpt2):
+def origins(board):
+    return [{getattr(time, phase).origin for time in board.times.values()} for phase in ("prefill", "decode")]
+
+
+def test_every_switch_reaches_the_plan_and_has_times_of_one_kind(gpt2):
     board = views.switchboard(gpt2)
-    baseline = board.times["baseline"]
-    assert board.times["yours"] == baseline and baseline.origin == "modelled"
+    assert board.times["yours"] == board.times["baseline"]
     for name, switch in board._switches.items():
-        # The last of these two would bring float16, and so change the prefill.
         switch.value = {"decoder": "graph", "decode_attention": "split"}.get(name, switch.options[-1][1])
-        if name == "alignment":
-            assert board.times["yours"].prefill_microseconds is None and "needs a GPU" in board.figure.to_json()
-        else:
-            assert f"{name}={switch.value!r}".replace("'", "&#x27;") in board._plan.value
-            same_prefill = board.times["yours"].prefill_microseconds == baseline.prefill_microseconds
-            assert same_prefill == (name in ("decode_attention", "decoder", "fuse", "overlap", "sinks"))
+        assert f"{name}={switch.value!r}".replace("'", "&#x27;") in board._plan.value
+        assert all(time.prefill_microseconds and time.decode_microseconds for time in board.times.values())
+        assert all(each == {"estimated"} or "estimated" not in each for each in origins(board))
+        assert len({(time.batch, time.tokens) for time in board.times.values()}) == 1
         switch.value = "-"
     board._preset.value = "fastest"
-    assert board.times["yours"] == board.times["fastest"] != baseline
+    assert board.times["yours"] == board.times["fastest"] != board.times["baseline"]
 
 
-def test_a_decode_step_that_uses_matmul_is_recorded_or_has_no_time(gpt2):
-    board = views.switchboard(gpt2, matmul="mma")
-    assert (board.times["yours"].decode_microseconds, board.times["yours"].decode.origin) == (95, "recorded")
-    board._switches["gelu"].value = "vector"
-    assert board.times["yours"].decode_microseconds is None and "Choose a matvec" in board.figure.to_json()
-    board._switches["matvec"].value = "warp"
-    assert board.times["yours"].decode_microseconds > 0
+def test_an_alignment_is_estimated_with_the_graph_for_the_megakernel_and_sinks_alone_are_recorded(gpt2, quick_models):
+    board = views.switchboard(gpt2, "fastest", sinks=4)
+    assert board.times["yours"] == board.times["fastest"] and not quick_models
+    board._switches["alignment"].value = 16
+    assert origins(board) == [{"estimated"}] * 2 and "about" in board.figure.layout.title.text
+    assert [model.plan.decoder for model in quick_models[3:]] == ["recompute", "graph", "graph"]
+    assert [model.planner.alignment for model in quick_models[:3]] == [None, 16, None]
+
+
+def test_another_card_plans_for_itself(gpt2):
+    board = views.switchboard(gpt2, "fastest")
+    board._source.value = "T4"
+    assert "matmul/mma" in board._plan.value and {time.prefill.gpu for time in board.times.values()} == {"T4"}
 
 
 def test_bars_in_different_precisions_say_so(gpt2):
@@ -63,7 +71,7 @@ def test_live_and_recorded_times_are_never_shown_together(live, gpt2):
     board = views.switchboard(gpt2, matmul="mma")
     assert [time.prefill_microseconds for time in board.times.values()] == [990, 95, 10]
     board._source.index = 1
-    assert [time.origin for time in board.times.values()] == ["modelled", "modelled", "recorded"]
+    assert origins(board) == [{"recorded"}] * 2
 
 
 def test_generate_writes_with_the_switches(recorded, tiny):

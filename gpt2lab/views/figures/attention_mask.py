@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 
-import ipywidgets as widgets
 import numpy as np
 import plotly.graph_objects as go
 
 from gpt2lab.errors import LabError
-from gpt2lab.ops.catalogue import OPS, variant
+from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.softmax import visible, visible_pairs
 from gpt2lab.ops.variant import Variant
 from gpt2lab.views import style
-from gpt2lab.views.still import Canvas, Live
 
 SKIPPED, EDGE, WHOLE = range(3)
 _KINDS = {
@@ -66,39 +64,7 @@ def mask_tiles(kernel: Variant, T: int, window: int | None, sinks: int) -> MaskT
     )
 
 
-def attention_mask(T: int = 1024, *, window: int | None = None, sinks: int = 0) -> Live:
-    """A widget of the tiles that `flash` and `flash_simt` load for T tokens. Its `tiles` are the data on show."""
-    mask_tiles(variant("attention", "flash"), T, window, sinks)  # bad arguments fail here, before they are options
-    windows = sorted({0, 32, 64, 128, 256, 512, window or 0})
-    controls = {
-        "kernel": _menu("Kernel", [(name, name) for name in ("flash", "flash_simt")], "flash"),
-        "T": _menu("T", [(str(each), each) for each in sorted({128, 256, 512, 1024, 2048, 4096, T})], T),
-        # A Dropdown takes None to mean that nothing is chosen, so -1 stands for no window.
-        "window": _menu(
-            "Window", [("none", -1), *((str(each), each) for each in windows)], -1 if window is None else window
-        ),
-        "sinks": _menu("Sinks", [(str(each), each) for each in sorted({0, 1, 4, 64, 65, sinks})], sinks),
-    }
-    canvas = Canvas()
-    box = Live([widgets.HBox(list(controls.values()), layout={"flex_flow": "row wrap"}), canvas])
-
-    def redraw(_change: object = None) -> None:
-        name, length, reach, kept = (control.value for control in controls.values())
-        controls["sinks"].disabled = reach < 0  # with no window, the first keys are visible anyway
-        box.tiles = mask_tiles(variant("attention", name), length, None if reach < 0 else reach, kept)
-        canvas.draw(_figure(box.tiles))
-
-    for control in controls.values():
-        control.observe(redraw, "value")
-    redraw()
-    return box
-
-
-def _menu(description: str, options: list[tuple[str, object]], value: object) -> widgets.Dropdown:
-    return widgets.Dropdown(description=description, options=options, value=value, layout={"width": "200px"})
-
-
-def _figure(tiles: MaskTiles) -> go.Figure:
+def mask_figure(tiles: MaskTiles) -> go.Figure:
     T, (rows, columns) = tiles.T, tiles.kinds.shape
     figure = style.empty_figure(x="Key (position)", y="Query (position)")
     gap = 1 if max(rows, columns) <= 64 else 0
@@ -131,7 +97,7 @@ def _figure(tiles: MaskTiles) -> go.Figure:
     )
     figure.update_layout(
         title=style.title(finding, origin),
-        height=540,
+        height=480,
         width=780,
         legend={"orientation": "v", "x": 1.02, "y": 1, "yanchor": "top", "itemclick": False, "itemdoubleclick": False},
         xaxis={"range": [0, T], "showgrid": False, "constrain": "domain"},

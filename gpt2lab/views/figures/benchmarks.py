@@ -9,12 +9,15 @@ from plotly.subplots import make_subplots
 
 from gpt2lab.errors import LabError
 from gpt2lab.measure.instruments import benchmark, ceilings_of
+from gpt2lab.measure.kernel.case import ShapeLike, case_for, target_for
 from gpt2lab.measure.recorded.recording import NotRecordedError, Recording
 from gpt2lab.measure.results import Benchmark
-from gpt2lab.measure.sources import recorded
+from gpt2lab.measure.sources import recorded, recorded_sources, source_for, why_not_live
+from gpt2lab.ops.call import lay_out
 from gpt2lab.ops.catalogue import OPS, variant
-from gpt2lab.ops.variant import PRECISIONS
+from gpt2lab.ops.variant import PRECISIONS, Variant
 from gpt2lab.views import style
+from gpt2lab.views.alike import Memory, Time
 from gpt2lab.views.style import figures
 
 _LIMIT = "#5f6b78"
@@ -76,14 +79,24 @@ def _move_texts_beside(figure: go.Figure, pixels: int) -> None:
     figure.update_layout(margin_r=pixels)
 
 
-def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
-    """Attention's time and memory against T: a line for each variant and mask, from benchmarks at several lengths."""
-    check_benchmarks(benchmarks, "plot_scaling")
+def plot_scaling(kernels: Sequence[Benchmark] | Variant, shapes: Sequence[ShapeLike] | None = None) -> go.Figure:
+    """Attention's time and memory against T: a line for each variant and mask, from benchmarks at several lengths.
+
+    Or pass a variant and its `shapes`. If a recording lacks one of those, all the times are estimates.
+    """
+    if isinstance(kernels, Variant):
+        benchmarks, scratch = _at_shapes(kernels, shapes)
+    else:
+        check_benchmarks(kernels, "plot_scaling")
+        benchmarks, scratch = list(kernels), [each.scratch_bytes for each in kernels]
     if any(each.op != "attention" for each in benchmarks):
         raise LabError("plot_scaling draws benchmarks of the op attention. Leave the others out.")
-    lines: dict[str, dict[int, Benchmark]] = {}
-    for name, each in zip(benchmark_names(benchmarks, but="T"), benchmarks, strict=True):
+    lines: dict[str, dict[int, Time]] = {}
+    megabytes = {}
+    for name, each, extra in zip(benchmark_names(benchmarks, but="T"), benchmarks, scratch, strict=True):
         lines.setdefault(name, {})[each.shape["T"]] = each
+        element = PRECISIONS[each.precision].activations.itemsize
+        megabytes[name, each.shape["T"]] = (OPS[each.op].least_bytes(each.shape, element) + extra) / 1e6
     if any(len(line) < 2 for line in lines.values()):
         raise LabError("A line needs two lengths or more. Benchmark each variant and mask at several values of T.")
 
@@ -107,7 +120,7 @@ def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
             "marker": {"symbol": "circle-open", "size": 6 + 3 * (index % 4), "line_width": 2},
         }
         figure.add_scatter(y=times, row=1, col=1, **look)
-        figure.add_scatter(y=[_megabytes(line[T]) for T in lengths], showlegend=False, row=1, col=2, **look)
+        figure.add_scatter(y=[megabytes[name, T] for T in lengths], showlegend=False, row=1, col=2, **look)
 
     finding = "Doubling T multiplies the time by " + ", ".join(f"{by:.1f} for {name}" for name, by in growth.items())
     origin = f"{benchmark_origin(benchmarks, but='T')} The factors are of the last step."
@@ -119,9 +132,15 @@ def plot_scaling(benchmarks: Sequence[Benchmark]) -> go.Figure:
     return figure
 
 
-def _megabytes(benchmark: Benchmark) -> float:
-    element = PRECISIONS[benchmark.precision].activations.itemsize
-    return (OPS[benchmark.op].least_bytes(benchmark.shape, element) + benchmark.scratch_bytes) / 1e6
+def _at_shapes(kernel: Variant, shapes: Sequence[ShapeLike] | None) -> tuple[list[Time], list[int]]:
+    """Its times, and its bytes of scratch memory."""
+    if isinstance(shapes, str) or not isinstance(shapes, Sequence) or not shapes:
+        raise LabError(f"With a variant, plot_scaling takes a list of shapes, not {shapes!r}.")
+    cases = [case_for(kernel, shape) for shape in shapes]
+    measured = recorded_sources()[0] if why_not_live(kernel) and recorded_sources() else source_for(None)
+    source = Memory().source_of_all(measured, cases)
+    laid_out = (lay_out(case.op, kernel, case.shape, case.precision, target_for(None)) for case in cases)
+    return [source.time(case) for case in cases], [program.buffer_bytes for program in laid_out]
 
 
 def check_benchmarks(benchmarks: Sequence[Benchmark], caller: str) -> None:
@@ -129,19 +148,19 @@ def check_benchmarks(benchmarks: Sequence[Benchmark], caller: str) -> None:
         raise LabError(f"{caller} takes a list of one or more results of gpt2lab.benchmark.")
 
 
-def _traits(benchmark: Benchmark, but: str) -> list[str]:
+def _traits(benchmark: Time, but: str) -> list[str]:
     """What was timed, in words, without the size `but`."""
     shape = [word for word in OPS[benchmark.op].describe(benchmark.shape).split() if not word.startswith(f"{but}=")]
     aligned = [f"aligned to {benchmark.alignment}"] if benchmark.alignment else []
     return [*shape, benchmark.precision, *aligned, f"L2 {benchmark.l2}"]
 
 
-def _shared_traits(benchmarks: Sequence[Benchmark], but: str) -> list[str]:
+def _shared_traits(benchmarks: Sequence[Time], but: str) -> list[str]:
     first, *others = (_traits(each, but) for each in benchmarks)
     return [trait for trait in first if all(trait in other for other in others)]
 
 
-def benchmark_names(benchmarks: Sequence[Benchmark], but: str = "") -> list[str]:
+def benchmark_names(benchmarks: Sequence[Time], but: str = "") -> list[str]:
     """Each benchmark's variant, with whatever sets it apart from the others of its op."""
     names = []
     for each in benchmarks:
@@ -158,7 +177,7 @@ def benchmark_names(benchmarks: Sequence[Benchmark], but: str = "") -> list[str]
     return names
 
 
-def benchmark_origin(benchmarks: Sequence[Benchmark], but: str = "") -> str:
+def benchmark_origin(benchmarks: Sequence[Time], but: str = "") -> str:
     text = "; ".join([style.origin(benchmarks), ", ".join(_shared_traits(benchmarks, but))]).rstrip("; ")
     return f"{text[0].upper()}{text[1:]}."
 

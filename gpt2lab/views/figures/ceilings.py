@@ -13,12 +13,13 @@ from gpt2lab.measure.instruments import roofline as on_roofline
 from gpt2lab.measure.kernel.case import ShapeLike, case_for
 from gpt2lab.measure.progress import with_progress
 from gpt2lab.measure.recorded.evidence import rungs
-from gpt2lab.measure.results import Benchmark, Ceilings, Roofline
-from gpt2lab.measure.sources import RecordingLike, Source, source_for
+from gpt2lab.measure.results import Benchmark, Ceilings, Estimate, Roofline
+from gpt2lab.measure.sources import EstimatedSource, RecordedSource, RecordingLike, source_for
 from gpt2lab.ops.catalogue import OPS, op_named
 from gpt2lab.ops.op import Op
 from gpt2lab.ops.variant import Variant
 from gpt2lab.views import style
+from gpt2lab.views.alike import AnySource, Time
 from gpt2lab.views.style import duration, figures, origin, times, with_precision
 
 _ALIKE = 1.02
@@ -31,14 +32,17 @@ _SYMBOLS = (
 )
 
 
-def ladder(op: str | None = None, *, recording: RecordingLike = None) -> go.Figure:
+def ladder(op: str | None = None, *, recording: RecordingLike = None, gpu: str | None = None) -> go.Figure:
     """How many times as fast as an op's first variant each later one is, at the op's first real shape.
 
     With no `op`, all the ladders, which takes a while on a GPU. A variant that the card cannot run is left out.
+    With `gpu`, such as "T4", the times are estimates for that card.
     """
-    source = source_for(recording)
+    if gpu is not None and recording is not None:
+        raise LabError("A recording has measured times, and gpu= asks for estimates. Pass one of them.")
+    source = source_for(recording) if gpu is None else EstimatedSource(gpu)
     ops = [op_named(op)] if op is not None else [each for each in OPS.values() if _is_ladder(each)]
-    shown = source.recording is None and op is None
+    shown = not isinstance(source, RecordedSource) and op is None
     ladders = [timed for each in with_progress(ops, "ladders", shown) if (timed := _time(source, each))]
     if not ladders:
         raise LabError(f"The recording has no time of {op or 'any op'}. Choose another, or run `gpt2lab record`.")
@@ -50,7 +54,9 @@ def ladder(op: str | None = None, *, recording: RecordingLike = None) -> go.Figu
     elif first.precision != best.precision:
         finding += f", in {best.precision} against {first.precision}"
     shape = f"At {ops[0].describe(first.shape)}" if op else "At GPT-2's sizes"
-    title = style.title(finding, f"{shape}; {origin(each for timed in ladders for each in timed)}.\n{_DASHES}")
+    remark = first.error.replace(". ", ".\n") if isinstance(first, Estimate) else _DASHES
+    title = style.title(finding, f"{shape}; {origin(each for timed in ladders for each in timed)}.\n{remark}")
+    top = 100 + 16 * remark.count("\n")
 
     ends = list(itertools.accumulate(len(timed) + 1 for timed in ladders))  # a ladder has a row for its heading
     split = min(range(len(ends)), key=lambda index: abs(2 * ends[index] - ends[-1])) + 1
@@ -62,8 +68,8 @@ def ladder(op: str | None = None, *, recording: RecordingLike = None) -> go.Figu
     return figure.update_layout(
         template=style.TEMPLATE,
         title={**title, "y": 1, "pad": {"t": 22}},
-        height=156 + (24 if op else 17) * rows,
-        margin={"t": 100, "r": 140 if op else 70},
+        height=top + 56 + (24 if op else 17) * rows,
+        margin={"t": top, "r": 140 if op else 70},
         showlegend=False,
     )
 
@@ -73,22 +79,30 @@ def _is_ladder(op: Op) -> bool:
     return len(op.variants) > 1 and op.name != "sample"
 
 
-def _time(source: Source, op: Op) -> list[Benchmark]:
+def _time(source: AnySource, op: Op) -> list[Time]:
     return [source.time(case) for case in rungs(op) if not source.why_not(case)]
 
 
-def _speedup(first: Benchmark, other: Benchmark) -> float:
+def _speedup(first: Time, other: Time) -> float:
     return first.microseconds / other.microseconds
 
 
-def _best(timed: list[Benchmark]) -> Benchmark:
+def _best(timed: list[Time]) -> Time:
     """A library is a yardstick, and no rung."""
     own = [each for each in timed if OPS[each.op].variant(each.variant).source]
     return min(own or timed, key=lambda each: each.microseconds)
 
 
+def _ceiling(source: AnySource, timed: list[Time]) -> float | None:
+    """In times the first rung's speed. A card's ceilings are measured, so an estimate has none."""
+    if isinstance(source, EstimatedSource):
+        return None
+    measured = [each for each in timed if isinstance(each, Benchmark)]
+    return max(_speedup(timed[0], each) / on_roofline(each, source.ceilings).share for each in measured)
+
+
 def _draw_ladders(
-    figure: go.Figure, source: Source, ladders: list[list[Benchmark]], column: int, rows: int, *, with_times: bool
+    figure: go.Figure, source: AnySource, ladders: list[list[Time]], column: int, rows: int, *, with_times: bool
 ) -> None:
     """One below the other, each with its ceiling. The figures stand beside the plot, where no line can cross them."""
     names, lengths, place = [], [], {"row": 1, "col": column}
@@ -98,8 +112,8 @@ def _draw_ladders(
         mixed = len({each.precision for each in timed}) > 1
         names += [with_precision(each.variant, each.precision) if mixed else each.variant for each in timed]
         speedups = [_speedup(timed[0], each) for each in timed]
-        ceiling = max(_speedup(timed[0], each) / on_roofline(each, source.ceilings).share for each in timed)
-        lengths += [*speedups, ceiling]
+        ceiling = _ceiling(source, timed)
+        lengths += [*speedups, ceiling or 1]
         labels = [f"{times(_speedup(timed[0], each))}, {duration(each.microseconds)}" for each in timed]
         colours = [style.colour(each.variant) for each in timed]
         bars = {"x": speedups, "y": y, "width": 0.8, "marker_color": colours, "hovertext": labels, "hoverinfo": "text"}

@@ -1,6 +1,6 @@
 """What the widgets share: a choice of source, a line of progress, and HTML in which users' text stays text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
 from typing import Any
@@ -9,8 +9,10 @@ import ipywidgets as widgets
 import plotly.graph_objects as go
 
 from gpt2lab.errors import LabError
-from gpt2lab.measure.sources import sources
+from gpt2lab.measure.estimate.explanation import known_error
+from gpt2lab.measure.sources import EstimatedSource, cards, sources
 from gpt2lab.views import style
+from gpt2lab.views.alike import AnySource, Memory
 from gpt2lab.views.figures.decoder_runs import DecoderRun
 from gpt2lab.views.still import Canvas, Live
 from gpt2lab.views.style import figures
@@ -81,7 +83,10 @@ class Measuring(Live):
 
     def __init__(self) -> None:
         super().__init__(layout={"max_width": "1000px"})
-        self._source = dropdown("Times", [(each.label, each) for each in sources()])
+        self._sources = sources()
+        measured = [(each.label, each) for each in self._sources]
+        self._source = dropdown("Times", [*measured, *((f"estimated, {card}", card) for card in cards())])
+        self._memory = Memory(self._say)
         self._status = widgets.HTML()
         self._canvas = Canvas()
         self._busy = False
@@ -90,6 +95,18 @@ class Measuring(Live):
     def figure(self) -> go.Figure | None:
         """The figure on show."""
         return self._canvas.figure
+
+    def _chosen_source(self) -> AnySource:
+        chosen = self._source.value
+        return (
+            self._memory.once(("card", chosen), lambda: EstimatedSource(chosen)) if isinstance(chosen, str) else chosen
+        )
+
+    def _known_error(self, results: Iterable[Any]) -> list[str]:
+        """A note, if any of these is an estimate."""
+        if not any(each and each.origin == "estimated" for each in results):
+            return []
+        return [known_error(self._memory.estimates(self._chosen_source()).rates)]
 
     def _redraw(self) -> None:
         raise NotImplementedError

@@ -14,11 +14,13 @@ from gpt2lab.measure.results import Traffic
 from gpt2lab.ops.catalogue import op_named
 from gpt2lab.ops.variant import PRECISIONS, Variant
 from gpt2lab.views import style
+from gpt2lab.views.alike import AnySource
 from gpt2lab.views.figures.panels import Bar, Panel, model_panels, panels, times_panel
 from gpt2lab.views.style import amount, duration, origin, times, with_precision
 from gpt2lab.views.widgets.controls import Measuring, dropdown, message
 from gpt2lab.views.widgets.lesson_data import Choice, Lesson, Row, Shapes
 
+_ESTIMATE = "Estimate the whole model"
 _ALIKE = 1.05  # closer than this, two figures are called the same
 
 
@@ -29,23 +31,25 @@ def compare(
     *,
     precision: str | None = None,
     traffic: str | None = None,
+    estimate_model: bool = False,
 ) -> "Comparer":
     """Toggles for some variants of an op, with their time, their traffic and their effect on GPT-2 124M.
 
-    `shapes` is a list of shapes, or a dict of them by label; by default GPT-2's own. Of those, a recording offers the
-    ones that it holds. `precision` keeps to one precision. `traffic` is the count shown first: "global sectors",
-    "shared wavefronts", "bank conflicts", "DRAM bytes" (those read) or "DRAM writes", by default the first in which the
-    variants differ.
+    `shapes` is a list of shapes, or a dict of them by label; by default GPT-2's own. What a recording lacks is
+    estimated, and so is any other card. `precision` keeps to one precision. `traffic` is the count shown first:
+    "global sectors", "shared wavefronts", "bank conflicts", "DRAM bytes" (those read) or "DRAM writes"; by default the
+    first in which the variants differ. `estimate_model` starts with the box ticked that estimates the whole model's
+    times where they are not recorded, which takes seconds a variant the first time.
     """
     if traffic not in (None, *METRICS):
         raise LabError(f"traffic must be one of {', '.join(map(repr, METRICS))}, not {traffic!r}.")
-    return Comparer(Lesson(op, names, shapes, precision), traffic)
+    return Comparer(Lesson(op, names, shapes, precision), traffic, estimate_model)
 
 
 class Comparer(Measuring):
     """`rows` is the data on show, and `figure` the figure."""
 
-    def __init__(self, lesson: Lesson, metric: str | None) -> None:
+    def __init__(self, lesson: Lesson, metric: str | None, estimate_model: bool) -> None:
         super().__init__()
         self.rows: list[Row] = []
         self._lesson = lesson
@@ -53,43 +57,53 @@ class Comparer(Measuring):
         self._shape = dropdown("Shape", [])
         self._metric = dropdown("Traffic", list(METRICS))
         self._metric.value = metric
-        self._counted: set[object] = set()
-        self._notes = widgets.HTML()
+        self._estimate_model = widgets.Checkbox(value=bool(estimate_model), description=_ESTIMATE, indent=False)
+        self._estimate_model.layout.width = "auto"
+        self._notes, lesson.memory = widgets.HTML(), self._memory
         # Where the GPU can run none of the variants, the widget starts on a recording: if possible one of your own.
-        able = [source for _, source in self._source.options if lesson.has_times(source)]
-        with_own = (source for source in able if lesson.has_times(source, only_own=True))
-        self._source.value = next(with_own, next(iter(able), self._source.value))
-        self._start([list(self._toggles.values()), [self._shape, self._metric, self._source]], self._notes)
+        offered = [(source, each) for source in self._sources for each in lesson.choices(source)]
+        start = max(offered, key=lambda it: (lesson.measured(*it, only_own=True) > 0, lesson.measured(*it) > 0))[0]
+        self._source.value = start
+        self._start([list(self._toggles.values()), [self._shape, self._metric], [self._source, self._estimate_model]], self._notes)
 
     def _redraw(self) -> None:
-        lesson, source = self._lesson, self._source.value
+        lesson, source = self._lesson, self._chosen_source()
         self.rows, self._notes.value = [], ""
-        choices = {each.label: each for each in lesson.choices(source)}
-        if self._shape.options != tuple(choices):
-            before, self._shape.options = self._shape.value, tuple(choices)
-            self._shape.value = before if before in choices else next(iter(choices))
-        choice = choices[self._shape.value]
+        choice = self._offer_shapes(source)
         labels = [label for label, toggle in self._toggles.items() if toggle.value]
         for toggle in self._toggles.values():
             toggle.icon = "check" if toggle.value else ""
         if not labels:
             raise LabError("Switch on at least one variant.")
 
-        rows = []
-        for number, label in enumerate(labels, 1):
-            self._say(f"Checking and timing {label} ({number} of {len(labels)})...")
-            rows.append(lesson.row(source, choice, label))
-        if source.recording is None and choice not in self._counted:  # show the times while the profiler works
-            metric = self._metric.value or next(iter(METRICS))
+        def draw() -> None:
+            metric = self._metric.value or telling_metric(row.traffic for row in rows if row.traffic)
             self._canvas.draw(lesson_figure(rows, choice, metric, in_model=lesson.in_model))
-        self._say("Counting the traffic, which takes a few seconds the first time...")
-        traffic = lesson.traffic(source, choice)
-        self._counted.add(choice)
 
-        self.rows = [replace(row, traffic=traffic.get(row.label)) for row in rows]
-        self._metric.value = self._metric.value or telling_metric(traffic.values())
-        self._canvas.draw(lesson_figure(self.rows, choice, self._metric.value, in_model=lesson.in_model))
-        self._notes.value = "".join(message(f"{row.label}: {note}") for row in rows for note in row.notes)
+        rows = lesson.timed(source, choice, labels)
+        if self.figure is not None:  # a reader is waiting, and the rest can take seconds
+            self._memory.once(("drawn", source, choice, self._estimate_model.value), draw)
+        lesson.add_traffic(source, choice, rows)
+        wanted = self._estimate_model.value
+        left_out = lesson.in_model and lesson.add_models(source, rows, estimate=wanted)
+        self._estimate_model.layout.display = None if left_out or (wanted and lesson.in_model) else "none"
+        self.rows = rows
+        self._metric.value = self._metric.value or telling_metric(row.traffic for row in rows if row.traffic)
+        draw()
+        phases = [each for row in rows if row.model for each in (row.model.prefill, row.model.decode)]
+        notes = [f"{row.label}: {note}" for row in rows for note in dict.fromkeys(row.notes)]
+        notes += self._known_error([*phases, *(each for row in rows for each in (row.time, row.traffic))])
+        notes += [f'Tick "{_ESTIMATE}" for its missing times. That takes seconds a variant, once.'] * left_out
+        self._notes.value = "".join(map(message, notes))
+
+    def _offer_shapes(self, source: AnySource) -> Choice:
+        """The chosen one. The menu starts where most is measured, and keeps its place when the source changes."""
+        choices = {each.label: each for each in self._lesson.choices(source)}
+        if self._shape.options != tuple(choices):
+            before, self._shape.options = self._shape.value, tuple(choices)
+            most = max(choices, key=lambda label: self._lesson.measured(source, choices[label]))
+            self._shape.value = before if before in choices else most
+        return choices[self._shape.value]
 
 
 def _toggle(label: str, variant: Variant) -> widgets.ToggleButton:
@@ -146,13 +160,11 @@ def lesson_figure(rows: Sequence[Row], choice: Choice, metric: str, *, in_model:
     """The kernel's time and traffic, and below them the whole model's prefill and decode."""
     if any(row.precision != choice.precision for row in rows):
         rows = [replace(row, label=with_precision(row.label, row.precision)) for row in rows]
-    grid = [_time_panel(rows), _traffic_panel(rows, choice, metric)]
+    grid = [_time_panel(rows), _traffic_panel(rows, metric)]
     if in_model:
         grid += model_panels([(row.label, _colour(row), row.model) for row in rows], ", by graph")
-    subtitle = (
-        f"{rows[0].variant.op} at {choice.label}. A black tick is the floor: the card's roofline, or the fewest bytes."
-    )
-    return panels(_finding(rows), subtitle, grid)
+    subtitle = f"{rows[0].variant.op} at {choice.label}. A black tick is the floor: the roofline, or the fewest bytes."
+    return panels("Estimated: " * any(row.estimate for row in rows) + _finding(rows), subtitle, grid)
 
 
 def _colour(row: Row) -> str:
@@ -160,30 +172,31 @@ def _colour(row: Row) -> str:
 
 
 def _time_panel(rows: Sequence[Row]) -> Panel:
-    known = [row.benchmark for row in rows if row.benchmark]
-    timed = [(row.label, _colour(row), row.benchmark.microseconds if row.benchmark else None) for row in rows]
+    known = [row.time for row in rows if row.time]
+    timed = [(row.label, _colour(row), row.time.microseconds if row.time else None) for row in rows]
     heading = "The kernel's time" + (f", L2 {known[0].l2}" if known else "")
     return times_panel(heading, origin(known), timed, [row.floor_microseconds for row in rows])
 
 
-def _traffic_panel(rows: Sequence[Row], choice: Choice, name: str) -> Panel:
-    """The heading names the shape only if it is not the one in the figure's subtitle."""
+def _traffic_panel(rows: Sequence[Row], name: str) -> Panel:
+    """Among counted ones, an estimated count is marked."""
     metric, bars = METRICS[name], []
+    known = [row.traffic for row in rows if row.traffic]
+    mark = "\N{ALMOST EQUAL TO}" if len({each.origin for each in known}) > 1 else ""
     for row in rows:
         count = metric.of(row.traffic)
         if count is None or row.traffic is None:
             bars.append(Bar(row.label, None, "not counted", _colour(row)))
         else:
-            bars.append(Bar(row.label, count, amount(count), _colour(row), metric.floor(row.traffic)))
-    known = [row.traffic for row in rows if row.traffic]
-    elsewhere = known and op_named(known[0].op).shape(known[0].shape) != choice.shape
-    where = f" at {op_named(known[0].op).describe(known[0].shape)}" if elsewhere else ""
-    return Panel(f"{name[0].upper()}{name[1:]}{where}", origin(known) or "no counts", metric.axis, bars)
+            text = f"{mark * (row.traffic.origin == 'estimated')} {amount(count)}".strip()
+            bars.append(Bar(row.label, count, text, _colour(row), metric.floor(row.traffic)))
+    where = origin(known).replace("estimated", f"estimated ({mark})" if mark else "estimated")
+    return Panel(f"{name[0].upper()}{name[1:]}", where or "no counts", metric.axis, bars)
 
 
 def _finding(rows: Sequence[Row]) -> str:
     """The fastest against the first, or where the first is the fastest, against the slowest."""
-    timed = {row.label: row.benchmark.microseconds for row in rows if row.benchmark}
+    timed = {row.label: row.time.microseconds for row in rows if row.time}
     if not timed:
         return "None of these variants has a time here"
     first, best, worst = next(iter(timed)), min(timed, key=timed.__getitem__), max(timed, key=timed.__getitem__)

@@ -1,6 +1,7 @@
 """Every optimization of the whole model, each on a switch."""
 
 import html
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -8,7 +9,6 @@ import plotly.graph_objects as go
 
 from gpt2lab.errors import LabError
 from gpt2lab.measure.model_results import ModelTime
-from gpt2lab.measure.sources import Source
 from gpt2lab.measure.whole_model.ablation import OPS_TIMED
 from gpt2lab.model.model import Model
 from gpt2lab.model.plan import Plan
@@ -16,9 +16,10 @@ from gpt2lab.model.settings import DECODERS, PRESETS
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.ops.variant import PRECISIONS
 from gpt2lab.views import style
+from gpt2lab.views.alike import AnySource
 from gpt2lab.views.figures.panels import model_panels, panels
 from gpt2lab.views.style import times, with_precision
-from gpt2lab.views.widgets.controls import Measuring, dropdown
+from gpt2lab.views.widgets.controls import Measuring, dropdown, message
 
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     **{op: tuple(each.name for each in OPS[op].variants) for op in OPS_TIMED if op not in ("store_kv", "sample")},
@@ -63,7 +64,6 @@ class Switchboard(Measuring):
         super().__init__()
         self.times: dict[str, ModelTime] = {}
         self._model = model.using(window=None, sinks=None, alignment=None)
-        self._known: dict[tuple[Source, str], ModelTime] = {}
         self._preset = dropdown("preset", list(PRESETS), *_MENU)
         self._preset.value = preset
         self._switches = {}
@@ -71,11 +71,11 @@ class Switchboard(Measuring):
             options = [(_UNSET, _UNSET), *((str(value), value) for value in values)]
             self._switches[name] = dropdown(name, options, *_MENU)
             self._switches[name].value = settings.get(name, _UNSET)
-        self._plan, self._text = widgets.HTML(), widgets.HTML()
+        self._notes, self._plan, self._text = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._generate = widgets.Button(description="Generate", icon="play", layout={"flex": "none"})
         self._generate.on_click(self._write)
         rows = [[self._preset, self._source], list(self._switches.values())]
-        self._start(rows, self._plan, widgets.HBox([self._generate, self._text]))
+        self._start(rows, self._notes, self._plan, widgets.HBox([self._generate, self._text]))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -83,26 +83,25 @@ class Switchboard(Measuring):
         return {name: switch.value for name, switch in self._switches.items() if switch.value != _UNSET}
 
     def _redraw(self) -> None:
-        self.times, self._plan.value, self._text.value = {}, "", ""
-        source, preset = self._source.value, self._preset.value
+        self.times, self._plan.value, self._text.value, self._notes.value = {}, "", "", ""
+        source, preset = self._chosen_source(), self._preset.value
         self._generate.disabled = True  # for as long as the switches conflict
-        plan = self._using(source, preset, self.settings).plan
+        plan = self._using(preset, self.settings, source).plan
         self._generate.disabled = self._model.tokenizer is None
         wanted = {"baseline": ("baseline", {}), "yours": (preset, self.settings), "fastest": ("fastest", {})}
-        self.times = {name: self._time(source, name, *each) for name, each in wanted.items()}
+        models = {_call(*each): partial(self._using, *each) for each in wanted.values()}
+        timed = self._memory.model_times(source, models)
+        self.times = {name: timed[_call(*each)] for name, each in wanted.items()}
 
         self._canvas.draw(_figure(self.times))
         self._plan.value = _PRE.format(html.escape(f"{_call(preset, self.settings)}\n{_kernels(plan)}"))
+        phases = [(name, each) for name, time in self.times.items() for each in (time.prefill, time.decode)]
+        notes = [f"{name}: {each.why_none}" for name, each in phases if each.why_none]
+        notes += self._known_error(each for _, each in phases)
+        self._notes.value = "".join(map(message, dict.fromkeys(notes)))
 
-    def _using(self, source: Source, preset: str, settings: dict[str, Any]) -> Model:
+    def _using(self, preset: str, settings: dict[str, Any], source: AnySource) -> Model:
         return source.model(self._model).using("fastest", precision="float16").using(preset, **settings)
-
-    def _time(self, source: Source, name: str, preset: str, settings: dict[str, Any]) -> ModelTime:
-        key = source, _call(preset, settings)
-        if key not in self._known:
-            self._say(f"Timing {name}. A kernel is compiled the first time that it is used...")
-            self._known[key] = source.time_model(self._using(source, preset, settings))
-        return self._known[key]
 
     def _write(self, _button: object) -> None:
         """Greedy, so that a change of text is the settings' doing."""
@@ -132,14 +131,14 @@ def _figure(timed: dict[str, ModelTime]) -> go.Figure:
     baseline, yours = timed["baseline"], timed["yours"]
     phases = {"prefill": (baseline.prefill, yours.prefill), "decode": (baseline.decode, yours.decode)}
     speedups = [
-        f"{times(before.microseconds / after.microseconds)} in {phase}"
+        f"{'about ' * (after.origin == 'estimated')}{times(before.microseconds / after.microseconds)} in {phase}"
         for phase, (before, after) in phases.items()
         if before.microseconds and after.microseconds
     ]
-    name = "yours" if yours.precision == baseline.precision else f"yours, in {yours.precision},"
-    finding = f"The speedup of {name} over baseline is {', and '.join(speedups)}" if speedups else "No times to compare"
-    reasons = [each.why_none for pair in phases.values() for each in pair[::-1] if each.why_none]
-    return panels(finding, reasons[0] if reasons else "Decode is at batch 1.", model_panels(bars))
+    name = "Yours" if yours.precision == baseline.precision else f"Yours, in {yours.precision},"
+    finding = f"{name} over baseline: {', and '.join(speedups)}" if speedups else "No times to compare"
+    by_graph = " A megakernel has no estimate, so the graph stands in for it." * (yours.decode.origin == "estimated")
+    return panels(finding, f"Decode is at batch 1.{by_graph}", model_panels(bars))
 
 
 def _call(preset: str, settings: dict[str, Any]) -> str:
