@@ -14,6 +14,8 @@ from gpt2lab.views.figures.whole_model import plot_ablation, plot_interactions, 
 from gpt2lab.views.widgets.lesson import compare
 from gpt2lab.views.widgets.mask import attention_mask
 from gpt2lab.views.widgets.playground import Playground
+from gpt2lab.views.widgets.rounding import head_rounding
+from gpt2lab.views.widgets.speculation import drafted_text, plot_draft_gain, speculation
 from gpt2lab.views.widgets.switchboard import switchboard
 
 __all__ = [
@@ -25,6 +27,8 @@ __all__ = [
     "compare",
     "decode_logits",
     "diff",
+    "drafted_text",
+    "head_rounding",
     "hot_lines",
     "ladder",
     "owners",
@@ -33,6 +37,7 @@ __all__ = [
     "plot_batches",
     "plot_decode_study",
     "plot_decoders",
+    "plot_draft_gain",
     "plot_estimate",
     "plot_interactions",
     "plot_perplexities",
@@ -44,6 +49,7 @@ __all__ = [
     "slots",
     "sm_timeline",
     "source",
+    "speculation",
     "sweep_map",
     "sweep_prediction",
     "sweeps",

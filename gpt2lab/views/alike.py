@@ -72,7 +72,9 @@ class Memory:
             raise outcome
         return outcome
 
-    def model_times(self, source: AnySource, models: Mapping[str, ModelOn], *, estimate: bool = True) -> dict[str, ModelTime]:
+    def model_times(
+        self, source: AnySource, models: Mapping[str, ModelOn], *, estimate: bool = True
+    ) -> dict[str, ModelTime]:
         """By the same names, each of which stands for one model for good.
 
         A phase that a recording lacks for one of the models is estimated for them all, unless `estimate` is off.

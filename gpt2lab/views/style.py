@@ -15,15 +15,15 @@ _VIOLET, _TEAL, _BROWN, _SLATE = "#7b5cc4", "#1b6f6a", "#9c6b30", "#6b7785"
 # Neighbours on a ladder never share a colour. Every ladder starts red.
 _NAMES = {
     _RED: "recompute naive unfused baseline",
-    _AMBER: "restrict block lerp flash_simt mma",
+    _AMBER: "restrict block lerp flash_simt mma spliced int8",
     _SKY: "coalesced warp online split_k",
     _PINK: "tiled constant rasterized flash_hopper normed spread",
     _BLUE: "cached padded pipelined argmax",
     _GREEN: "graph swizzled vector online_unrolled flash batched split threshold fastest",
-    _VIOLET: "megakernel register wgmma staged rejection",
+    _VIOLET: "megakernel register wgmma staged rejection int4",
     _TEAL: "cutlass",
     _BROWN: "wmma_tf32",
-    _SLATE: "cublas",
+    _SLATE: "cublas float16",
 }
 _COLOURS = {name: shade for shade, names in _NAMES.items() for name in names.split()}
 

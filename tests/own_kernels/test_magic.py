@@ -32,7 +32,7 @@ def test_a_written_cell_is_checked_ranked_and_runs_in_the_model(notebook):
     notebook.run("%kernel gelu --like naive --name own")
     shown = notebook.run(notebook.written[0])
     assert "gelu/own in float16 on the emulator passes" in shown.text
-    assert "By fewest global sectors it is number" in shown.text
+    assert ("each limit alone" in shown.markup) == ("By estimated time" in shown.text) == bool(why_no_gpu())
     assert ("needs a GPU" if why_no_gpu() else "By time it is number") in shown.text
 
     config = gpt2lab.Config(layers=1, heads=1, width=64, context=8, vocabulary=64)

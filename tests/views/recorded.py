@@ -7,10 +7,10 @@ import pytest
 
 from gpt2lab.measure import sources
 from gpt2lab.measure.model_results import PhaseTime
-from gpt2lab.views import alike
 from gpt2lab.measure.recorded import jobs
 from gpt2lab.measure.recorded.recorder import record
 from gpt2lab.ops.catalogue import op_named
+from gpt2lab.views import alike
 from tests.measure.fake_gpu import FakeGpu, counted, model_microseconds, outline
 
 

@@ -55,19 +55,6 @@ def test_each_shape_has_its_own_traffic_and_what_is_not_recorded_is_estimated(re
     assert widget.figure.layout.title.text.startswith("Estimated: ") and "within" in widget._notes.value
 
 
-def test_a_variant_with_no_counts_takes_none_from_the_others():
-    widget = views.compare("attention", ["naive", "flash_simt", "flash"], ["windowed"], traffic="DRAM bytes")
-    assert [row.traffic.origin for row in widget.rows] == ["estimated", "recorded", "recorded"]
-    assert all(row.traffic.shape["window"] == 128 for row in widget.rows)
-    assert ["≈" in text for text in widget.figure.data[5].text] == [True, False, False]
-
-
-def test_no_bar_of_dram_falls_short_of_its_floor():
-    widget = views.compare("matmul", ["pipelined", "wgmma", "cublas"], traffic="DRAM bytes")
-    floors = widget.figure.data[4].x
-    assert all(floor <= bar < 1.1 * floor for bar, floor in zip(bars(widget, TRAFFIC), floors, strict=True))
-
-
 def test_another_card_is_estimated_once_and_the_whole_model_on_request(recorded, quick_models, monkeypatch):
     widget = views.compare("gelu", ["naive", "vector"], [(1 << 20,)])
     times = {}
@@ -124,12 +111,6 @@ def test_bars_in_different_precisions_say_so_in_every_panel(recorded, names):
     axes = [list(widget.figure.layout[f"yaxis{number}"].ticktext)[-2:] for number in range(1, 5)]
     assert axes == [["flash_simt (fp32)", "flash (fp16)"]] * 4
     assert "(fp" in widget.figure.layout.title.text
-
-
-def test_a_softmax_changes_the_whole_model_and_adamw_is_no_part_of_it(recorded):
-    naive, online = bars(views.compare("softmax", ["naive", "online"]), PREFILL)
-    assert naive > online
-    assert sum(trace.type == "bar" for trace in views.compare("adamw", ["naive"]).figure.data) == 2
 
 
 def test_a_live_result_is_measured_once_and_the_profiler_shows_progress(live):

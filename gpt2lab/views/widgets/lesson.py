@@ -64,7 +64,10 @@ class Comparer(Measuring):
         offered = [(source, each) for source in self._sources for each in lesson.choices(source)]
         start = max(offered, key=lambda it: (lesson.measured(*it, only_own=True) > 0, lesson.measured(*it) > 0))[0]
         self._source.value = start
-        self._start([list(self._toggles.values()), [self._shape, self._metric], [self._source, self._estimate_model]], self._notes)
+        self._start(
+            [list(self._toggles.values()), [self._shape, self._metric], [self._source, self._estimate_model]],
+            self._notes,
+        )
 
     def _redraw(self) -> None:
         lesson, source = self._lesson, self._chosen_source()
