@@ -26,7 +26,7 @@ from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.recorded.store import load_recording, recordings
 from gpt2lab.measure.results import Sweep
 from gpt2lab.measure.sources import EstimatedSource
-from gpt2lab.ops.call import why_not_at
+from gpt2lab.ops.call import emulator_for, why_not_at
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.stored.fingerprint import listing_device
 from gpt2lab.ops.variant import Variant
@@ -45,7 +45,6 @@ from gpt2lab.report.document import (
 )
 from gpt2lab.report.tables import Cells, number, percent, settings_text
 from gpt2lab.runtime.device import Device
-from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.shapes import ShapeDevice
 from gpt2lab.views import plot_estimate, sweep_map
 
@@ -214,10 +213,13 @@ def _sweep(name: str, sweep: Sweep | None) -> Iterator[Part]:
 def _emulated(variant: Variant) -> Iterator[Part]:
     op, rows = op_of(variant), []
     small = first_allowed(variant, [op.teaching_shape, *reversed(op.awkward_shapes), *op.large_shapes])
-    for label, case in _beside(small, Emulator()).items():
+    for label, case in _beside(small, emulator_for(variant)).items():
         counts = traffic(case.variant, "emulator", shape=case.shape, precision=case.precision)
         columns = "global_load_sectors", "global_store_sectors", "atomics", "shared_load_wavefronts", "bank_conflicts"
-        rows.append({"Kernel": label, **{each.replace("_", " "): number(getattr(counts, each)) for each in columns}})
+        copied = {"copy engine bytes": number((counts.bulk_load_bytes or 0) + (counts.bulk_store_bytes or 0) or None)}
+        rows.append(
+            {"Kernel": label, **{each.replace("_", " "): number(getattr(counts, each)) for each in columns}} | copied
+        )
     yield Heading(3, "Counts")
     yield Paragraph(f"Emulated, at {op.describe(small.shape)}.")
     yield Table(f"{key_of(variant)} counts", rows)

@@ -29,11 +29,10 @@ def estimates_for(source: AnySource) -> EstimatedSource:
     """For the same card, or where the lab has no rates under its name, for its architecture."""
     if isinstance(source, EstimatedSource):
         return source
-    recording = source.recording
     try:
-        return EstimatedSource(recording.gpu if recording else gpu().description)
+        return EstimatedSource((source.recording or source.ceilings).gpu)
     except LabError:
-        return EstimatedSource((recording or gpu()).architecture)
+        return EstimatedSource((source.recording or gpu()).architecture)
 
 
 class Memory:

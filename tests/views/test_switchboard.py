@@ -88,6 +88,13 @@ def test_generate_leaves_a_conflict_on_show_and_writes_nothing(recorded, tiny):
     assert not board._generate.disabled
 
 
+def test_rounded_weights_show_their_kernel_and_what_they_cost(recorded, tiny):
+    board = views.switchboard(tiny, "fastest", weights="int4", decoder="graph")
+    assert "quantized_matvec/" in board._plan.value and "With int4 weights the mean KL" in board._notes.value
+    board._switches["weights"].value = "-"
+    assert "KL" not in board._notes.value
+
+
 def test_a_fast_bar_is_no_sliver(gpt2):
     figure = views.switchboard(gpt2).figure
     low, high = figure.layout.xaxis.range

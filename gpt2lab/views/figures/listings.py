@@ -14,10 +14,10 @@ from gpt2lab.errors import LabError
 from gpt2lab.files import KERNELS, read_text
 from gpt2lab.measure.kernel.case import Case, ShapeLike, teaching_case
 from gpt2lab.measure.kernel.traffic import emulated_traffic
+from gpt2lab.ops.call import emulator_for
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.variant import Variant
 from gpt2lab.runtime.compiler import project_headers
-from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.program import Program
 from gpt2lab.views import style
 from gpt2lab.views.figures import panels
@@ -206,7 +206,7 @@ def hot_lines(variant: Variant, *, shape: ShapeLike | None = None, precision: st
 
 
 def _sources(case: Case) -> dict[str, str]:
-    program = Program(Emulator())
+    program = Program(emulator_for(case.variant))
     case.add_to(program)
     return {file: text for step in program.steps if step.launch for file, text in step.launch.kernel.sources.items()}
 
@@ -234,7 +234,8 @@ def _rows(source: str, hot: Mapping[int, LineCounts], most: int) -> Iterator[tup
 
 
 def _sectors(counts: LineCounts) -> int:
-    return counts.global_load_sectors + counts.global_store_sectors + 2 * counts.global_atomic_sectors
+    copied = (counts.bulk_load_bytes + counts.bulk_store_bytes) // 32
+    return counts.global_load_sectors + counts.global_store_sectors + 2 * counts.global_atomic_sectors + copied
 
 
 def _wavefronts(counts: LineCounts) -> int:

@@ -21,6 +21,7 @@ from gpt2lab.views.widgets.controls import Measuring, dropdown, message
 from gpt2lab.views.widgets.lesson_data import Choice, Lesson, Row, Shapes
 
 _ESTIMATE = "Estimate the whole model"
+_HOPPER = 90
 _ALIKE = 1.05  # closer than this, two figures are called the same
 
 
@@ -95,6 +96,8 @@ class Comparer(Measuring):
         draw()
         phases = [each for row in rows if row.model for each in (row.model.prefill, row.model.decode)]
         notes = [f"{row.label}: {note}" for row in rows for note in dict.fromkeys(row.notes)]
+        if self._metric.value == "global sectors" and any(map(_hides_copies, rows)):
+            notes.append("Nsight Compute's sectors leave out what Hopper's copy engine moves. DRAM bytes include it.")
         notes += self._known_error([*phases, *(each for row in rows for each in (row.time, row.traffic))])
         notes += [f'Tick "{_ESTIMATE}" for its missing times. That takes seconds a variant, once.'] * left_out
         self._notes.value = "".join(map(message, notes))
@@ -109,6 +112,10 @@ class Comparer(Measuring):
         return choices[self._shape.value]
 
 
+def _hides_copies(row: Row) -> bool:
+    return bool(row.traffic and row.traffic.origin != "estimated" and (row.variant.min_arch or 0) >= _HOPPER)
+
+
 def _toggle(label: str, variant: Variant) -> widgets.ToggleButton:
     layout = {"width": "auto", "border": f"2px solid {style.colour(variant.name)}"}
     return widgets.ToggleButton(value=True, description=label, tooltip=variant.idea, layout=layout)
@@ -121,10 +128,12 @@ class Metric(NamedTuple):
 
     def of(self, traffic: Traffic | None) -> int | None:
         counts = [getattr(traffic, field, None) for field in self.fields]
-        if None in counts:
+        if traffic is None or None in counts:
             return None
-        atomic = getattr(traffic, "global_atomic_sectors", None) if "global_load_sectors" in self.fields else None
-        return sum(filter(None, counts)) + 2 * (atomic or 0)  # an atomic both reads and writes
+        if "global_load_sectors" in self.fields:
+            copied = (traffic.bulk_load_bytes or 0) + (traffic.bulk_store_bytes or 0)
+            counts += [2 * (traffic.global_atomic_sectors or 0), copied // 32]  # an atomic both reads and writes
+        return sum(filter(None, counts))
 
 
 def _least_read(traffic: Traffic) -> float:

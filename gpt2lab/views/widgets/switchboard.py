@@ -8,6 +8,7 @@ import ipywidgets as widgets
 import plotly.graph_objects as go
 
 from gpt2lab.errors import LabError
+from gpt2lab.measure.comparison import divergence, scored_ids
 from gpt2lab.measure.model_results import ModelTime
 from gpt2lab.measure.whole_model.ablation import OPS_TIMED
 from gpt2lab.model.model import Model
@@ -24,6 +25,7 @@ from gpt2lab.views.widgets.controls import Measuring, dropdown, message
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     **{op: tuple(each.name for each in OPS[op].variants) for op in OPS_TIMED if op not in ("store_kv", "sample")},
     "precision": tuple(PRECISIONS),
+    "weights": ("int8", "int4"),
     "fuse": (True, False),
     "overlap": (True, False),
     "decoder": tuple(DECODERS),
@@ -31,7 +33,9 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     "sinks": (1, 4),
     "alignment": (4, 16, 32, 128),
 }
-_WITHOUT_KERNELS = "decoder", "window", "sinks"  # the settings that mean something to NumPy
+_LISTED = *_SETTINGS, "quantized_matvec"
+_SCORED = 128  # tokens, on which rounded weights are compared with the model's own
+_WITHOUT_KERNELS = "weights", "decoder", "window", "sinks"  # the settings that mean something to NumPy
 _PROMPT, _NEW_TOKENS = "Alan Turing theorized that computers would one day become", 32
 _MENU = "264px", "116px"  # the widths of a switch and of its label: three fit a row at 1280 pixels
 _UNSET = "-"  # a Dropdown whose value is None goes blank
@@ -98,7 +102,20 @@ class Switchboard(Measuring):
         phases = [(name, each) for name, time in self.times.items() for each in (time.prefill, time.decode)]
         notes = [f"{name}: {each.why_none}" for name, each in phases if each.why_none]
         notes += self._known_error(each for _, each in phases)
+        if plan.weights and self._model.tokenizer:
+            loss = partial(self._loss, plan.weights)
+            notes.append(self._memory.once(("loss", plan.weights), loss, f"Rounding the weights to {plan.weights}"))
         self._notes.value = "".join(map(message, dict.fromkeys(notes)))
+
+    def _loss(self, weights: str) -> str:
+        """What rounded weights change, which no time shows."""
+        model = self._model.using("fastest")
+        ids, kind = scored_ids(model, min(_SCORED, model.config.context))
+        kl, agreement = divergence(model.logits(ids), model.using(weights=weights).logits(ids))
+        return (
+            f"With {weights} weights the mean KL divergence is {kl:.1e} nats, and the likeliest token is the same at "
+            f"{agreement:.0%} of positions: live, on {len(ids)} {kind}."
+        )
 
     def _using(self, preset: str, settings: dict[str, Any], source: AnySource) -> Model:
         return source.model(self._model).using("fastest", precision="float16").using(preset, **settings)
@@ -111,7 +128,7 @@ class Switchboard(Measuring):
             self._say("Generating...")
             if self._model.device == "cpu":
                 heeded = {name: self.settings.get(name) for name in _WITHOUT_KERNELS}
-                where = "NumPy on the cpu, which heeds only decoder, window and sinks"
+                where = "NumPy on the cpu, which heeds only weights, decoder, window and sinks"
                 if heeded["decoder"] and DECODERS[heeded["decoder"]].persistent:
                     heeded["decoder"], where = "cached", f"{where}, and has cached in place of the megakernel"
                 model = self._model.using(**heeded)
@@ -148,9 +165,10 @@ def _call(preset: str, settings: dict[str, Any]) -> str:
 def _kernels(plan: Plan) -> str:
     """What runs. The settings that have no switch set were chosen to fit those that have."""
     phases = {"prefill": plan.prefill, "decode": plan.decode}
-    lines = [f"  {plan.precision}, decoder {plan.decoder}, {'fused' if plan.fuse else 'unfused'}"]
+    weights = f" on {plan.weights} weights" if plan.weights else ""
+    lines = [f"  {plan.precision}{weights}, decoder {plan.decoder}, {'fused' if plan.fuse else 'unfused'}"]
     for phase, kernels in phases.items():
         replaced = DECODERS[plan.decoder].replaces if phase == "decode" else ()
-        names = (f"{'decoder' if op in replaced else op}/{name}" for op, name in kernels.items() if op in _SETTINGS)
+        names = (f"{'decoder' if op in replaced else op}/{name}" for op, name in kernels.items() if op in _LISTED)
         lines.append(f"  {phase + ':':8} " + " ".join(dict.fromkeys(names)))
     return "\n".join(lines)
