@@ -30,7 +30,7 @@ from gpt2lab.measure.recorded.recording import Recording
 from gpt2lab.measure.recorded.store import load_recording
 from gpt2lab.measure.results import Benchmark
 from gpt2lab.measure.whole_model.peers import PEER, PEER_PARTS, time_peers
-from gpt2lab.measure.whole_model.workloads import REAL_MODEL, WORKLOADS
+from gpt2lab.measure.whole_model.workloads import OTHER_WORKLOADS, WORKLOADS
 from gpt2lab.model.model import load, random_model
 from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import op_named
@@ -45,9 +45,9 @@ def _register_bench(commands: Commands) -> None:
     parser.add_argument(
         "--workload",
         action="append",
-        choices=WORKLOADS,
+        choices=WORKLOADS | OTHER_WORKLOADS,
         metavar="NAME",
-        help=f"time only this one; may be repeated: {', '.join(WORKLOADS)}",
+        help=f"time only this one; may be repeated: {', '.join(WORKLOADS | OTHER_WORKLOADS)}",
     )
     parser.add_argument("--peers", action="store_true", help="time PyTorch on the same workloads, and give the ratios")
     parser.add_argument(
@@ -106,13 +106,14 @@ def _bench_workloads(arguments: argparse.Namespace) -> int:
     results: list[dict[str, Any]] = []
     by_default = [name for name in WORKLOADS if not peers or f"{PEER}/{name}" in peers]
     for name in dict.fromkeys(arguments.workload or by_default):
-        workload = WORKLOADS[name]
+        workload = (WORKLOADS | OTHER_WORKLOADS)[name]
         if reason := workload.why_not_on(model.weights.device):
             if arguments.workload:
                 raise LabError(reason)
             note(f"Skipped {name}. {reason}")
             continue
-        time = workload.time(load(REAL_MODEL, "cuda").using(preset, **settings) if workload.reads_text else model)
+        has_own_model = workload.reads_text or name in OTHER_WORKLOADS
+        time = workload.time(workload.model(preset, **settings) if has_own_model else model)
         results.append({"workload": name, **asdict(time)})
         if f"{PEER}/{name}" in peers:
             peer = peers[f"{PEER}/{name}"].microseconds

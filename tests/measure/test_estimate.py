@@ -96,6 +96,11 @@ def test_a_warm_l2_spares_dram_only_where_the_arrays_fit():
     assert estimate(kernel, (1 << 20,), gpu="T4").bottleneck == "DRAM"
 
 
+def test_an_array_that_is_read_in_wide_and_narrow_pieces_is_read_whole():
+    guess = estimate(variant("quantized_matvec", "vector"), "head", gpu="T4").traffic
+    assert guess.dram_read_bytes == pytest.approx(guess.least_bytes, rel=0.05)
+
+
 def test_a_few_blocks_more_cost_a_whole_wave():
     pipelined = variant("matmul", "pipelined")
     full, over = (estimate(pipelined, (128 * rows, 128, 3072)) for rows in (132, 133))

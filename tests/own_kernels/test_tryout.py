@@ -49,8 +49,8 @@ def test_what_the_emulator_cannot_run_is_left_to_the_gpu(sent_to_gpu):
     assert "races go unseen" in result.checks[0].message
 
 
-def test_a_kernel_declared_for_hopper_goes_straight_to_the_gpu(sent_to_gpu):
+def test_a_kernel_declared_for_hopper_is_emulated_as_an_h100(sent_to_gpu):
     mine = dataclasses.replace(read_draft(SOURCE).variant, min_arch=90, max_arch=90)
     result = ranking.try_out(mine)
-    assert [each.device for each in result.checks] == ["cuda"]
-    assert [row["global sectors"] == "-" for row in result.rows()] == [False, True, False]
+    assert [each.device for each in result.checks] == ["emulator", "cuda"] and "H100" in result.checks[0].message
+    assert all(rung.sectors for rung in result.rungs)

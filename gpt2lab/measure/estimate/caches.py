@@ -97,12 +97,14 @@ def l2_misses(sample: Sample, requested: np.ndarray, capacity: float, wave: int)
     is_shared = ~is_first & (blocks[earlier] != blocks)
     first = np.bincount(sites, is_first, count) * sample.stands_for * SECTOR
     again = np.bincount(sites, lost * ~is_first, count) * sample.stands_for * SECTOR
-    first = np.where(np.bincount(sites, minlength=count) > 0, np.minimum(first, requested), requested)
+    first = np.where(np.bincount(sites, minlength=count) > 0, first, requested)
 
-    # What was scaled up from a part of the grid may exceed the array. Then the other parts touch the same sectors.
     arrays = np.array([site.array for site in sample.sites])
     for array, is_write in set(zip(arrays.tolist(), writes.tolist(), strict=True)):
         own = (arrays == array) & (writes == is_write)
+        if (first[own] > requested[own]).any():  # the scouts need not use an array's sites as the other threads do
+            first[own] = requested[own] * min(1, first[own].sum() / max(requested[own].sum(), 1))
+        # What was scaled up from a part of the grid may exceed the array. Then the other parts touch the same sectors.
         if (total := first[own].sum()) > sample.array_bytes[array]:
             seen = is_shared & own[sites]
             sweeps = sample.array_bytes[array] / max(sizes[is_first & own[sites]].sum(), 1)  # such parts cover it once
