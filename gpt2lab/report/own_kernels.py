@@ -104,7 +104,8 @@ def _kernel(variant: Variant, recording: Recording | None) -> Iterator[Part]:
     name, stored = key_of(variant), recording.own_kernels.get(key_of(variant)) if recording else None
     yield Heading(2, name)
     settings = f", with {settings_text(variant.settings)}" if variant.settings else ""
-    yield Paragraph(f"The op: {op_of(variant).summary} This kernel runs in {main_case(variant).precision}{settings}.")
+    summary = op_of(variant).summary.replace("`", "")
+    yield Paragraph(f"The op: {summary} This kernel runs in {main_case(variant).precision}{settings}.")
     if recording and not (stored and _is_current(stored.code, variant, recording)):
         why = "has changed since it was recorded" if stored else "is not in the recording"
         yield Paragraph(

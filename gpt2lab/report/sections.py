@@ -86,7 +86,7 @@ def _origin(recording: Recording, measured: RecordReport | None) -> Iterator[Par
     )
     yield Paragraph(
         "Times are medians, in microseconds (us). Sectors, conflicts, hit rates and DRAM bytes were counted by Nsight "
-        f"Compute, and a modelled time comes from a formula. {freshness}"
+        f"Compute. {freshness}"
     )
     if measured and (measured.failures or measured.skipped):
         yield Paragraph("These could not be measured. Where an earlier run had a result, the report shows that one.")

@@ -16,8 +16,9 @@ from gpt2lab.report.document import Block, Heading, Marked, Paragraph, Row, Tabl
 
 READING = (
     "GB/s and shares of the copy rate count the fewest bytes that the op can move, so arrays that stay in L2 can pass "
-    "100%. A dash is a figure that is not recorded."
+    "100%. Sectors leave out what Hopper's copy engine moves. A dash is a figure that is not recorded."
 )
+_NOT_RECORDED = Paragraph(Marked("The recording has no time of these. On its GPU, `gpt2lab record` takes them."))
 
 
 def number(value: float | None) -> str:
@@ -115,6 +116,9 @@ def ladder(op: Op, cells: Cells) -> Iterator[Block]:
     cases = rungs(op)
     if op.name == "matmul":
         cases.insert(-1, case_for(op.variant("cublas"), None, "float32"))
+    if not cells.benchmarks(cases):
+        yield _NOT_RECORDED
+        return
     yield Paragraph(f"At {op.describe(cases[0].shape)}, with a {cases[0].l2} L2:")
     rows = [{"Variant": code(it.variant.name), "Precision": it.precision, **cells.row(columns, it)} for it in cases]
     yield Table(f"{op.name} ladder", rows)
@@ -153,6 +157,9 @@ def evidence(exhibit: Exhibit, cells: Cells) -> Iterator[Block]:
             }
         )
     yield Heading(3, Marked(exhibit.title))
+    if not cells.benchmarks([case for group in groups for case in group]):
+        yield _NOT_RECORDED
+        return
     if shared := [*([" ".join(common)] if common else []), *(precisions if len(precisions) == 1 else [])]:
         yield Paragraph(f"All rows: {', '.join(shared)}.")
     yield Table(exhibit.title, rows)

@@ -1,6 +1,6 @@
 """Figures and widgets for notebooks. Each draws what a plain function returns, so the data is always within reach."""
 
-from gpt2lab.views.figures.accesses import banks, owners, sectors, tile_order
+from gpt2lab.views.figures.accesses import banks, owners, sectors, swizzle, tile_order
 from gpt2lab.views.figures.batching import plot_batches, schedule, slots
 from gpt2lab.views.figures.benchmarks import plot_bandwidth, plot_scaling, plot_throughput
 from gpt2lab.views.figures.ceilings import ladder, roofline
@@ -54,6 +54,7 @@ __all__ = [
     "sweep_prediction",
     "sweeps",
     "switchboard",
+    "swizzle",
     "tile_order",
     "time_decoders",
     "timeline",

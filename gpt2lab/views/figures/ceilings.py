@@ -53,6 +53,7 @@ def ladder(op: str | None = None, *, recording: RecordingLike = None, gpu: str |
         finding = f"At this shape, no later rung is over {_ALIKE - 1:.0%} faster than {first.op}/{first.variant}"
     elif first.precision != best.precision:
         finding += f", in {best.precision} against {first.precision}"
+    finding = f"Estimated: {finding}" if gpu else finding
     shape = f"At {ops[0].describe(first.shape)}" if op else "At GPT-2's sizes"
     remark = first.error.replace(". ", ".\n") if isinstance(first, Estimate) else _DASHES
     title = style.title(finding, f"{shape}; {origin(each for timed in ladders for each in timed)}.\n{remark}")

@@ -18,6 +18,7 @@ from gpt2lab.views.style import duration, origin, time_unit, times
 
 _BAR, _ABOVE, _BELOW, _TITLE = 26, 34, 54, 76  # pixels: a bar, a panel's heading, its axis, the figure's title
 _LINE, _ORIGIN_WIDTH = 16, 64  # a line of a panel's origin: its pixels, and the characters that fit
+_NARROWEST = 810  # pixels: JupyterLab's outputs in a window of 1280
 _SLIVER = 40  # times as short as the longest bar
 
 _TOP, _BOTTOM = 116, 56  # pixels above and below the panels of a heat map
@@ -47,8 +48,10 @@ class Panel:
     def scale(self) -> dict[str, Any]:
         """Its x axis, with room for the bars' texts. It is logarithmic where the shortest bar would be a sliver."""
         values = [bar.value for bar in self.bars if bar.value]
-        marks = [*values, *(bar.floor for bar in self.bars if bar.floor)] or [1]
-        if not values or max(values) < _SLIVER * min(values):
+        marks = [*values, *(bar.floor for bar in self.bars if bar.floor)]
+        if not values:
+            return {"range": [0, 1], "visible": False}
+        if max(values) < _SLIVER * min(values):
             return {"range": [0, 1.75 * max(marks)], "title": {"text": style.plain(self.axis)}}
         low, high = math.log10(min(marks)) - 0.5, math.log10(max(marks))
         title = {"text": style.plain(f"{self.axis}, log scale")}
@@ -69,7 +72,7 @@ def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:
         "title": {**style.title(finding, subtitle), "y": 1, "pad": {"t": 22}},
         "showlegend": False,
     }
-    gap = min(0.3, (labels + 24) / 900)
+    gap = min(0.32, (labels + 12) / (_NARROWEST - labels))
     columns = (0.0, 0.5 - gap / 2), (0.5 + gap / 2, 1.0)
     traces, notes, top = [], [], inside
     for row, (pair, height) in enumerate(zip(rows, heights, strict=True)):
