@@ -63,14 +63,21 @@ struct alignas(16) QuantizedRow {
     Factors factors[GROUPS];
   } strips[STRIP_COUNT];
 
+  // With a single strip there is no division, and the addresses of an unrolled loop differ by constants.
+  __device__ static unsigned strip_of(unsigned k) {
+    return STRIP_COUNT == 1 ? 0 : k / LENGTH;
+  }
+
   // The codes from weight k on, as one word or several.
   template <class Words = unsigned>
   __device__ Words codes(unsigned k) const {
-    return *reinterpret_cast<const Words*>(&strips[k / LENGTH].words[k % LENGTH / PER_WORD]);
+    unsigned strip = strip_of(k);
+    return *reinterpret_cast<const Words*>(&strips[strip].words[(k - strip * LENGTH) / PER_WORD]);
   }
 
   __device__ Factors factors(unsigned k) const {
-    return strips[k / LENGTH].factors[k % LENGTH / GROUP];
+    unsigned strip = strip_of(k);
+    return strips[strip].factors[(k - strip * LENGTH) / GROUP];
   }
 
   // Weight k, the plain way.

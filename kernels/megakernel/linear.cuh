@@ -58,7 +58,7 @@ __device__ inline void load_chunks(Part (&chunks)[CHUNKS], const half* segment) 
     if constexpr (WEIGHT_BITS == 16) {
       chunks[chunk] = exists ? *reinterpret_cast<const Part*>(segment + column) : Part{};
     } else {
-      chunks[chunk] = exists ? load_eight<WEIGHT_BITS>(segment, column) : Part{};
+      chunks[chunk] = exists ? load_eight<WEIGHT_BITS>(segment, CHUNKS * warp() + chunk) : Part{};
     }
   }
 }

@@ -40,10 +40,12 @@ __device__ inline int warp() {
 #define HEAD_BITS 8
 #define SEGMENT(bits) int(sizeof(QuantizedRow<bits, C>) / sizeof(half))
 
+// This lane's eight weights in a chunk of 32, which is one group.
 template <int WEIGHT_BITS>
-__device__ inline uint4 load_eight(const half* segment, int column) {
-  auto& strip = *reinterpret_cast<const QuantizedRow<WEIGHT_BITS, C>*>(segment);
-  return to_halves(strip.template codes<typename Format<WEIGHT_BITS>::Eight>(column), strip.factors(column));
+__device__ inline uint4 load_eight(const half* segment, int chunk) {
+  auto& strip = reinterpret_cast<const QuantizedRow<WEIGHT_BITS, C>*>(segment)->strips[0];
+  auto* codes = reinterpret_cast<const typename Format<WEIGHT_BITS>::Eight*>(strip.words) + lane() % 4;
+  return to_halves(codes[4 * chunk], strip.factors[chunk]);
 }
 #else
 #define BITS 16
@@ -51,8 +53,8 @@ __device__ inline uint4 load_eight(const half* segment, int column) {
 #define SEGMENT(bits) C
 
 template <int WEIGHT_BITS>
-__device__ inline uint4 load_eight(const half* segment, int column) {
-  return *reinterpret_cast<const uint4*>(segment + column);
+__device__ inline uint4 load_eight(const half* segment, int chunk) {
+  return *reinterpret_cast<const uint4*>(segment + (32 * chunk + lane() % 4 * 8));
 }
 #endif
 
