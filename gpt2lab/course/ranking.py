@@ -67,7 +67,7 @@ class Ranking:
             {
                 "variant": rung.variant,
                 **(estimated(rung) if any(each.estimate for each in self.rungs) else {}),
-                "us": cell(rung.benchmark.microseconds if rung.benchmark else None, ",.1f")
+                "measured us": cell(rung.benchmark.microseconds if rung.benchmark else None, ",.1f")
                 + (" (stale)" if rung.benchmark and rung.benchmark.stale else ""),
                 "global sectors": cell(rung.sectors),
                 "shared wavefronts": cell(rung.wavefronts),
