@@ -63,12 +63,15 @@ class Ranking:
             time, limit = (rung.estimate.microseconds, rung.estimate.bottleneck) if rung.estimate else (None, "-")
             return {"estimated us": cell(time, ",.1f"), "bound by": limit}
 
+        def measured(rung: Rung) -> dict[str, str]:
+            time, is_stale = (rung.benchmark.microseconds, rung.benchmark.stale) if rung.benchmark else (None, False)
+            return {"measured us": cell(time, ",.1f") + " (stale)" * is_stale}
+
         return [
             {
                 "variant": rung.variant,
                 **(estimated(rung) if any(each.estimate for each in self.rungs) else {}),
-                "measured us": cell(rung.benchmark.microseconds if rung.benchmark else None, ",.1f")
-                + (" (stale)" if rung.benchmark and rung.benchmark.stale else ""),
+                **(measured(rung) if any(each.benchmark for each in self.rungs) else {}),
                 "global sectors": cell(rung.sectors),
                 "shared wavefronts": cell(rung.wavefronts),
                 "bank conflicts": cell(rung.bank_conflicts),
@@ -155,7 +158,8 @@ def try_out(
             rung = replace(rung, estimate=estimate_case(replace(timed, variant=each), source.rates)) if source else rung
         except LabError as error:
             notes += [f"{each.name} has no estimate: {error}"] * (each.source is not None)
-        rungs.append(rung)
+        is_of_another_card = no_gpu and gpu and source and rung.benchmark and source.rates.gpu not in rung.benchmark.gpu
+        rungs.append(replace(rung, benchmark=None) if is_of_another_card else rung)
     own = next(rung for rung in rungs if rung.variant == variant.name)
     if own.estimate or own.benchmark:
         times = {rung.variant: rung.estimate if own.estimate else rung.benchmark for rung in rungs}

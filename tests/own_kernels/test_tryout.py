@@ -1,6 +1,7 @@
 """What `try_out` does on a GPU, with a stand-in for the card."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,17 @@ def test_what_the_emulator_cannot_run_is_left_to_the_gpu(sent_to_gpu):
     assert [each.device for each in result.checks] == ["cuda"]
     assert result.rows()[1]["global sectors"] == "-"
     assert "races go unseen" in result.checks[0].message
+
+
+def test_the_readme_s_kernel_is_ranked_as_it_shows(monkeypatch):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    monkeypatch.setattr(ranking, "why_no_gpu", lambda: "there is none.")
+    result = ranking.try_out(read_draft(readme.split("```cuda\n")[1].split("```")[0]).variant, gpu="T4")
+    shown = [line.split() for line in readme.split("bound by\n")[1].splitlines()[:3]]
+    for rung, (_, time, limit) in zip(result.rungs, shown, strict=True):
+        assert rung.estimate.microseconds == pytest.approx(float(time.replace(",", "")), rel=0.1)
+        assert rung.estimate.bottleneck == limit and rung.benchmark is None
+    assert result.rungs[-1].estimate.explanation in readme and "measured us" not in result.rows()[0]
 
 
 def test_a_kernel_declared_for_hopper_is_emulated_as_an_h100(sent_to_gpu):
