@@ -57,7 +57,7 @@ def quantized(config: Config, tensors: Tensors, bits: int, pool: Executor) -> It
 
 
 def column_scales(w: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """A larger scale shrinks a column's own error, and coarsens its group's. The square root balances the two."""
+    """A group's largest weights are rounded best, and coarsen the others' step. The square root balances the two."""
     starts = range(0, len(w), _CHUNK_ROWS)
     squares = sum(np.square(w[first : first + _CHUNK_ROWS], dtype=np.float64).sum(axis=0) for first in starts)
     scales = _relative(np.sqrt(_relative(sizes) / _relative(np.sqrt(squares))))

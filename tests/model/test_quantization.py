@@ -71,10 +71,9 @@ def test_fewer_bits_cost_more_and_nothing_is_quantized_unasked(tiny):
 def test_the_head_is_prepared_for_inputs_of_very_different_sizes():
     tiny = gpt2lab.random_model(WIDE, device="cpu")
     gain, bias = (tiny.checkpoint.tensors[f"final_norm.{name}"].copy() for name in ("gain", "bias"))
-    gain[3], bias[7], gain[7] = 60, 40, 0
-    silent = {
-        name: 0 * w for name, w in tiny.checkpoint.tensors.items() if name.endswith(".weight")
-    }  # only the head counts
+    gain[3], bias[70], gain[70] = 400, 300, 0
+    # With the layers' matrices at zero, only the head's rounding counts.
+    silent = {name: 0 * w for name, w in tiny.checkpoint.tensors.items() if name.endswith(".weight")}
     model = with_tensors(tiny, **silent, **{"final_norm.gain": gain, "final_norm.bias": bias})
     wte, packing = model.checkpoint.tensors["wte"], Packing(8, WIDE.width)
     plain = with_tensors(model, head=packing.unpack(packing.pack(wte)))
@@ -82,7 +81,7 @@ def test_the_head_is_prepared_for_inputs_of_very_different_sizes():
     assert off[0] < off[1] / 2
 
 
-@pytest.mark.parametrize("weights", KINDS)
+@pytest.mark.parametrize("weights", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
 def test_kernels_compute_with_the_weights_that_cpu_has(tiny, tiny_on, kernel_device, weights):
     model, reference = (each.using(weights=weights) for each in (tiny_on(kernel_device), tiny))
     assert error(model.logits(IDS[0]), reference.logits(IDS[0])) < 3e-3  # too long for a matvec

@@ -58,6 +58,7 @@ def assert_same(drafted, plain, *arguments, **options):
     return got
 
 
+@pytest.mark.parametrize("pair", [Replaying, pytest.param(Device, marks=pytest.mark.slow)], indirect=True)
 def test_the_text_is_the_models_own_for_100_seeds(pair):
     model, draft = pair
     drafted = [model.using(draft=draft, draft_tokens=count) for count in (1, 2, 3, 7)]

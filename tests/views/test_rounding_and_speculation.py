@@ -58,7 +58,9 @@ def test_a_drafted_text_shows_what_was_rejected_and_stays_text(model):
 def test_the_predicted_gain():
     figure = plot_draft_gain(0.5, 0.1, measured={2: 1.3})
     assert figure.data[0].y[1] == pytest.approx(1.75 / 1.2) and figure.data[1].y == (1.3,)
-    assert "should pay" in figure.layout.title.text and "should lose" in plot_draft_gain(0.5, 0.9).layout.title.text
+    assert "1.30" in figure.layout.title.text
+    assert "should pay" in plot_draft_gain(0.5, 0.1).layout.title.text
+    assert "should lose" in plot_draft_gain(0.5, 0.9).layout.title.text
     with pytest.raises(gpt2lab.LabError, match="acceptance from 0 to 1"):
         plot_draft_gain(64, 0.1)
 

@@ -12,7 +12,7 @@ from gpt2lab.model.model import Model
 from gpt2lab.views import style
 from gpt2lab.views.widgets.controls import Measuring
 
-_NAMED = 3
+_PLACES = "top center", "bottom center", "top center"  # of the worst columns' numbers, which may be neighbours
 
 
 def head_rounding(model: Model) -> "HeadRoundingView":
@@ -40,7 +40,7 @@ class HeadRoundingView(Measuring):
 
 def _figure(rounding: HeadRounding, device: str) -> go.Figure:
     sizes, errors = rounding.input_sizes, rounding.logit_errors
-    worst = np.argsort(-errors)[:_NAMED]
+    worst = np.argsort(-errors)[: len(_PLACES)]
     share = np.square(errors[worst]).sum() / max(np.square(errors).sum(), np.finfo(np.float32).tiny)
     figure = style.empty_figure(x="Size of the column's input (root mean square)", y="Error that it adds to a logit")
     for name, columns, colour, mode in [
@@ -48,7 +48,7 @@ def _figure(rounding: HeadRounding, device: str) -> go.Figure:
         (f"the worst {len(worst)}", worst, style.RED, "markers+text"),
     ]:
         points = {"x": sizes[columns].tolist(), "y": errors[columns].tolist(), "text": list(map(str, columns))}
-        figure.add_scatter(**points, name=name, mode=mode, marker_color=colour, textposition="top left")
+        figure.add_scatter(**points, name=name, mode=mode, marker_color=colour, textposition=_PLACES)
     finding = (
         f"{'Scaled' if rounding.scaled else 'Plain'} int{rounding.bits}: a KL of {rounding.mean_kl:.1e}, "
         f"and {len(worst)} of {len(sizes):,} columns make {share:.0%} of the squared error"

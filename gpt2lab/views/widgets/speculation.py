@@ -1,5 +1,6 @@
 """Speculative decoding: a text coloured by what the draft got right, and the gain that such a draft can bring."""
 
+import codecs
 import math
 from collections.abc import Mapping
 from html import escape
@@ -30,8 +31,7 @@ def drafted_text(model: Model, result: Generation) -> Html:
     if not isinstance(model, Model) or not isinstance(result, Generation) or result.proposals is None:
         raise LabError("drafted_text takes a model with a draft, and what it generated from a single prompt.")
 
-    def spelled(token: int) -> str:
-        return model.tokenizer.decode([token]) if model.tokenizer else f" {token}"
+    tokenizer, utf8 = model.tokenizer, codecs.getincrementaldecoder("utf-8")("replace")  # a character can span tokens
 
     def span(text: str, css: str, tag: str = "span") -> str:
         shown = escape(text).replace("\n", "\N{DOWNWARDS ARROW WITH CORNER LEFTWARDS}")
@@ -40,9 +40,11 @@ def drafted_text(model: Model, result: Generation) -> Html:
     markup, text = "", ""
     for token, proposal in zip(result.tokens, result.proposals, strict=True):
         if proposal not in (None, token):
-            markup, text = markup + span(spelled(proposal), _REJECTED, "s"), f"{text}[{spelled(proposal)}]"
-        markup += span(spelled(token), "" if proposal is None else _ACCEPTED if proposal == token else _CORRECTED)
-        text += spelled(token)
+            rejected = tokenizer.decode([proposal]) if tokenizer else f" {proposal}"
+            markup, text = markup + span(rejected, _REJECTED, "s"), f"{text}[{rejected}]"
+        piece = utf8.decode(tokenizer.bytes_of([token])) if tokenizer else f" {token}"
+        markup += span(piece, "" if proposal is None else _ACCEPTED if proposal == token else _CORRECTED)
+        text += piece
     counts = f"{result.accepted} of {style.counted(result.proposed, 'proposal')} accepted"
     key = span("accepted", _ACCEPTED), span("rejected", _REJECTED, "s"), span("put in its place", _CORRECTED)
     below = f"<small>{counts}. Key: {', '.join(key)}, and plain where nothing was proposed.</small>"
@@ -73,6 +75,10 @@ def plot_draft_gain(
     best = max(gains, key=gains.__getitem__)
     verdict = "The draft should pay" if gains[best] > 1 else "The draft should lose"
     finding = f"{verdict}: at best {style.times(gains[best])}, with {style.counted(best, 'proposal')} a round"
+    if measured:
+        finding = (
+            f"At best {style.times(gains[best])} was predicted, and {style.times(max(measured.values()))} measured"
+        )
     costs = f"A draft's step costs {draft_cost:.2f} plain steps, and a lap {lap_cost:.2f}."
     origin = f"Modelled, for an acceptance of {acceptance:.2f}. {costs}"
     top = 1.15 * max(1, *gains.values(), *(measured or {}).values())
