@@ -38,7 +38,7 @@ from gpt2lab.model.decoders import start_decoder
 from gpt2lab.model.model import shapes_only
 from gpt2lab.model.packing import Layout, can_pack
 from gpt2lab.model.scoring import score_program
-from gpt2lab.ops.call import why_not_on
+from gpt2lab.ops.call import emulator_for
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.runtime import compiler, shipped
 from gpt2lab.runtime.compiler import count_instructions
@@ -81,9 +81,9 @@ def rehearse(job: str) -> None:
     for variant in OPS[job].variants:
         for precision in variant.precisions if variant.source else ():
             resources(variant, precision=precision)
-            if not why_not_on(variant, device):
-                for case in teaching_case(variant, precision=precision), *default_cases(variant, precision, device):
-                    dry_run(case, device)
+            emulator = emulator_for(variant)
+            for case in teaching_case(variant, precision=precision), *default_cases(variant, precision, emulator):
+                dry_run(case, emulator)
 
 
 def run_notebook(path: Path) -> list[str]:
