@@ -32,36 +32,40 @@ import numpy as np
 import gpt2lab
 from gpt2lab.files import DATA, KERNELS, NOTEBOOKS, write_files
 from gpt2lab.measure import resources
-from gpt2lab.measure.kernel.case import dry_run, teaching_case
+from gpt2lab.measure.estimate import estimator
+from gpt2lab.measure.kernel.case import Case, dry_run, teaching_case
 from gpt2lab.measure.kernel.check import default_cases
 from gpt2lab.model.decoders import start_decoder
 from gpt2lab.model.model import shapes_only
 from gpt2lab.model.packing import Layout, can_pack
 from gpt2lab.model.scoring import score_program
-from gpt2lab.ops.call import emulator_for
+from gpt2lab.model.speculation.rounds import Rounds
+from gpt2lab.ops.call import emulator_for, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.runtime import compiler, shipped
 from gpt2lab.runtime.compiler import count_instructions
 from gpt2lab.runtime.emulated import Emulator
+from gpt2lab.runtime.kept import Kept
 from gpt2lab.runtime.shapes import ShapeDevice
 from gpt2lab.runtime.source_text import code_lines
 from gpt2lab.runtime.toolkit import nvrtc_version, why_no_compiler
 from scripts.execute_notebooks import notebooks_named
 
 PRESETS = ("baseline", "fastest")
-CATALOGUE = [*OPS, *PRESETS]
+PACKED, DRAFTED = ("int8", "int4"), "draft"
+CATALOGUE = [*OPS, *PRESETS, *PACKED, DRAFTED]
 PROMPT_LENGTHS = (1, 2, 4, 8, 16, 32, 64, 65)  # a matvec is compiled for a number of rows
 
 
 class Harvest(NamedTuple):
-    job: str  # a notebook's file name, an op or a preset
+    job: str  # a notebook's file name, or one of the catalogue
     entries: dict[str, dict[str, Any]]
     errors: list[str]
     seconds: float
 
 
 def rehearse(job: str) -> None:
-    """Compile and check an op's or a preset's launches, and run none of them."""
+    """Compile and check an op's or a model's launches, and run none of them."""
     device = ShapeDevice.like(Emulator(), compiles=True)
     if job in PRESETS:
         model = shapes_only(gpt2lab.Config(layers=1), device).using(job)
@@ -78,12 +82,30 @@ def rehearse(job: str) -> None:
         decoding.step_program()
         decoding.slots.collecting(1)
         return
+    if job in PACKED:
+        model = shapes_only(gpt2lab.Config(layers=1), device).using(weights=job)
+        for length in PROMPT_LENGTHS:
+            model.prefill_program(1, length)
+            model.prompt_program(1, length)
+            model.step_program(1, length)
+        return
+    if job == DRAFTED:
+        model = shapes_only(gpt2lab.Config(layers=1), device)
+        for temperature in 0, 0.8:
+            decoding = start_decoder(model.weights, model.planner, [np.zeros(2)], 32, temperature=temperature)
+            Rounds(decoding, decoding, Kept(device)).start(2, 1)
+        return
+    h100 = ShapeDevice("sm_90a", compiles=True)
     for variant in OPS[job].variants:
         for precision in variant.precisions if variant.source else ():
             resources(variant, precision=precision)
-            emulator = emulator_for(variant)
+            emulator, op = emulator_for(variant), OPS[job]
+            real = [Case(variant, op.shape(name), precision) for name in op.real_shapes]
             for case in teaching_case(variant, precision=precision), *default_cases(variant, precision, emulator):
                 dry_run(case, emulator)
+            for case in real if not why_not_on(variant, h100) else ():  # for `estimate`
+                if not why_not_at(variant, case.shape, h100):
+                    dry_run(case, h100)
 
 
 def run_notebook(path: Path) -> list[str]:
@@ -126,7 +148,11 @@ def harvest(job: str) -> Harvest:
         entries[request.key] = shipped.entry_for(request, outputs, instructions)
         return outputs
 
-    with mock.patch.object(compiler, "compiled_outputs", noted):
+    with (
+        mock.patch.object(compiler, "compiled_outputs", noted),
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.object(estimator, "cache_folder", lambda: Path(empty)),  # a kept estimate compiles nothing
+    ):
         try:
             if job in CATALOGUE:
                 rehearse(job)
@@ -148,7 +174,8 @@ def notebook_digests(catalogue: set[str]) -> dict[str, dict[str, str]]:
     """Of all that decides what each notebook compiles. The catalogue's keys stand for the declarations."""
     files = [*KERNELS.rglob("*.cu"), *KERNELS.rglob("*.cuh"), *(DATA / "exercises").glob("*.cu")]
     code = sorted(list(code_lines(file.read_text(encoding="utf-8")).values()) for file in files)
-    shared = digest([code, (DATA / "exercises" / "exercises.toml").read_text(encoding="utf-8"), sorted(catalogue)])
+    exercises = [file.read_text(encoding="utf-8") for file in sorted((DATA / "exercises").glob("*.toml"))]
+    shared = digest([code, exercises, sorted(catalogue)])
     paths = {path.relative_to(NOTEBOOKS).as_posix(): path for path in notebooks_named([])}
     return {name: {"cells": digest(code_cells(path)), "code": shared} for name, path in paths.items()}
 

@@ -141,7 +141,7 @@ def _compile(source: str, name: str, architecture: str, file: str, defines: Macr
         defines=dict(defines),
         entry=outputs["entry"].decode(),
         module=(text, architecture, defines, *request.headers.items()),
-        parameters=read_parameters(outputs["signature"].decode(), source, name),
+        parameters=read_parameters(outputs["signature"].decode(), (source, *headers.texts.values()), name),
         sources={file: source, **{name.removeprefix("./"): text for name, text in headers.texts.items()}},
         ptx=outputs["ptx"].decode(),
         cubin=outputs["cubin"],

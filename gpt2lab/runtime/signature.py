@@ -5,6 +5,7 @@ source, turn each type into a number, and the numbers come back in the mangled n
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,10 +70,11 @@ def probe_expression(kernel: str) -> str:
     return f"&gpt2lab_probe::gpt2lab_signature<decltype(gpt2lab_probe::gpt2lab_list_of({kernel}))>"
 
 
-def read_parameters(mangled: str, source: str, kernel: str) -> tuple[Parameter, ...]:
+def read_parameters(mangled: str, sources: Iterable[str], kernel: str) -> tuple[Parameter, ...]:
+    """`sources` are the file and its headers."""
     codes = [int(code) for code in re.findall(r"Li(\d+)E", mangled)]
     parameters = []
-    for name, code in zip(_names(source, kernel, len(codes)), codes, strict=True):
+    for name, code in zip(_names(sources, kernel, len(codes)), codes, strict=True):
         alignment, rest = divmod(code, _ALIGNMENT)
         constant, rest = divmod(rest, _CONSTANT)
         pointer, number = divmod(rest, _POINTER)
@@ -81,8 +83,10 @@ def read_parameters(mangled: str, source: str, kernel: str) -> tuple[Parameter, 
     return tuple(parameters)
 
 
-def _names(source: str, kernel: str, count: int) -> list[str]:
-    """A declaration that is too unusual to read gets numbers."""
-    declared = kernels_in(source).get(kernel.partition("<")[0].rpartition("::")[2])
+def _names(sources: Iterable[str], kernel: str, count: int) -> list[str]:
+    """A macro in capitals may stand for `__global__ void`. A declaration that is too unusual to read gets numbers."""
+    name = kernel.partition("<")[0].rpartition("::")[2]
+    spelled = (re.sub(rf"(?m)^[A-Z_]+(?= {re.escape(name)}\()", "__global__ void", each) for each in sources)
+    declared = next(filter(None, (kernels_in(each).get(name) for each in spelled)), None)
     names = [name_of(each) for each in declared.parameters] if declared else []
     return names if len(names) == count else [f"argument {index}" for index in range(count)]

@@ -5,12 +5,15 @@ import re
 from dataclasses import dataclass
 
 SEED = 0
-_WAITS = r"__sync(?:threads|warp)|__threadfence|wait_for_copies<.*>|close_copy_group|sync_\w+|[\w.\[\]]+\.wait"
+_WAITS = r"__sync(?:threads|warp)|__threadfence|wait_for_copies<.*>|close_copy_group|sync_\w+|[\w.\[\]>% -]+\.wait"
+_WAITS += r"|wait_for_(?:wgmmas|stores)<.*>|close_(?:wgmma|store)_group|publish_shared_writes"
 _PLAIN_INCREMENT = "[](unsigned* p, unsigned most) { unsigned old = *p; *p = old < most ? old + 1 : 0; return old; }"
 # For each kind of mistake: the share of its places that is tried, and patterns with their replacements.
 KINDS = {
     "barrier, fence or wait removed": (1.0, {rf"^(?:{_WAITS})\(.*\);$": ";"}),
-    "wait too short": (1.0, {r"wait_for_copies<(.+)>": r"wait_for_copies<\1 + 1>"}),
+    "wait too short": (1.0, {r"wait_for_(copies|wgmmas|stores)<(.+)>": r"wait_for_\1<\2 + 1>"}),
+    "wrong phase": (1.0, {r"\.wait\((.+)\);": r".wait((\1) ^ 1);"}),
+    "wrong count": (1.0, {r"(arrive_and_expect\(.+)\);": r"\1 - 16);", r"(\]\.init\(.+)\);": r"\1 + 1);"}),
     "atomic made plain": (1.0, {r"atomicInc\(": _PLAIN_INCREMENT + "("}),
     "block index dropped": (1.0, {r"blockIdx\.[xyz]": "0u"}),
     "bound off by one": (0.45, {" < ": " <= ", " <= ": " < ", " >= ": " > ", " > ": " >= ", r"\b([A-Z]) - 1\b": r"\1"}),

@@ -1,5 +1,6 @@
 """Every mistake that is planted in a shipped kernel is caught, or has been read and found to change nothing."""
 
+import dataclasses
 import shutil
 import tomllib
 from functools import cache
@@ -12,6 +13,7 @@ import pytest
 import gpt2lab
 from gpt2lab.emulator.kernel import EmulatedKernel
 from gpt2lab.files import KERNELS
+from gpt2lab.measure.kernel.check import checking_device, default_cases, run_case
 from gpt2lab.ops.call import add_op
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.runtime import compiler
@@ -22,19 +24,31 @@ from tests.mutation.mutants import mutants_of
 pytestmark = pytest.mark.slow
 
 EQUIVALENT = tomllib.loads(Path(__file__).with_name("equivalent.toml").read_text())  # by file, and then by change
-VARIANTS = {
-    f"{each.op}/{each.name}.cu": each
-    for each in gpt2lab.variants()
-    if each.source and each.min_arch <= 80 and each.name != "cutlass"
-}
+VARIANTS = {each.file: each for each in gpt2lab.variants() if each.source and each.name != "cutlass"}
+H100 = checking_device("emulator:H100")
+
+
+def small_cases(variant):
+    """Those of its check on an H100 but the widest, which would take most of the time. The crowded one goes first."""
+    cases = [case for case in default_cases(variant, "float16", H100) if case.shape.get("N", 0) < 50_000]
+    return sorted(cases, key=lambda case: case.multiprocessors is None)
+
+
+# A user is a kernel's file with its whole check, or on Hopper with the number of one of its small cases.
+USUAL = [(name, None) for name, each in reversed(VARIANTS.items()) if each.min_arch <= 80]
+CASES = {name: small_cases(each) for name, each in VARIANTS.items() if each.min_arch > 80 or name == "matvec/staged.cu"}
+HOPPER = [(name, number) for name, cases in CASES.items() for number in range(len(cases))]
 FILES = {name: [name, *compiler.project_headers(variant.source)] for name, variant in VARIANTS.items()}
 MUTATED = sorted({file for files in FILES.values() for file in files})
 USERS_TRIED = 3  # of the kernels that run a header's line
 
 
-def failure_of(name):
+def failure_of(user):
     """The message of the kernel's failure, or None."""
+    name, number = user
     edited = VARIANTS[name].replace(source=(compiler.KERNELS / name).read_text())
+    if number is not None:
+        return run_case(H100, dataclasses.replace(CASES[name][number], variant=edited)).failure
     if not (result := gpt2lab.check(edited, "emulator")):
         return result.message
     return failure_after_overflow(edited) if edited.op == "sample" else None
@@ -54,7 +68,7 @@ def failure_after_overflow(sampler):
 
 
 @cache
-def lines_run_by(name):
+def lines_run_by(user):
     """The lines that the check of this kernel has instructions of. The others are for other cards or settings."""
     lines, run = set(), EmulatedKernel.run
 
@@ -63,16 +77,18 @@ def lines_run_by(name):
         return run(kernel, *arguments, **options)
 
     with mock.patch.object(EmulatedKernel, "run", noting):
-        assert failure_of(name) is None
+        assert failure_of(user) is None
     return lines
 
 
 def mutants_that_run(file):
-    """Each with the kernels that run its line."""
-    users = [name for name in reversed(VARIANTS) if file in FILES[name]]
+    """Each with the kernels that run its line: Hopper's, which take longer, only if no other does."""
+    usual, hopper = ([user for user in users if file in FILES[user[0]]] for users in (USUAL, HOPPER))
     for mutant in mutants_of(file, (KERNELS / file).read_text()):
-        if running := [name for name in users if (file, mutant.line) in lines_run_by(name)]:
-            yield mutant, running[:USERS_TRIED]
+        for users in usual, hopper:
+            if running := [user for user in users if (file, mutant.line) in lines_run_by(user)]:
+                yield mutant, running[:USERS_TRIED] if users is usual else running
+                break
 
 
 @pytest.mark.parametrize("file", MUTATED)

@@ -2,6 +2,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab.measure import resources
+from gpt2lab.ops import attention
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.runtime.detection import gpu
 
@@ -42,6 +43,13 @@ def test_its_sums_stay_in_registers():
     """With them in local memory, ptxas waits after every wgmma. The kernel is still right, so no check tells."""
     (launch,) = resources(HOPPER, architecture="sm_90a").launches
     assert (launch.local_bytes, launch.resident_blocks, launch.grid) == (0, 3, (12, 33, 1))
+
+
+def test_bands_of_unequal_length_pass_in_the_emulator(monkeypatch):
+    monkeypatch.setattr(attention, "_CACHED_BYTES", 30_000)
+    assert resources(HOPPER, shape=(3, 70, 1, 64)).launches[0].grid[2] == 2
+    result = gpt2lab.check(HOPPER, "emulator", shape=(3, 70, 1, 64))
+    assert result.passed, result.message
 
 
 def test_a_batch_that_overflows_l2_goes_in_bands():
