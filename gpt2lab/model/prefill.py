@@ -64,9 +64,10 @@ class DeviceLogits:
 
 
 def _widen(logits: np.ndarray, overflowed: np.ndarray, padded: np.ndarray, *others: Any) -> None:
-    """Only a kernel stores logits with offsets."""
-    _offsets, rows, _M, V, _P, _width = others
+    offsets, rows, _M, V, _P, width = others
     logits[...] = padded[rows[: len(logits)], :V]
+    if padded.dtype == np.float16:  # a chosen kernel has centred them
+        logits += offsets[np.arange(V) // width][:, rows[: len(logits)]].T
     overflowed |= not np.isfinite(logits).all()
 
 

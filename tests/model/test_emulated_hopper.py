@@ -62,6 +62,8 @@ def test_a_whole_pass_and_its_loss_are_the_references(model):
 def test_a_hopper_kernel_can_be_chosen_on_the_cpu():
     own = REFERENCE.using(precision="float16", matmul="wgmma", attention="flash_hopper")
     assert_close(own.logits(PROMPT[:9]), REFERENCE.logits(PROMPT[:9]))
+    assert float(own.perplexity(PROMPT[:9])) == pytest.approx(float(REFERENCE.perplexity(PROMPT[:9])), rel=1e-3)
+    assert own.generate(PROMPT[:9], 2, 0).tokens == REFERENCE.generate(PROMPT[:9], 2, 0).tokens
 
 
 def test_the_hopper_form_of_staged_passes_its_check():

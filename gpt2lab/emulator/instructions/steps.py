@@ -56,7 +56,7 @@ def prepare(function: Function) -> list[Step]:
     known = {*_SPECIAL_REGISTERS, *GRID_WORKSPACE, *function.variables}
     if not any(each.name == "nanosleep" for each in code):
         known.remove("%globaltimer")  # it stands still, which harms only a wait's choice of how long to sleep
-    if timers := [each for each in code if symbols_in(each) & _CLOCKS]:
+    if timers := [each for each in code if _reads_clock(each)]:
         dataflow = Dataflow(code)
         if all(dataflow.ends_of(each) <= {"bra"} for each in timers):  # they make pauses, and time nothing
             known |= _CLOCKS
@@ -95,6 +95,12 @@ def _check_target(code: list[Instruction], target: str) -> None:
             )
 
 
+def _reads_clock(instruction: Instruction) -> bool:
+    return (
+        instruction.name == "mov" and isinstance(source := instruction.operands[1], Symbol) and source.name in _CLOCKS
+    )
+
+
 def symbols_in(instruction: Instruction) -> set[str]:
     return {leaf.name for leaf in leaves(instruction.operands) if isinstance(leaf, Symbol)}
 
@@ -107,7 +113,7 @@ def decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
         return "exit", _no_action, None
     if name in ("bar", "barrier"):
         return _decode_barrier(instruction)
-    if name == "mov" and symbols_in(instruction) & _CLOCKS:
+    if _reads_clock(instruction):
         return "plain", transfers.read_clock(instruction), None
     if name == "cp" and instruction.has("bulk"):
         return "plain", bulk_copies.decoders.decode(instruction), None

@@ -79,9 +79,10 @@ class Instruction:
     def __post_init__(self) -> None:
         self.name, *self.modifiers = self.opcode.split(".")
         self.types = [word for word in self.modifiers if word in TYPES]
+        self._words = frozenset(self.modifiers)
 
     def has(self, *words: str) -> bool:
-        return any(word in self.modifiers for word in words)
+        return not self._words.isdisjoint(words)
 
     def which(self, *words: str) -> str | None:
         """The first of its modifiers that is among `words`."""
@@ -134,5 +135,5 @@ class Function:
 def leaves(operand: Operand) -> list[Operand]:
     """The registers, symbols and numbers in an operand, in order."""
     if isinstance(operand, tuple):
-        return [leaf for item in operand for leaf in leaves(item)]
+        return [leaf for item in operand for leaf in ((item,) if type(item) is Register else leaves(item))]
     return [operand.base, *operand.coordinates] if isinstance(operand, Address) else [operand]

@@ -23,6 +23,7 @@ from gpt2lab.views.style import counted
 _LINE = BANKS * WORD  # bytes of a cache line, and of a wavefront
 _ROW_PIXELS, _LEAST_PIXELS, _GAP_PIXELS = 13, 24, 58
 _TILE_ROWS, _PIECE_WORDS = 8, PIECE // WORD
+_SLATE = "#6b7683"  # a grey on which a white number can be read
 _IDLE, _USED, _EXTRA = range(3)
 
 _Lanes = dict[tuple[int, int], list[int]]  # the lanes that want the word at each (row, column)
@@ -132,6 +133,7 @@ def swizzle(variant: Variant, *, array: str | None = None, shape: ShapeLike | No
         {"title": "Bank", "tickvals": list(range(0, BANKS, 4))},
         "piece",
     )
+    figure.update_traces(**panels.flat(_SLATE, style.BLUE, style.RED))
     return figure.update_yaxes(title="Row")
 
 
