@@ -19,7 +19,7 @@ from gpt2lab.model.slots import Slots
 from gpt2lab.model.workspace import Workspace
 from gpt2lab.runtime.kept import Kept
 
-STREAM_STEPS = 16  # the most in a run of a stream, whose reader gets them together
+_STREAM_STEPS = 16  # the most in a run of a stream, whose reader gets them together
 _FEW_ROWS = 16  # for so many, starting a second run at once would delay the first tokens by more than it saves
 _RUN_TOKENS = 512  # of all rows: a run of so many takes the GPU longer than it takes the host to look at them
 
@@ -140,7 +140,7 @@ class Scheduler:
         """The first token comes alone. Steps past the end of a row are wasted, so runs start short if one may end."""
         if not self._steps:
             return 1
-        most = min(decoding.run_length, STREAM_STEPS) if streaming else decoding.run_length
+        most = min(decoding.run_length, _STREAM_STEPS) if streaming else decoding.run_length
         if self._request.stop or self._request.end_tokens:
             return min(most, max(8, self._steps // 3), max(2, _RUN_TOKENS // decoding.rows))
         return most

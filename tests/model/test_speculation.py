@@ -137,12 +137,13 @@ def test_drafting_may_stop_and_start_again(pair, monkeypatch):
 
 def test_with_no_count_the_draft_gets_a_trial(pair):
     model, draft = pair
-    assert assert_same(model.using(draft=draft), model, PROMPT, 80, seed=0, ignore_eos=True).proposed >= 6
+    for each in model, model.using(weights="int4"):  # which NumPy reads no faster
+        assert assert_same(each.using(draft=draft), each, PROMPT, 80, seed=0, ignore_eos=True).proposed >= 2
 
 
 @pytest.mark.parametrize(
     ("acceptance", "share", "lap", "least"),
-    [(0.9, 0.05, 1.1, 3.2), (0.64, 0.24, 1.05, 1.2), (0.74, 0.66, 1.6, 0.95), (0, 0.2, 1, 0.95), (0.3, 0.9, 3, 0.93)],
+    [(0.9, 0.05, 1.1, 3.2), (0.64, 0.24, 1.05, 1.2), (0.74, 0.66, 1.6, 0.95), (0, 0.2, 1, 0.95), (0.3, 0.9, 3, 0.98)],
 )
 def test_the_tuner_comes_near_the_best_count_or_none(acceptance, share, lap, least):
     tuner, generator, tokens, steps = Tuner(share), np.random.default_rng(0), 0, 0.0

@@ -6,6 +6,7 @@ from gpt2lab.model.weights import step_bytes
 from gpt2lab.model.workspace import Workspace
 from gpt2lab.ops.call import why_not_at
 from gpt2lab.ops.catalogue import OPS
+from gpt2lab.ops.variant import FLOAT32
 
 
 class DraftModel:
@@ -13,8 +14,16 @@ class DraftModel:
 
     def __init__(self, model: Workspace, draft: Workspace, count: int | None) -> None:
         self.workspace, self.count = draft, count
-        own, others = (step_bytes(each.config, each.planner.precision) for each in (draft, model))
-        self.tuner = Tuner(own / others)
+        self.tuner = Tuner(draft_share(model, draft))
+
+
+def draft_share(model: Workspace, draft: Workspace) -> float:
+    """The bytes of the draft's step, over those of the model's. NumPy reads float32, however the weights are stored."""
+    own, others = (
+        step_bytes(each.config, each.planner.precision if each.device.runs_kernels else FLOAT32)
+        for each in (draft, model)
+    )
+    return own / others
 
 
 def check_pair(model: Workspace, draft: Workspace) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpt2lab.model.continuation import Continuation
 from gpt2lab.model.decoders import Decoding
 from gpt2lab.model.inputs import Request
-from gpt2lab.model.scheduler import STREAM_STEPS, Batch, Clock, Scheduler, Started
+from gpt2lab.model.scheduler import Batch, Clock, Scheduler, Started
 from gpt2lab.model.slots import Slots
 from gpt2lab.model.speculation.draft import DraftModel
 from gpt2lab.model.speculation.rounds import NO_PROPOSAL, Rounds, StartedRounds
@@ -83,11 +83,12 @@ class DraftingScheduler(Scheduler):
         return self._last_position - int(self._slots.host.positions[0])
 
     def _rounds_in_run(self, count: int, streaming: bool) -> int:
-        """So few that, even if every proposal is right, they fit and waste no more than a run of plain steps would."""
+        """They fit even if every proposal is right. About half are, so they make what a plain run does."""
         if not self._draft.workspace.planner.decoder(1).keeps_cache:
             return 1
-        plain = super()._run_length(self._batch.decoding(1), streaming=False)
-        tokens = min(plain, self._room, self._row.remaining + count, 2 * STREAM_STEPS if streaming else plain)
+        decoding = self._batch.decoding(1)
+        plain = super()._run_length(decoding, streaming)
+        tokens = min(2 * plain, decoding.run_length, self._room, self._row.remaining + count)
         most = math.inf if self._draft.count else self._draft.tuner.most_rounds(count)
         return int(max(1, min(tokens // (count + 1), most)))
 

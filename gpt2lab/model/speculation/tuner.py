@@ -58,6 +58,8 @@ class Tuner:
         self._accepted, self._proposed = self._accepted + accepted, self._proposed + proposed
         self._fade(_MEMORY)
         self._trial, self._rested = max(self._trial - rounds, 0), 0
+        if self.has_timed(count) and self._seconds(count) > (count + 1) * min(self._times[0]):
+            self._trial = 0  # it would lose even if every proposal were right
         if self._proposed > _MEMORY / 4 and self.count():
             self._pause = _FIRST_PAUSE
 

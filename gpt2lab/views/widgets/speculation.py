@@ -12,8 +12,8 @@ import plotly.graph_objects as go
 from gpt2lab.errors import LabError
 from gpt2lab.model.continuation import Generation
 from gpt2lab.model.model import Model
+from gpt2lab.model.speculation.draft import draft_share
 from gpt2lab.model.speculation.tuner import MOST_DRAFTED, tokens_a_round
-from gpt2lab.model.weights import step_bytes
 from gpt2lab.views import style
 from gpt2lab.views.still import Html
 from gpt2lab.views.widgets.controls import Measuring, dropdown
@@ -98,7 +98,7 @@ class Speculation(Measuring):
 
     def __init__(self, model: Model, draft: Model, prompt: str) -> None:
         super().__init__()
-        own, others = (step_bytes(each.config, each.planner.precision) for each in (draft, model))
+        share = draft_share(model.workspace, draft.workspace)
         self._models = {count: model.using(draft_tokens=count) for count in range(1, MOST_DRAFTED + 1)}
         self._asked: tuple[str, float, int, int] | None = None
         self._prompt = widgets.Text(prompt, description="Prompt", continuous_update=False, layout={"width": "98%"})
@@ -107,7 +107,7 @@ class Speculation(Measuring):
         self._seed = dropdown("Seed", list(range(10)), "130px")
         self._temperature.value, self._count.value = 0.8, 3
         look = {"step": 0.01, "continuous_update": False, "style": {"description_width": "90px"}}
-        self._draft_cost = widgets.FloatSlider(round(own / others, 2), max=1, description="Draft's step", **look)
+        self._draft_cost = widgets.FloatSlider(round(share, 2), max=1, description="Draft's step", **look)
         self._lap_cost = widgets.FloatSlider(1, min=1, max=3, description="Model's lap", **look)
         self._text = widgets.HTML()
         rows = [self._prompt], [self._temperature, self._count, self._seed], [self._draft_cost, self._lap_cost]
