@@ -130,7 +130,7 @@ def why_not_on(variant: Variant, device: Device) -> str | None:
         return f'The device "cpu" runs NumPy, not kernels such as {name}. Use device="emulator" to run it with no GPU.'
     if variant.source is None and not device.has_libraries:
         return f"{name} is a library's kernel, with no source to emulate: it needs a GPU."
-    if isinstance(device, Emulator) and not _claims(variant, device.card):
+    if isinstance(device, Emulator) and not _claims(variant, device.card) and _claims(variant, emulated_card(variant)):
         card = emulated_card(variant).name
         return f'{name} does not run on {device.card.name}. Emulate {card}, with device="emulator:{card.split()[-1]}".'
     if variant.min_arch > device.capability:
