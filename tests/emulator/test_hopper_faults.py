@@ -184,6 +184,62 @@ def test_a_fault_is_caught_at_its_line(name):
     assert all(any(each in line for line in quoted) for each in lines), caught.value
 
 
+FILLED_BY_THREADS = """
+#include "common/copy.cuh"
+#include "common/tma.cuh"
+#include "common/wgmma.cuh"
+__global__ void square(float* y, const half* x) {
+  __shared__ __align__(1024) half tile[64 * 64];
+  for (int i = threadIdx.x; i < 512; i += 128) start_copy(tile + swizzled<64>(i / 8, i % 8 * 8), x + 8 * i);
+  close_copy_group();
+  wait_for_copies<0>();
+  publish_shared_writes();
+  __syncthreads();
+  float sums[8][4];
+  open_wgmma_group();
+  start_wgmma(sums, describe(tile), describe(tile), false);
+  close_wgmma_group();
+  wait_for_wgmmas<0>();
+  pin(sums);
+  y[128 * blockIdx.x + threadIdx.x] = sums[0][0];
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("wait_for_copies<0>();", "Missing cp.async wait"),
+        ("publish_shared_writes();", "Missing proxy fence"),
+        ("__syncthreads();", "Shared-memory race"),
+    ],
+)
+def test_a_tile_that_threads_fill_needs_a_wait_a_fence_and_a_barrier(line, words):
+    arguments = [np.zeros(256, np.float32), np.ones((64, 64), np.float16)]
+    gpt2lab.emulate(FILLED_BY_THREADS, "square", 2, 128, arguments, gpu="H100")
+    assert (arguments[0] == 16).all()
+    with pytest.raises(KernelFaultError, match=rf"^{words}(.|\n)*start_wgmma(.|\n)*start_copy"):
+        gpt2lab.emulate(FILLED_BY_THREADS.replace(line, ""), "square", 2, 128, arguments, gpu="H100")
+
+
+def test_a_tile_that_is_loaded_while_another_block_stores_it_is_a_race():
+    source = """
+    #include "common/tma.cuh"
+    __global__ void shift(const __grid_constant__ TensorMap x) {
+      __shared__ __align__(1024) float tile[8][32];
+      __shared__ MBarrier landed;
+      landed.init(1);
+      landed.arrive_and_expect(sizeof(tile));
+      start_tile_load(tile, x, landed, 8 * blockIdx.x + 8, 0);
+      landed.wait(0);
+      start_tile_store(x, tile, 8 * blockIdx.x, 0);
+      close_store_group();
+      wait_for_stores<0>();
+    }"""
+    with pytest.raises(KernelFaultError, match=r"^Global-memory race(.|\n)*tile_store(.|\n)*tile_load"):
+        gpt2lab.emulate(source, "shift", 2, 1, [TensorMap(np.ones((24, 32), np.float32), (8, 32))], gpu="H100")
+
+
 NEIGHBOURS = """
 #include <cooperative_groups.h>
 __global__ void __cluster_dims__(1, 2) pass_on(int* y) {

@@ -168,7 +168,8 @@ def _emulate_beside_gpu(
     """In the form that it takes on the GPU's card. Then in the emulator's usual one, if that can tell any more."""
     verdict, unseen = _emulate_as(card, variant, precision, asked)
     has_forms = any("__CUDA_ARCH" in text for text in (variant.source or "", *variant_headers(variant).texts.values()))
-    if (verdict is None or verdict) and (unseen or has_forms) and emulated_card(variant) != card:
+    differs = emulated_card(variant).architecture != card.architecture
+    if (verdict is None or verdict) and (unseen or has_forms) and differs:
         usual, unseen_too = _emulate_as(emulated_card(variant), variant, precision, asked)
         if usual is not None and (not usual or (unseen and not unseen_too)):
             return usual, unseen_too
