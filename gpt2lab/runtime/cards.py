@@ -83,7 +83,7 @@ def card_named(name: str) -> Card:
         words = card.name.lower().split()[1:]
         if wanted in ("".join(words), words[-1], card.architecture.replace("_", ""), f"sm{card.capability}"):
             return card
-    names = ", ".join(card.name.partition(" ")[2] for card in CARDS.values())
+    names = ", ".join(card.name.partition(" ")[2] for card in CARDS.values()).replace("H100", "H100, H200")
     raise LabError(f"The lab knows no card named {name!r}. Choose from: {names}.")
 
 
