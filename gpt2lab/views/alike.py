@@ -14,6 +14,7 @@ from gpt2lab.measure.recorded.recording import NotRecordedError
 from gpt2lab.measure.results import Benchmark, Estimate
 from gpt2lab.measure.sources import EstimatedSource, RecordedSource, Source
 from gpt2lab.model.model import Model
+from gpt2lab.ops.catalogue import variants
 from gpt2lab.runtime.detection import gpu
 
 AnySource = Source | EstimatedSource
@@ -103,15 +104,18 @@ class Memory:
         self, source: EstimatedSource, models: Mapping[str, ModelOn], times: dict[str, ModelTime], phase: str
     ) -> dict[str, ModelTime]:
         """Unless that leaves no more of them with a time than there are."""
+        planned = {name: make(source) for name, make in models.items()}
 
         def estimate(name: str) -> PhaseTime:
-            model, time = models[name](source), times[name]
+            model, time = planned[name], times[name]
             if phase == "prefill":
                 return estimated_phase(model, Workload(phase, time.batch, time.tokens), source.rates)
             model = model.using(decoder="graph") if model.decoder().persistent else model
             return estimated_phase(model, Workload(phase, 1, min(_POSITION, model.config.context // 2)), source.rates)
 
         estimated = {}
+        if 0 < _count(times, phase) >= sum(_has_sources(model, phase) for model in planned.values()):
+            return times
         for number, (name, time) in enumerate(times.items(), 1):
             doing = f"Estimating each kernel of the model's {phase} ({number} of {len(times)})"
             found: Any = self.once((phase, source, name), partial(estimate, name), doing)
@@ -122,6 +126,12 @@ class Memory:
 def _untimed(model: Model) -> ModelTime:
     none, tokens = PhaseTime(None, "estimated", ""), min(_TOKENS, model.config.context)
     return ModelTime(prefill=none, decode=none, batch=_BATCH, tokens=tokens, precision=model.precision)
+
+
+def _has_sources(model: Model, phase: str) -> bool:
+    """A library's kernel has none to estimate from."""
+    libraries = {(each.op, each.name) for each in variants() if each.source is None}
+    return not libraries.intersection(getattr(model.plan, phase).items())
 
 
 def _count(times: Mapping[str, ModelTime], phase: str) -> int:

@@ -97,7 +97,7 @@ class Switchboard(Measuring):
         timed = self._memory.model_times(source, models)
         self.times = {name: timed[_call(*each)] for name, each in wanted.items()}
 
-        self._canvas.draw(_figure(self.times))
+        self._canvas.draw(_figure(self.times, preset if self.settings else "baseline"))
         self._plan.value = _PRE.format(html.escape(f"{_call(preset, self.settings)}\n{_kernels(plan)}"))
         phases = [(name, each) for name, time in self.times.items() for each in (time.prefill, time.decode)]
         notes = [f"{name}: {each.why_none}" for name, each in phases if each.why_none]
@@ -138,22 +138,23 @@ class Switchboard(Measuring):
             self._text.value = _PRE.format(html.escape(f"{_PROMPT}{text}\n({where})"))
 
 
-def _figure(timed: dict[str, ModelTime]) -> go.Figure:
+def _figure(timed: dict[str, ModelTime], preset: str) -> go.Figure:
+    """The title sets yours against that preset."""
     mixed = len({time.precision for time in timed.values()}) > 1
     colours = {"yours": style.colour("cached")}
     bars = [
         (with_precision(name, time.precision) if mixed else name, colours.get(name, style.colour(name)), time)
         for name, time in timed.items()
     ]
-    baseline, yours = timed["baseline"], timed["yours"]
-    phases = {"prefill": (baseline.prefill, yours.prefill), "decode": (baseline.decode, yours.decode)}
+    start, yours = timed[preset], timed["yours"]
+    phases = {"prefill": (start.prefill, yours.prefill), "decode": (start.decode, yours.decode)}
     speedups = [
         f"{'about ' * (after.origin == 'estimated')}{times(before.microseconds / after.microseconds)} in {phase}"
         for phase, (before, after) in phases.items()
         if before.microseconds and after.microseconds
     ]
-    name = "Yours" if yours.precision == baseline.precision else f"Yours, in {yours.precision},"
-    finding = f"{name} over baseline: {', and '.join(speedups)}" if speedups else "No times to compare"
+    name = "Your speedup" if yours.precision == start.precision else f"Your speedup in {yours.precision}"
+    finding = f"{name} over {preset}: {', and '.join(speedups)}" if speedups else "No times to compare"
     by_graph = " A megakernel has no estimate, so the graph stands in for it." * (yours.decode.origin == "estimated")
     return panels(finding, f"Decode is at batch 1.{by_graph}", model_panels(bars))
 
