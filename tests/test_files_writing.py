@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -89,7 +90,8 @@ def test_winners_and_reports_are_written_through_a_symlink(tmp_path, monkeypatch
 
     save_winner(gpt2lab.variant("residual", "vector"), "card", "float16", {})
     recording = Path(__file__).parent / "release" / "recording.json"
-    assert main(["report", str(report), "--force", "--recording", str(recording)]) == 0
+    with mock.patch("gpt2lab.report.writer.draw", return_value={}):  # the stills take seconds
+        assert main(["report", str(report), "--force", "--recording", str(recording)]) == 0
     for file in winners, report:
         assert file.is_symlink() and file.stat().st_mode & 0o777 == 0o600 and b"residual" in file.read_bytes()
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -33,7 +34,8 @@ def recorded(mine, recorder):
 
 
 def report(*words):
-    assert main(["report", "report.html", "--force", *words]) == 0
+    with mock.patch("gpt2lab.report.writer.draw", return_value={}):  # the stills take seconds
+        assert main(["report", "report.html", "--force", *words]) == 0
     return Path("report.html").read_text(encoding="utf-8").partition("<body>")[2]
 
 
@@ -89,7 +91,7 @@ def test_the_report_is_of_these_kernels_alone_and_drops_what_has_changed(recorde
 
 def test_with_no_recording_the_report_says_what_it_lacks(mine):
     page = report("--kernels", "mine/my_kv_cache.cu")
-    assert "lacks their times" in page and "global load sectors" in page
+    assert "its times are estimated" in page and "Estimated us" in page and "global load sectors" in page
 
 
 @pytest.mark.skipif(not chromium_on_path(), reason="needs Chromium")

@@ -6,6 +6,7 @@ The recording is a part of the one that it shipped. Never write them again: user
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -59,7 +60,8 @@ def test_the_views_draw_it(recording):
 
 def test_its_report_says_what_it_lacks(tmp_path):
     pytest.importorskip("gpt2lab.views")
-    assert main(["report", str(tmp_path / "report.html"), "--recording", str(RECORDING)]) == 0
+    with mock.patch("gpt2lab.report.writer.draw", return_value={}):  # the stills take seconds
+        assert main(["report", str(tmp_path / "report.html"), "--recording", str(RECORDING)]) == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "lacks the study of decode" in page and "lacks the ablation" not in page
 

@@ -4,9 +4,9 @@ from gpt2lab import LabError, views
 from gpt2lab.measure import load_recording, sources
 from gpt2lab.views.widgets import playground
 from tests.measure.fake_gpu import folders
-from tests.views.recorded import live, recorded, recording_file
+from tests.views.recorded import live, quick_models, recorded, recording_file
 
-__all__ = ["folders", "live", "recorded", "recording_file"]
+__all__ = ["folders", "live", "quick_models", "recorded", "recording_file"]
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_the_playground_offers_it_only_where_it_can_run(recorded, tiny):
     assert [playground._models_on_offer(each)[1] for each in models] == ["fastest", "fastest", "yours"]
 
 
-def test_the_switchboard_says_that_numpy_has_none(recorded, tiny):
+def test_the_switchboard_says_that_numpy_has_none(recorded, quick_models, tiny):
     board = views.switchboard(tiny, decoder="megakernel")
     board._generate.click()
     assert "cached in place of the megakernel" in board._text.value
