@@ -37,6 +37,9 @@ Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
 FAST_MATH = "GPT2LAB_FAST_MATH"  # a define that also turns on nvcc's --use_fast_math
 
 _INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"](?:cutlass|cute)/', re.MULTILINE)
+_LACKS_HOPPER = re.compile(
+    r"error: .*(__cluster_dims__|this_cluster|cp_async_bulk|fence_proxy_async|barrier_arrive_tx)"
+)
 _MACRO_DEFINED_AGAIN = 47  # NVRTC's warning. Libraries define INFINITY and the like for themselves
 _OPCODE_BITS, _NOP = 0xFFF, 0x918  # of a 16-byte machine instruction
 
@@ -169,7 +172,7 @@ def compiled_outputs(request: Request) -> dict[str, Any]:
             if outputs or not ordinary.drop_host_code(log):
                 break
         if not outputs:
-            raise _error(log, ordinary.advice(log), source, name, file)
+            raise _error(log, _advice_on_card(log, request.architecture) or ordinary.advice(log), source, name, file)
     disk_cache.write(key, outputs)
     return outputs
 
@@ -225,6 +228,15 @@ def _fetch(program: Any, what: str) -> bytes:
     if buffer:
         _result(getattr(nvrtc(), f"nvrtcGet{what}")(program, buffer))
     return bytes(buffer)
+
+
+def _advice_on_card(log: str, architecture: str) -> list[str]:
+    if int(re.sub(r"\D", "", architecture)) >= 90 or not _LACKS_HOPPER.search(log):
+        return []
+    return [
+        f'That needs a Hopper GPU, and this was compiled for {architecture}. Give `emulate` gpu="H100", or put '
+        "--min-arch 90 on a kernel file's first line."
+    ]
 
 
 def _error(log: str, advice: list[str], source: str, name: str, file: str) -> KernelError:

@@ -21,7 +21,7 @@ _BYTES = 128  # of an encoded map
 _GRANULE = 16  # the copy engine moves pieces of this many bytes
 _LONGEST_SIDE = 256
 _SWIZZLES = (32, 64, 128)
-_MAPPED_TYPES = (np.dtype(np.float16), np.dtype(np.float32))
+_MAPPED_TYPES = "float16", "float32", "float64", "uint8", "uint16", "int32", "uint32", "int64", "uint64"
 # Python's own types come first, because a test for an abstract class is many times slower.
 _WHOLE_NUMBERS = (int, Integral, np.bool_)
 _NUMBERS: tuple[type, ...] = (int, float, Real, np.bool_)
@@ -37,6 +37,8 @@ class ArgumentError(KernelError):
 class TensorMap:
     """An argument for a kernel's parameter `const __grid_constant__ TensorMap`, or `CUtensorMap`.
 
+    In the emulator the parameter may also be a pointer to one.
+
     `array` may be any view whose last axis is contiguous. `box` is the shape of a tile, in the same order of axes. In
     shared memory the rows of a tile are swizzled over their whole width, which is 32, 64 or 128 bytes. With
     `swizzle=False` they lie there as they are, and may have any multiple of 16 bytes.
@@ -49,8 +51,8 @@ class TensorMap:
     def check(self, device: Device) -> None:
         """Raises a ValueError that ends a sentence about the parameter."""
         array = self.array
-        if not device.holds(array) or array.dtype not in _MAPPED_TYPES:
-            raise ValueError(f"must map an array of float16 or float32 on {device.name}")
+        if not device.holds(array) or array.dtype not in map(np.dtype, _MAPPED_TYPES):
+            raise ValueError(f"must map an array on {device.name}, of one of {', '.join(_MAPPED_TYPES)}")
         if not isinstance(self.box, (tuple, list)) or not all(isinstance(side, _WHOLE_NUMBERS) for side in self.box):
             raise ValueError(f"needs a box that is a tuple of whole numbers, not {self.box!r}")
         if not isinstance(self.swizzle, bool):
@@ -62,12 +64,13 @@ class TensorMap:
         return _encode_map(*self._form, address)
 
     @property
-    def _form(self) -> tuple[Sizes, Sizes, int, Sizes, bool]:
-        return self.array.shape, self.array.strides, self.array.itemsize, tuple(self.box), self.swizzle
+    def _form(self) -> tuple[Sizes, Sizes, np.dtype, Sizes, bool]:
+        return self.array.shape, self.array.strides, self.array.dtype, tuple(self.box), self.swizzle
 
 
 @lru_cache(maxsize=1024)  # layers and passes repeat their maps
-def _check_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, swizzle: bool, address: int) -> None:
+def _check_map(shape: Sizes, strides: Sizes, dtype: np.dtype, box: Sizes, swizzle: bool, address: int) -> None:
+    itemsize = dtype.itemsize
     if not 2 <= len(shape) == len(box) <= 5:
         raise ValueError(f"must map 2 to 5 axes, each with a side of the box: not {shape} and {box}")
     row_fits = box[-1] * itemsize in _SWIZZLES if swizzle else box[-1] * itemsize % _GRANULE == 0
@@ -83,12 +86,13 @@ def _check_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, swizzle:
 
 
 @lru_cache(maxsize=4096)
-def _encode_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, swizzle: bool, address: int) -> bytes:
+def _encode_map(shape: Sizes, strides: Sizes, dtype: np.dtype, box: Sizes, swizzle: bool, address: int) -> bytes:
     """The driver counts axes from the innermost."""
     from cuda.bindings import driver
 
+    row_bytes = box[-1] * dtype.itemsize
     status, encoded = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * itemsize}"),
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.name.upper()}"),
         len(box),
         address,
         [driver.cuuint64_t(size) for size in reversed(shape)],
@@ -96,7 +100,7 @@ def _encode_map(shape: Sizes, strides: Sizes, itemsize: int, box: Sizes, swizzle
         [driver.cuuint32_t(side) for side in reversed(box)],
         [driver.cuuint32_t(1) for _ in box],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{box[-1] * itemsize}B' if swizzle else 'NONE'}"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{row_bytes}B' if swizzle else 'NONE'}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
     )
@@ -158,11 +162,13 @@ def _arguments(device: Device, kernel: Kernel, arguments: Sequence[Any], alignme
         try:
             if parameter.pointer and value is None:
                 checked.append(np.uint64(0))
-            elif parameter.pointer:
-                checked.append(_array(device, parameter, value, alignment))
             elif isinstance(value, TensorMap) and parameter.dtype is None:
+                if parameter.pointer and device.name == "cuda":
+                    raise ValueError("is a pointer. On a GPU the lab passes a map as `const __grid_constant__`")
                 value.check(device)
                 checked.append(value)
+            elif parameter.pointer:
+                checked.append(_array(device, parameter, value, alignment))
             else:
                 checked.append(_scalar(parameter, value))
         except ValueError as error:

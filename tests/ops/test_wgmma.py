@@ -79,7 +79,7 @@ def test_the_sums_stay_in_registers_and_the_wgmmas_stay_asynchronous(epilogue):
 @pytest.mark.parametrize(
     ("array", "box", "message"),
     [
-        (np.zeros((4, 64), np.int32), (4, 32), "float16 or float32"),
+        (np.zeros((4, 64), np.complex64), (4, 16), "one of float16, float32"),
         (np.zeros((4, 64), np.float16), (1, 4, 64), "each with a side"),
         (np.zeros((4, 64), np.float16), (4, 48), "rows of 32, 64 or 128 bytes"),
         (np.zeros((4, 64), np.float16), (512, 64), "sides up to 256"),

@@ -19,6 +19,7 @@ _STATIC_LIMITS = {
     "local": ("local memory a thread", 512 * 1024, "Keep the larger arrays in global memory."),
 }
 _ALLOCATION_ALIGNMENT = 256  # that of cudaMalloc
+_POINTER_BYTES = 8
 _UNINITIALISED = 0xFF  # as a float of any width, NaN
 
 Argument = np.ndarray | np.generic | MappedArray
@@ -55,11 +56,14 @@ class Layout:
             given = "a pointer" if value is not argument else f"a {value.dtype}"
             if isinstance(passed, MappedArray):
                 given, value = "a tensor map", np.zeros(MAP_BYTES, np.uint8)
+                if parameter.size == _POINTER_BYTES:
+                    value = np.uint64(self._add("a tensor map", "global", value, 0).start)
+                    self._map_last(passed, parameter)
             if value.nbytes != parameter.size:
                 raise KernelError(f"Parameter {number} has {parameter.size} bytes, but it was given {given}.")
             self.add_variables([parameter], {parameter.name: np.frombuffer(value.tobytes(), np.uint8)})
-            if isinstance(passed, MappedArray):
-                self.regions[-1] = replace(self.regions[-1], mapped=(passed, self.targets[parameter.name].start))
+            if isinstance(passed, MappedArray) and parameter.size == MAP_BYTES:
+                self._map_last(passed, parameter)
 
     def add_variables(self, variables: list[Variable], contents: Mapping[str, np.ndarray]) -> None:
         """Place variables of which there is one copy for all threads."""
@@ -114,6 +118,10 @@ class Layout:
         start = slot_start(space, number) + offset
         self.regions.append(Region(name, space, start, data.size if size is None else size, data))
         return self.regions[-1]
+
+    def _map_last(self, mapped: MappedArray, parameter: Variable) -> None:
+        """The newest region is the tensor map that this parameter is, or points to."""
+        self.regions[-1] = replace(self.regions[-1], mapped=(mapped, self.targets[parameter.name].start))
 
     def _add_private(self, variable: Variable, size: int, offset: int) -> int:
         return self._add(readable_name(variable.name), variable.space, np.empty(0, np.uint8), offset, size).start

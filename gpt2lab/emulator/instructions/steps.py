@@ -88,7 +88,10 @@ def _check_target(code: list[Instruction], target: str) -> None:
         return
     lacking = _HOPPER_ONLY | (_FROM_HOPPER_ON if int(re.sub(r"\D", "", target)) < 90 else set())
     for each in code:
-        if each.name in lacking or not lacking.isdisjoint(each.modifiers):
+        is_stand_in = any(
+            "_not_supported_before_SM_90" in name for name in (each.opcode, *symbols_in(each))
+        )  # libcu++'s
+        if each.name in lacking or not lacking.isdisjoint(each.modifiers) or is_stand_in:
             raise NotEmulatedError(
                 f"{each.opcode} (at {place(each)}) needs a Hopper GPU, and the kernel is compiled for {target}. Have "
                 'the emulator stand for one: with gpu="H100" in `emulate`, and elsewhere with device="emulator:H100".'
