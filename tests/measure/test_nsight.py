@@ -62,7 +62,7 @@ def ncu(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "why_no_gpu", lambda: None)
     for module in instruments, nsight, sources, traffic:
         monkeypatch.setattr(module, "gpu", lambda: ShapeDevice("sm_90a", compiles=True))
-    monkeypatch.setattr(instruments, "open_device", lambda name: ShapeDevice("sm_90a", compiles=True))
+    monkeypatch.setattr(instruments, "checking_device", lambda *_: ShapeDevice("sm_90a", compiles=True))
 
     def write(body):
         script.write_text(PREAMBLE + body)
