@@ -259,7 +259,7 @@ def _run_report(arguments: argparse.Namespace) -> int:
         recording = own_kernels.recording_of(kernels, source)
         parts = own_kernels.report(kernels, recording)
         if recording is None:
-            note("No recording holds these kernels, so the report has no times. On a GPU: gpt2lab record --kernels")
+            note("No recording holds these kernels, so their times are estimated. On a GPU: gpt2lab record --kernels")
     else:
         if (recording := load_recording(source)).is_empty:
             raise LabError(f"{recording.path} holds no figures to report. Run `gpt2lab record`, or name another one.")

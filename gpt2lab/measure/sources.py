@@ -1,6 +1,6 @@
 """Where a figure comes from: this machine's GPU, else a recording, else an estimate.
 
-This is the only place that chooses. The instruments and the views show what it returns.
+The instruments show what it returns. A widget's reader chooses among `sources()` and the cards.
 """
 
 import os
@@ -217,7 +217,7 @@ def cards() -> list[str]:
 
 
 def rates_for(gpu_name: str) -> Rates:
-    """A card's recorded rates, or this machine's if it is that card, or else the published ones."""
+    """A card's recorded rates, or else its published ones. This machine's card is measured if it has neither."""
     if not isinstance(gpu_name, str) or not gpu_name.strip():
         raise LabError(f'A card is named by a str, such as "T4" or "H100", not by {gpu_name!r}.')
     with suppress(LabError):
@@ -225,7 +225,8 @@ def rates_for(gpu_name: str) -> Rates:
     names_it = re.compile(rf"\b{re.escape(gpu_name)}\b", re.IGNORECASE).search
     if found := next((each for each in _recorded_rates() if names_it(each.gpu)), None):
         return found
-    return live_rates() if not why_no_gpu() and names_it(gpu().description) else published(gpu_name)
+    is_own = gpu_name not in PUBLISHED and not why_no_gpu() and names_it(gpu().description)
+    return live_rates() if is_own else published(gpu_name)
 
 
 def comparable_times(models: Sequence[Model], batch: int, tokens: int, position: int) -> dict[str, list[PhaseTime]]:

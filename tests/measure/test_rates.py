@@ -5,7 +5,7 @@ import pytest
 import gpt2lab
 from gpt2lab.measure import sources
 from gpt2lab.measure.estimate.probes import Probes, live_rates, measured_rates
-from gpt2lab.measure.estimate.rates import PUBLISHED
+from gpt2lab.measure.estimate.rates import PUBLISHED, published_for
 from gpt2lab.measure.recorded.recorder import record
 from gpt2lab.runtime.emulated import Emulator
 from tests.measure.fake_gpu import NAME
@@ -53,10 +53,15 @@ def test_recorded_rates_take_the_place_of_published_ones(recorder, fake_gpu):
     assert gpt2lab.estimate(gpt2lab.variant("gelu", "vector")).gpu == NAME
 
 
+def test_only_a_card_with_no_figures_is_measured_on_the_spot(fake_gpu):
+    assert published_for(NAME) is sources.rates_for("H100") is PUBLISHED["H100"]
+    assert sources.rates_for("Fake").origin == "live"
+
+
 @pytest.mark.gpu
 def test_measured_rates_are_near_the_published_ones():
     live = live_rates()
-    known = next((each for name, each in PUBLISHED.items() if name in live.gpu), None)
+    known = published_for(live.gpu)
     if known is None:
         pytest.skip(f"The lab has no published rates of {live.gpu}.")
     for name, value in vars(known).items():

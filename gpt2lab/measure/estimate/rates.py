@@ -1,5 +1,6 @@
 """The few rates and latencies of a card that an estimate rests on."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,3 +102,8 @@ def published(name: str) -> Rates:
     """By a name such as "H100" or "rtx4090", or by an architecture."""
     card = card_named(name)
     return PUBLISHED.get(str(name).strip().upper()) or next(each for each in PUBLISHED.values() if each.card == card)
+
+
+def published_for(description: str) -> Rates | None:
+    """By the name that the driver gives a GPU."""
+    return next((each for name, each in PUBLISHED.items() if re.search(rf"\b{name}\b", description)), None)

@@ -86,12 +86,13 @@ def banks(
     `array` keeps to one array, such as "w_tile". Precision is float32 if there is one. If only the TMA and wgmma touch
     a lone variant's shared memory in that way, the picture is `swizzle`'s.
     """
+    names = panels.names(variants)
     if len(variants) == 1 and kind == "load" and variants[0].min_arch >= 90:
         traced = trace(variants[0], shape=shape, precision=panels.widest(variants[0], precision))
         if traced.tiles and not any((each.space, each.kind) == ("shared", kind) for each in traced.accesses):
             return swizzle(variants[0], array=array, shape=shape)
     grids, costs = [], {}
-    for variant, name in zip(variants, panels.names(variants), strict=True):
+    for variant, name in zip(variants, names, strict=True):
         found = _accesses(variant, "shared", array, kind, shape, precision, None)
         access = max(found, key=lambda each: (each.bank_conflicts, len(set(each.offsets))))
         grids.append(_bank_grid(name, access))
