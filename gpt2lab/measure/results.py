@@ -15,8 +15,8 @@ _BAR = 40  # characters
 class Printed:
     """A notebook shows it as `print` does."""
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": str(self)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@ import sys
 import types
 
 import pytest
+from IPython.core.formatters import DisplayFormatter
 
 from gpt2lab import KernelError, LabError, estimate, variant
 from gpt2lab.measure import sweeping as sweep_module
@@ -28,6 +29,11 @@ def test_rows_have_code_prediction_and_time(fake_gpu):
         guess = estimate(GELU.replace(**row.settings), SMALL["shape"])
         assert row.predicted_microseconds == pytest.approx(guess.microseconds)
     assert "estimated us" in str(result)
+
+
+def test_a_notebook_shows_a_sweep_as_print_does(fake_gpu):
+    result = sweep(GELU, parameters={"THREADS": [64]}, **SMALL)
+    assert DisplayFormatter().format(result)[0] == {"text/plain": str(result)}
 
 
 def test_too_few_blocks_are_predicted_to_be_slow(fake_gpu):
