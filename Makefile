@@ -49,6 +49,7 @@ refresh: setup
 	$(BIN)/python -m scripts.index_kernels
 	$(BIN)/python -m scripts.kernels_doc
 	$(BIN)/python -m scripts.headlines
+	$(BIN)/python -m scripts.estimate_errors
 	$(BIN)/python -m scripts.ship_ptx
 	$(BIN)/python -m scripts.execute_notebooks --stale
 

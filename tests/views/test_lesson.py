@@ -56,7 +56,7 @@ def test_each_shape_has_its_own_traffic_and_what_is_not_recorded_is_estimated(re
 
 
 def test_another_card_is_estimated_once_and_the_whole_model_on_request(recorded, quick_models, monkeypatch):
-    widget = views.compare("gelu", ["naive", "vector"], [(1 << 20,)])
+    widget = views.compare("gelu", ["naive", "vector"], [(1 << 20,)], estimate_model=False)
     times = {}
     for card in "T4", "A40":
         widget._source.value = card

@@ -32,15 +32,15 @@ def compare(
     *,
     precision: str | None = None,
     traffic: str | None = None,
-    estimate_model: bool = False,
+    estimate_model: bool = True,
 ) -> "Comparer":
     """Toggles for some variants of an op, with their time, their traffic and their effect on GPT-2 124M.
 
     `shapes` is a list of shapes, or a dict of them by label; by default GPT-2's own. What a recording lacks is
     estimated, and so is any other card. `precision` keeps to one precision. `traffic` is the count shown first:
     "global sectors", "shared wavefronts", "bank conflicts", "DRAM bytes" (those read) or "DRAM writes"; by default the
-    first in which the variants differ. `estimate_model` starts with the box ticked that estimates the whole model's
-    times where they are not recorded, which takes seconds a variant the first time.
+    first in which the variants differ. The whole model's times are estimated where they are not recorded, which
+    takes seconds a variant the first time; `estimate_model=False` starts without them.
     """
     if traffic not in (None, *METRICS):
         raise LabError(f"traffic must be one of {', '.join(map(repr, METRICS))}, not {traffic!r}.")
