@@ -35,7 +35,10 @@ def test_bandwidth_is_a_share_of_the_copy():
     figure = views.plot_bandwidth([slow, fast])
     assert figure.layout.title.text == "vector reaches 90% of a copy's bandwidth, and naive 25%"
     assert views.plot_bandwidth([fast, fast]).layout.title.text.startswith("These all reach about 90%")
-    assert figure.layout.title.subtitle.text == "Recorded, Toy; stale: naive, vector changed since; N=64, float16, L2 warm."
+    assert (
+        figure.layout.title.subtitle.text
+        == "Recorded, Toy; stale: naive, vector changed since; N=64, float16, L2 warm."
+    )
     assert [trace.x for trace in figure.data] == [(1000, 1000), (1200, 1200), (250, 900)]
 
 

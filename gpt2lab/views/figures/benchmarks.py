@@ -214,7 +214,7 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
         ],
         hovertemplate="%{x:.1f}% of cuBLAS<extra></extra>",
     )
-    _move_texts_beside(figure, 236)
+    _move_texts_beside(figure, 256)
     figure.add_vline(100, line={"dash": "dash", "width": 1.5}, annotation_text="cuBLAS", annotation_position="top")
     best = max(places, key=shares.__getitem__)
     finding = f"{names[best]} reaches {figures(shares[best])}% of cuBLAS"

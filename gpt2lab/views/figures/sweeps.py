@@ -157,7 +157,7 @@ def _along(figure: go.Figure, rows: Sequence[SweepRow], name: str, origin: str) 
         name="measured",
         marker_color=_SHADES[1],
         texttemplate="%{y:,.1f}",
-        textposition="outside",
+        insidetextanchor="start",  # clear of the estimates' line
         cliponaxis=False,
         hovertext=[_hover(row, [name]) for row in rows],
         hoverinfo="text",
