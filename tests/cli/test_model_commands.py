@@ -47,7 +47,7 @@ def test_a_prompt_from_a_file(run, tmp_path):
     assert run("generate", "--file", tmp_path / "prompt.txt", "--max-new-tokens", 0).out == "One\n猫\n"
 
 
-@pytest.mark.parametrize("words", [("x" * 65,), ("Hi", "--temperature", "-1"), ("Hi", "--use", "matmul=wgmma")])
+@pytest.mark.parametrize("words", [("x" * 65,), ("Hi", "--temperature", "-1"), ("Hi", "--use", "matmul=cublas")])
 def test_a_refused_generation_prints_no_result(run, words):
     outcome = run("generate", *words)
     assert (outcome.status, outcome.out, len(outcome.err.splitlines())) == (2, "", 1)

@@ -262,6 +262,7 @@ def test_measure_records_first_and_reports_what_failed(cli, recorder, folders, t
     assert "not recorded" in checks.find_next("code", string="adamw/lerp").parent.parent.text
 
 
+@pytest.mark.slow
 def test_a_model_adds_its_agreement_and_the_prompt_stays_text(cli, recording, model_folder, tmp_path, monkeypatch):
     prompt = "<u>`a`</u>"
     monkeypatch.setattr(figures, "why_no_gpu", lambda: None)

@@ -3,6 +3,8 @@
 import tomllib
 from pathlib import Path
 
+import pytest
+
 import gpt2lab
 from gpt2lab.course.exercises import edited
 from gpt2lab.course.inherited import Inherited
@@ -27,3 +29,7 @@ def solved(name):
         launch=Inherited(starter.launch, **solution.get("launch", {})),
         **solution.get("settings", {}),
     )
+
+
+def builds_are_slow(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * name.endswith("/build")) for name in names]

@@ -8,7 +8,7 @@ from gpt2lab.course.exercises import edited
 from gpt2lab.course.kernel_files import MARK, read_draft
 from gpt2lab.course.templates import template
 from gpt2lab.files import NOTEBOOKS
-from tests.exercises.answers import SOLUTIONS, solved
+from tests.exercises.answers import SOLUTIONS, builds_are_slow, solved
 
 SYMPTOMS = {
     "01_baseline": "elements are wrong",
@@ -38,7 +38,7 @@ def test_the_starter_fails(name):
         assert "elements are wrong" in grade.steps[0].message
 
 
-@pytest.mark.parametrize("name", declarations())
+@pytest.mark.parametrize("name", builds_are_slow(declarations()))
 def test_the_solution_passes(name):
     grade = gpt2lab.exercise(name).grade(solved(name))
     assert grade, grade.message

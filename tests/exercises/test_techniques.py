@@ -8,7 +8,7 @@ import gpt2lab
 from gpt2lab.course.declarations import declarations
 from gpt2lab.course.exercises import edited
 from gpt2lab.course.kernel_files import MARK
-from tests.exercises.answers import FOLDER, answer, solved
+from tests.exercises.answers import FOLDER, answer, builds_are_slow, solved
 
 # These ask for no technique: their answer is the op's plainest kernel.
 PLAIN = {"01_baseline", "01_baseline/build", "15_kv_cache"}
@@ -55,7 +55,7 @@ def verdicts(grade):
     return [step.passed for step in grade.steps]
 
 
-@pytest.mark.parametrize("name", [name for name in declarations() if name not in PLAIN])
+@pytest.mark.parametrize("name", builds_are_slow(name for name in declarations() if name not in PLAIN))
 def test_no_naive_kernel_passes_an_exercise_on_a_later_technique(name):
     exercise = gpt2lab.exercise(name)
     plainest = gpt2lab.variants(exercise.variant.op)[0]

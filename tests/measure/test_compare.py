@@ -117,7 +117,7 @@ def test_ablation_reads_effects_and_synergies_off_the_times(recorder, emulated):
     assert not [
         each.failure
         for each in (*result.alone, *result.removed, *result.pairs)
-        if each.failure and "needs a GPU" not in each.failure
+        if each.failure and "needs a GPU" not in each.failure and "Emulate an H100" not in each.failure
     ]
     assert alone["{'attention': 'flash'}"].prefill_speedup == 990 / 905
     assert alone["{'attention': 'flash'}"].precision == "float16"

@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import pytest
+
 from gpt2lab import variants
 from gpt2lab.measure.recorded.evidence import exhibits
 from gpt2lab.measure.recorded.recorder import record
@@ -24,6 +26,7 @@ def test_the_page_can_be_written_from_the_shipped_recording():
     assert all(each.idea in page for each in variants())
 
 
+@pytest.mark.slow
 def test_headlines_wait_for_their_entries_and_the_release_check_for_fresh_ones(recorder, tmp_path, monkeypatch):
     pages = [shutil.copy(page, tmp_path / page.name) for page in headlines.PAGES]
     monkeypatch.setattr(headlines, "PAGES", pages)

@@ -90,8 +90,7 @@ def test_a_sweep_is_replayed_whole_or_in_part(recorder):
     recorder.plug(False)
     assert len(sweep(GELU).rows) == 12 and sweep(GELU).origin == "recorded"
     assert [row.settings["PACKS"] for row in sweep(GELU, parameters={"PACKS": [4, 1]}).rows] == [4, 1]
-    with pytest.raises(LabError, match="No recording holds"):
-        sweep(GELU, parameters={"PACKS": [3]})
+    assert sweep(GELU, parameters={"PACKS": [3]}).origin == "estimated"
     with pytest.raises(LabError, match="saved for the GPU"):
         sweep(GELU, save=True)
 

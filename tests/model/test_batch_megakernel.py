@@ -37,6 +37,7 @@ def assert_steps(decoder, lengths, steps, **mask):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_rows_of_any_length_get_their_own_logits_with_no_race(form, monkeypatch):
     lengths = [1, 127, 131]  # the second enters a new tile of keys
     decoder = decoder_of(form, lengths)

@@ -35,6 +35,9 @@ def saying(writer, monkeypatch):
         class Scripted(Decoding):
             run_length, _logits_program = 3, None
 
+            def stepper(self, steps):
+                return lambda: self._run(steps)
+
             def _run(self, steps):
                 self.slots.tokens[0, 1:] = [*tokens, *[END] * 32][: self.slots.capacity - 1]
                 self.slots.count_steps(1, steps)

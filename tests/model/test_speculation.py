@@ -129,7 +129,7 @@ def test_a_batch_takes_no_draft(pair):
 
 def test_drafting_may_stop_and_start_again(pair, monkeypatch):
     model, (counts, generator) = pair[0], ([0, 0, 1, 3], np.random.default_rng(0))
-    monkeypatch.setattr(Tuner, "count", lambda self: int(generator.choice(counts)))
+    monkeypatch.setattr(Tuner, "count", lambda self: int(generator.choice(counts)) * self.has_timed(0))
     drafted = model.using(draft=model)
     results = [assert_same(drafted, model, PROMPT, 90, seed=seed, ignore_eos=True) for seed in range(4)]
     assert all(each.accepted == each.proposed for each in results) and sum(each.accepted for each in results) > 20

@@ -71,6 +71,7 @@ def test_the_laptop_has_its_figures_until_the_source_or_a_header_changes(recorde
             gpt2lab.benchmark(changed)
 
 
+@pytest.mark.slow
 def test_a_recording_has_the_sources_and_no_folder_and_opens_with_no_compiler(recorded, monkeypatch):
     monkeypatch.setattr("gpt2lab.runtime.compiler.compiled_outputs", lambda request: pytest.fail("it compiled"))
     recording = measure.load_recording(NAME)
@@ -79,6 +80,7 @@ def test_a_recording_has_the_sources_and_no_folder_and_opens_with_no_compiler(re
     assert recording.results and str(recorded.parent) not in recording.path.read_text()
 
 
+@pytest.mark.slow
 def test_the_report_is_of_these_kernels_alone_and_drops_what_has_changed(recorded):
     page = report("--kernels", "mine")
     assert all(words in page for words in ("attention/my_flash", "naive (baseline)", "QUERIES=32", "help or hinder"))
@@ -95,6 +97,7 @@ def test_with_no_recording_the_report_says_what_it_lacks(mine):
 
 
 @pytest.mark.skipif(not chromium_on_path(), reason="needs Chromium")
+@pytest.mark.slow
 def test_markdown_leaves_room_for_the_author_and_a_pdf_is_made(recorded):
     for name in "report.md", "report.pdf":
         assert main(["report", name, "--kernels", "mine/my_kv_cache.cu"]) == 0

@@ -120,8 +120,8 @@ def test_without_cublas_its_rung_is_skipped_unless_it_is_named(monkeypatch, caps
     gpu = ShapeDevice("sm_90a", compiles=True)
     gpu.name = "cuda"
     monkeypatch.setattr(common, "library_path", missing)
-    names = [each.name for each in common.chosen_variants(["matmul"], gpu)]
+    names = [each.name for each in common.chosen_variants(["matmul"], lambda _: gpu)]
     assert "tiled" in names and "cublas" not in names
     assert "Skipped: matmul/cublas" in capsys.readouterr().err
     with pytest.raises(LabError, match="cuBLAS is missing"):
-        common.chosen_variants(["matmul=cublas"], gpu)
+        common.chosen_variants(["matmul=cublas"], lambda _: gpu)

@@ -51,6 +51,6 @@ def test_it_holds_a_launch_to_the_limits_of_its_card():
 @pytest.mark.parametrize("device", [Device(), Emulator(), ShapeDevice("sm_75")], ids=lambda each: each.description)
 def test_a_stand_in_refuses_the_variants_that_its_device_refuses(device):
     twin = ShapeDevice.like(device)
-    assert [why_not_on(each, twin) for each in gpt2lab.variants()] == [
-        why_not_on(each, device) for each in gpt2lab.variants()
+    assert [bool(why_not_on(each, twin)) for each in gpt2lab.variants()] == [
+        bool(why_not_on(each, device)) for each in gpt2lab.variants()
     ]

@@ -103,7 +103,7 @@ def test_an_own_variant_is_estimated_beside_its_parent_and_its_name_stays_text(r
 
 
 @pytest.mark.parametrize("names", [["naive", "flash_simt", "flash"], ["flash_simt", "flash"]])
-def test_bars_in_different_precisions_say_so_in_every_panel(recorded, names):
+def test_bars_in_different_precisions_say_so_in_every_panel(recorded, quick_models, names):
     widget = views.compare("attention", names, ["prefill"])
     axes = [list(widget.figure.layout[f"yaxis{number}"].ticktext) for number in range(1, 5)]
     assert axes == [names] * 4

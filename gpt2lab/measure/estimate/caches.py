@@ -103,7 +103,8 @@ def l2_misses(sample: Sample, requested: np.ndarray, capacity: float, wave: int)
     for array, is_write in set(zip(arrays.tolist(), writes.tolist(), strict=True)):
         own = (arrays == array) & (writes == is_write)
         if (first[own] > requested[own]).any():  # the scouts need not use an array's sites as the other threads do
-            first[own] = requested[own] * min(1, first[own].sum() / max(requested[own].sum(), 1))
+            for misses in first, again:
+                misses[own] = requested[own] * min(1, misses[own].sum() / max(requested[own].sum(), 1))
         # What was scaled up from a part of the grid may exceed the array. Then the other parts touch the same sectors.
         if (total := first[own].sum()) > sample.array_bytes[array]:
             seen = is_shared & own[sites]
