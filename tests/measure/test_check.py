@@ -2,9 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import gpt2lab
+from gpt2lab.measure.kernel.guarded_program import WrongResultError, relative_error
 from gpt2lab.ops.call import why_not_on
 from gpt2lab.runtime.emulated import Emulator
 
@@ -99,3 +101,10 @@ def test_a_right_kernel_is_timed_and_a_wrong_one_is_not():
     assert 0 <= timed.spread < timed.microseconds
     with pytest.raises(gpt2lab.KernelError, match="gets no time"):
         gpt2lab.benchmark(edited("0.5f", "0.6f"), shape=(1 << 22,))
+
+
+def test_a_row_too_small_for_a_half_may_be_zero():
+    expected = np.array([[1.0, 2.0], [-9e-9, 2e-8]])
+    assert relative_error("y", expected.astype(np.float16), expected, 2e-3) == 0
+    with pytest.raises(WrongResultError):
+        relative_error("y", expected.astype(np.float16).astype(np.float32), expected, 1e-5)

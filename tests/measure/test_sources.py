@@ -84,8 +84,9 @@ def test_where_a_sum_would_mislead_there_is_a_reason_and_no_time(source, gpt2, s
 
 @pytest.mark.slow
 def test_an_estimated_model_is_near_the_recorded_one(source, gpt2):
-    for model in gpt2.using(decoder="graph", overlap=False), gpt2.using("baseline", decoder="graph", matvec="warp"):
-        measured, guess = source.time_model(model), sources.EstimatedSource().time_model(model)
+    fast, plain = gpt2.using(decoder="graph", overlap=False), gpt2.using("baseline", decoder="graph", matvec="warp")
+    for model, *sizes in (fast, 4, 1024), (plain, 1, 256):
+        measured, guess = source.time_model(model, *sizes), sources.EstimatedSource().time_model(model, *sizes)
         pairs = [(measured.prefill, guess.prefill), (measured.decode, guess.decode)]
         assert any(known.microseconds for known, _ in pairs)
         for known, guessed in pairs:

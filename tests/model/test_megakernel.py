@@ -79,7 +79,8 @@ def test_the_logits_depend_neither_on_the_number_of_blocks_nor_on_the_length_of_
         for steps in runs:
             decoder.advance(steps)
         results.append(last_logits(model, decoder))
-    np.testing.assert_array_equal(*results)
+    # The emulator's tensor cores are the host's BLAS, whose last bit can depend on a row's place in its tile.
+    np.testing.assert_allclose(*results, rtol=0, atol=2e-6 if device == "emulator" else 0)
 
 
 @pytest.mark.parametrize("form", DEAR_FORMS)

@@ -122,6 +122,7 @@ def relative_error(name: str, got: np.ndarray, expected: np.ndarray, tolerance: 
     Where the reference leaves a NaN, as in the unused end of a KV cache, the kernel must leave one too.
     """
     slack = _ELEMENT_SLACK * tolerance if got.dtype.kind == "f" else 0
+    finest = np.finfo(got.dtype).smallest_subnormal if slack else 0  # no kernel can come nearer than its type allows
     width = got.shape[-1]
     got_rows, expected_rows = got.reshape(-1, width), expected.reshape(-1, width)
     step = max(1, _CHUNK_ELEMENTS // width)
@@ -132,6 +133,7 @@ def relative_error(name: str, got: np.ndarray, expected: np.ndarray, tolerance: 
         given = got_rows[first : first + step]
         with np.errstate(all="ignore"):
             difference = np.abs(given - right)
+            difference[difference <= finest] = 0
             if (unused := np.isnan(right)).any():
                 difference[unused & np.isnan(given)] = 0
                 right = np.where(unused, 0, right)
