@@ -40,10 +40,11 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST) -m "not slow" --nbmake tests notebooks
+	$(PYTEST) --dist worksteal -m "not slow" --nbmake tests notebooks --ignore notebooks/advanced
 
 test-slow: setup
 	$(PYTEST) -m slow
+	$(PYTEST) --nbmake notebooks/advanced
 
 refresh: setup
 	$(BIN)/python -m scripts.index_kernels

@@ -126,9 +126,9 @@ def suits(variant, shape):
     return False
 
 
-@pytest.mark.parametrize("trials", [1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", gpt2lab.variants(), ids=repr)
-def test_every_kernel_is_right_on_random_shapes(variant, trials):
+def test_every_kernel_is_right_on_random_shapes(variant, trials=8):
     if reason := why_not_on(variant, checking_device("emulator")):
         pytest.skip(reason)
 
