@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import TypeVar
 
 from gpt2lab.checkpoints.config import Config
@@ -155,9 +155,7 @@ class RecordedSource(Source):
 
     def time_model(self, model: Model, batch: int = 4, tokens: int = _TOKENS, position: int | None = None) -> ModelTime:
         """By default at the sizes that the kernels were recorded at."""
-        prefill, decode = (self._time_phase(model, each) for each in _workloads(model, batch, tokens, position))
-        tokens = min(tokens, model.config.context)
-        return ModelTime(prefill=prefill, decode=decode, batch=batch, tokens=tokens, precision=model.precision)
+        return _by_phase(self._time_phase, model, batch, tokens, position)
 
     def measured_time(self, model: Model) -> ModelTime | None:
         tokens = self.recording.ablation.tokens
@@ -203,11 +201,7 @@ class EstimatedSource:
 
     def time_model(self, model: Model, batch: int = 4, tokens: int = _TOKENS, position: int | None = None) -> ModelTime:
         """The sum of its kernels' estimates."""
-        prefill, decode = (
-            estimated_phase(model, each, self.rates) for each in _workloads(model, batch, tokens, position)
-        )
-        tokens = min(tokens, model.config.context)
-        return ModelTime(prefill=prefill, decode=decode, batch=batch, tokens=tokens, precision=model.precision)
+        return _by_phase(partial(estimated_phase, rates=self.rates), model, batch, tokens, position)
 
 
 def cards() -> list[str]:
@@ -288,11 +282,13 @@ def recorded(
     return found
 
 
-def _workloads(model: Model, batch: int, tokens: int, position: int | None) -> tuple[Workload, Workload]:
+def _by_phase(
+    time: Callable[[Model, Workload], PhaseTime], model: Model, batch: int, tokens: int, position: int | None
+) -> ModelTime:
     context = model.config.context
-    return Workload("prefill", batch, min(tokens, context)), Workload(
-        "decode", 1, position or min(_POSITION, context // 2)
-    )
+    tokens, position = min(tokens, context), position or min(_POSITION, context // 2)
+    prefill, decode = time(model, Workload("prefill", batch, tokens)), time(model, Workload("decode", 1, position))
+    return ModelTime(prefill=prefill, decode=decode, batch=batch, tokens=tokens, precision=model.precision)
 
 
 def _recorded_rates() -> Iterator[Rates]:
