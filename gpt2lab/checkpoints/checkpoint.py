@@ -101,7 +101,7 @@ def _read_files(name: str, files: list[Path], cache: str | None) -> Checkpoint:
     settings_files = [folder / "generation_config.json", *([] if describes_itself else [folder / "config.json"])]
     ends = _stated_ids(settings_files, "eos_token_id")
     try:
-        tokenizer = read_tokenizer(folder)
+        tokenizer = read_tokenizer(folder) or read_tokenizer(folder / "tokenizer")
     except ForeignTokenizerError as error:
         warnings.warn(f"{error} {_NO_TOKENIZER}", stacklevel=1)
         tokenizer = None
@@ -135,7 +135,10 @@ def _read_tensors(files: list[Path]) -> tuple[Config, dict[str, np.ndarray], boo
     config = parts[0].config or (
         read_config(config_file) if config_file.exists() else _published_config(stored, config_file)
     )
-    return config, tensors_from_transformers(stored, config), parts[0].config is not None
+    describes_itself = parts[0].config is not None
+    settings = read_json(config_file) if config_file.exists() and not describes_itself else {}
+    is_untied = settings.get("tie_word_embeddings") is False
+    return config, tensors_from_transformers(stored, config, is_untied), describes_itself
 
 
 def _published_config(stored: list[tuple[str, np.ndarray]], missing: Path) -> Config:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import dropwhile
 from typing import NamedTuple
@@ -26,7 +26,7 @@ _WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 # The last part of a name in OpenAI's release, and in the first ports of it to PyTorch.
 _OLD_KINDS = {"w": "weight", "g": "weight", "gamma": "weight", "b": "bias", "beta": "bias"}
 _OLD_NAMES = {"wte": "wte.weight", "wpe": "wpe.weight", "lm_head.decoder.weight": "lm_head.weight"}
-_ADAPTER = re.compile(r"adapter|lora_|prefix_(encoder|tuning)|prompt_(embeddings|encoder|tuning)")
+_ADAPTER = re.compile(r"adapter|lora_|prefix_(encoder|tuning)|prompt_(embed|encoder|tuning)|soft_prompt")
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
 
 
@@ -76,9 +76,16 @@ def check_finite(tensors: Mapping[str, np.ndarray]) -> None:
             )
 
 
-def tensors_from_transformers(stored: Iterable[tuple[str, np.ndarray]], config: Config) -> dict[str, np.ndarray]:
+def tensors_from_transformers(
+    stored: Sequence[tuple[str, np.ndarray]], config: Config, is_untied: bool = False
+) -> dict[str, np.ndarray]:
     """The tensors of `tensor_shapes`, and "head" where the output matrix is not the token embedding."""
     saved = _without_prefixes(stored)
+    if is_untied and (missing := {"wte.weight", "lm_head.weight"} - saved.keys()):
+        raise LabError(
+            f"The weights have no {max(missing)}, and with tie_word_embeddings off no other tensor stands for it. "
+            "Save the whole GPT2LMHeadModel."
+        )
     head = saved.pop("lm_head.weight", None)
     if head is not None:
         saved.setdefault("wte.weight", head)
@@ -97,9 +104,9 @@ def tensors_from_transformers(stored: Iterable[tuple[str, np.ndarray]], config: 
             tensors[name] = _checked(saved.pop(theirs, None), theirs, shape[::-1]).T
         else:
             tensors[name] = _checked(saved.pop(theirs, None), theirs, shape)
-    if saved:
+    if unused := [*saved, *_parts_of_another_model(stored, tensors["wte"], has_head=head is not None)]:
         raise LabError(
-            f"The weights hold {min(saved)}, which a GPT-2 of {config.layers} layers does not use. "
+            f"The weights hold {min(unused)}, which a GPT-2 of {config.layers} layers does not use. "
             "Check that they are a plain GPT-2 with its own config.json, and merge any adapter into them."
         )
     if head is not None and not np.array_equal(head, tensors["wte"]):
@@ -120,6 +127,16 @@ def settings_from_shapes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, 
     sizes = {"n_layer": layers, "n_embd": width, "n_positions": context, "vocab_size": vocabulary}
     hidden = up[1] if up[0] == width else up[0]
     return sizes if hidden == 4 * width else sizes | {"n_inner": hidden}
+
+
+def _parts_of_another_model(stored: Sequence[tuple[str, np.ndarray]], wte: np.ndarray, has_head: bool) -> Iterator[str]:
+    """Tensors that are no other task's head: one inside the transformer, or an output matrix under another name."""
+    bodies = tuple(name.removesuffix("wpe.weight") for name, _ in stored if name.endswith("transformer.wpe.weight"))
+    for name, tensor in stored:
+        if not _bare_name(name):
+            is_head = not has_head and tensor.shape == wte.shape and not np.array_equal(tensor, wte)
+            if is_head or name.startswith(bodies):
+                yield name
 
 
 def _without_prefixes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.ndarray]:

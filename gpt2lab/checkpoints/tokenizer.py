@@ -36,7 +36,10 @@ BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | dict(enumerate(_UNPRIN
 VOCABULARIES = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 # The usual files of other tokenizers. A folder can be listed, so there the patterns find those of any name too.
 FOREIGN_FILES = ("spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "sentencepiece.model", "vocab.txt")
-_FOREIGN_PATTERNS = ("*.model", "*.spm", "*.tiktoken", "*vocab*.txt", "*-vocab.json", "bpe.codes")
+_FOREIGN_PATTERNS = (
+    *("*.model", "*.spm", "*.vocab", "*.tiktoken", "*vocab*.txt", "*vocab*.json", "*merges.txt", "*.bpe", "bpe.codes"),
+    *("*tokenizer*.json", "*tokenizer*.pkl", "*tokenizer*.pickle"),
+)
 # Besides GPT2Tokenizer, the classes that split text as it does, or that leave it all to their files.
 _BYTE_LEVEL_CLASSES = (
     *("BartTokenizer", "CodeGenTokenizer", "GPTNeoXTokenizer", "RobertaTokenizer"),
@@ -173,8 +176,9 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         for token in (END_OF_TEXT, *special.values()):
             if token in saved.vocabulary:
                 saved.added.setdefault(token, AddedToken(saved.vocabulary[token]))
+        new = AddedToken(len(saved.vocabulary.keys() | saved.added.keys()))  # transformers adds an end that is lacking
+        end_of_text = saved.added.setdefault(special.get("eos_token", END_OF_TEXT), new).id
         _check(saved)
-        end_of_text = saved.added[special.get("eos_token", END_OF_TEXT)].id
         prefix_space = bool(settings.get("add_prefix_space", saved.prefix_space))
         return Tokenizer(saved.vocabulary, saved.added, end_of_text, prefix_space)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -193,7 +197,8 @@ def _refuse_foreign(folder: Path, has_vocabulary: bool) -> None:
             raise ForeignTokenizerError(folder, f"its tokenizer_class is {name}")
     for pattern in () if has_vocabulary else _FOREIGN_PATTERNS:
         for file in folder.glob(pattern):
-            if file.is_file() and not is_zipfile(file):  # some scripts give PyTorch's archives the ending .model
+            # Some scripts give PyTorch's archives the ending .model.
+            if file.is_file() and file.name != "tokenizer_config.json" and not is_zipfile(file):
                 raise ForeignTokenizerError(folder, f"it is saved as {file.name}")
 
 

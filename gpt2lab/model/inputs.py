@@ -148,12 +148,13 @@ def request(
         raise LabError(f"top_p must be a number from 0 to 1, not {top_p!r}.")
     if seed is not None and not is_whole(seed, 0):
         raise LabError(f"seed must be a whole number of 0 or more, or None for a random one, not {seed!r}.")
-    if not isinstance(logprobs, bool | np.bool_):
-        raise LabError(f"logprobs must be True or False, not {logprobs!r}.")
+    for name, switch in ("ignore_eos", ignore_eos), ("logprobs", logprobs):
+        if not isinstance(switch, bool | np.bool_):
+            raise LabError(f"{name} must be True or False, not {switch!r}.")
     if not 0 < _as_float(repetition_penalty) < math.inf:
         raise LabError(f"repetition_penalty must be a finite number above 0 (1 is none), not {repetition_penalty!r}.")
     stops = (stop,) if isinstance(stop, str) else () if stop is None else stop
-    if not isinstance(stops, list | tuple | set) or not all(isinstance(each, str) and each for each in stops):
+    if not isinstance(stops, list | tuple | Set) or not all(isinstance(each, str) and each for each in stops):
         raise LabError(f"stop must be a str or a list of them, none empty, not {stop!r}.")
     if stops:
         tokenizer_of(checkpoint, "A stop string")
@@ -220,4 +221,8 @@ def _as_float(value: object) -> float:
 def _prompt_ids(prompt: Prompt, checkpoint: Checkpoint) -> np.ndarray:
     ids = sequence(prompt, checkpoint)
     check_fits(len(ids), checkpoint.config.context)
-    return ids if len(ids) else sequence([tokenizer_of(checkpoint, "An empty prompt").end_of_text], checkpoint)
+    if len(ids):
+        return ids
+    if (start := tokenizer_of(checkpoint, "An empty prompt").end_of_text) >= checkpoint.config.vocabulary:
+        raise LabError("An empty prompt starts from the end-of-text token, which this model lacks. Give it some text.")
+    return np.array([start], np.int32)

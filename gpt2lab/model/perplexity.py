@@ -23,7 +23,8 @@ def perplexity(workspace: Workspace, ids: np.ndarray, stride: int | None) -> flo
     if not is_whole(stride, 1) or stride > context:
         raise LabError(f"stride must be a whole number from 1 to the context, {context}, not {stride!r}.")
     if min(len(ids), context) < 2:
-        raise LabError(f"Perplexity needs at least 2 tokens, one to predict from. The text has {len(ids)}.")
+        short = f"The text has {len(ids)}" if len(ids) < 2 else "The model's context holds 1"
+        raise LabError(f"Perplexity needs at least 2 tokens, one to predict from. {short}.")
 
     total, count, windows = 0.0, 0, _windows(ids, context, stride)
     together = max(1, _GPU_TOKENS // context) if workspace.device.has_graphs else 1

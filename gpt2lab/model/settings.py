@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
 from gpt2lab.model.decoders import CACHED, GRAPH, RECOMPUTE
@@ -179,7 +181,9 @@ def _option(name: str, value: Any) -> Any:
         return value
     if not _OPTIONS[name].allows(value):
         raise LabError(f"{name} must be {_OPTIONS[name].text}, not {value!r}.")
-    return DECODERS[value] if name == "decoder" else value
+    if name == "decoder":
+        return DECODERS[value]
+    return value.item() if isinstance(value, np.generic) else value  # a NumPy integer could overflow in a size
 
 
 def _variant(op: str, value: object) -> Variant:

@@ -201,6 +201,7 @@ def test_a_dropped_stream_gives_its_memory_back(tiny_on):
         ({"top_p": 1.5}, "top_p"),
         ({"seed": "a"}, "seed"),
         ({"stop": [""]}, "stop"),
+        ({"ignore_eos": "false"}, "ignore_eos must be True or False"),
         ({"logprobs": 5}, "logprobs must be True or False"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"repetition_penalty": math.inf}, "repetition_penalty"),

@@ -158,7 +158,6 @@ def test_a_fine_tuned_end_of_text_is_obeyed(tmp_path, token):
     [
         ({"vocab": {"a": 0}}, "256 bytes"),
         ({"vocab": SMALL | {"far": 900}}, "gaps"),
-        ({"vocab": BYTES}, "endoftext"),
         ({"tokenizer": {}}, "damaged"),
         ({"tokenizer": tokenizer_json(normalizer={"type": "Lowercase"})}, "normalizer"),
         ({"tokenizer": tokenizer_json(pre_tokenizer={"type": "ByteLevel", "use_regex": False})}, "pre_tokenizer"),

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import gpt2lab
@@ -81,3 +82,8 @@ def test_a_t4_still_gets_tensor_cores_and_is_told_what_it_cannot_run(model):
     assert (plan.prefill["matmul"], plan.prefill["attention"]) == ("mma", "flash")
     with pytest.raises(gpt2lab.LabError, match="sm_80 or later"):
         shapes_only(model.config, t4).using(matmul="pipelined")
+
+
+def test_a_numpy_integer_serves_as_a_setting(tiny):
+    drafted = tiny.using(draft=tiny, draft_tokens=np.int8(7), window=np.uint8(9))
+    assert drafted.generate([1], 20, seed=0).tokens == tiny.using(window=9).generate([1], 20, seed=0).tokens
