@@ -35,6 +35,7 @@ _OF_ACTIVITY = {
     "plain_products": "multiplications outside tensor cores",
     "overlapped_percent": "percent of the multiplications done with copies in flight",
     "copied_percent": "percent of the loaded bytes copied by cp.async",
+    "uncopied_bytes": "bytes loaded without cp.async",
     "drains": "waits that empty the pipeline before its last copy",
     "barriers": "barriers that a block passes",
     "global_requests": "global loads and stores by warps",
@@ -42,8 +43,9 @@ _OF_ACTIVITY = {
     "block_sectors": "different sectors loaded by the busiest block",
     "shared_bytes": "bytes of shared memory a block",
     "local_bytes": "bytes of local memory a thread",
+    "scratch_bytes": "bytes of scratch memory",
 }
-_INSTRUCTIONS = re.compile(r"instructions:(\w+(?:\.[\w:]+)*)")
+_INSTRUCTIONS = re.compile(r"instructions:([a-z][a-z0-9]*(?:\.[\w:]+)*)")
 _WAVE = re.compile(r"wave_sectors:([1-9][0-9]{0,5})")
 
 
@@ -78,7 +80,11 @@ class Execution:
             return sum(len(np.unique(pairs // (int(match[1]), 1), axis=0)) for pairs in self._footprints)
         if name == "block_sectors":
             return max((int(np.bincount(pairs[:, 0], minlength=1).max()) for pairs in self._footprints), default=0)
-        activity = self._activity
+        activity, scratch_bytes = self._observed
+        if name == "scratch_bytes":
+            return scratch_bytes
+        if name == "uncopied_bytes":
+            return activity.load_bytes - activity.copied_bytes
         if match := _INSTRUCTIONS.fullmatch(name):
             first, *others = match[1].split(".")
             ran = ((opcode.split("."), times) for opcode, times in activity.opcodes.items())
@@ -90,18 +96,20 @@ class Execution:
         return getattr(activity, name)
 
     @cached_property
-    def _activity(self) -> Activity:
+    def _observed(self) -> tuple[Activity, int]:
         return self._observe(Activity())
 
     @cached_property
     def _footprints(self) -> list[np.ndarray]:
-        return self._observe(Activity(footprints=[])).footprints or []
+        return self._observe(Activity(footprints=[]))[0].footprints or []
 
-    def _observe(self, activity: Activity) -> Activity:
-        program = Program(_Observer(emulated_card(self._case.variant), activity), self._case.alignment)
+    def _observe(self, activity: Activity) -> tuple[Activity, int]:
+        """With the bytes of global memory that it had beyond the op's arrays."""
+        observer = _Observer(emulated_card(self._case.variant), activity)
+        program = Program(observer, self._case.alignment)
         self._case.add_to(program)
         program.run()
-        return activity
+        return activity, program.buffer_bytes + observer.variable_bytes
 
 
 class _Observer(Emulator):
@@ -109,6 +117,10 @@ class _Observer(Emulator):
         super().__init__(card)
         self._activity = activity
         self._variables: dict[object, dict] = {}  # the kernels of one source share its __device__ variables
+
+    @property
+    def variable_bytes(self) -> int:
+        return sum(array.nbytes for variables in self._variables.values() for array in variables.values())
 
     def load(self, kernel: Kernel) -> EmulatedKernel:
         variables = self._variables.setdefault(kernel.module, {})

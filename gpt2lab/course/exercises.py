@@ -1,6 +1,7 @@
 """An exercise: a bug to find, a budget to meet, or a kernel to write in steps. The emulator grades it, with no GPU."""
 
 import dataclasses
+import math
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from gpt2lab.course.likeness import is_mostly, shipped_original
 from gpt2lab.course.steps import Examiner, Reach, Shape, Step, StepGrade
 from gpt2lab.course.terms import blank_variant, bound_by, parameters_of
 from gpt2lab.errors import LabError
-from gpt2lab.files import read_text
+from gpt2lab.files import KERNELS, read_text
 from gpt2lab.measure.kernel.case import case_for, precision_for
 from gpt2lab.measure.results import Traffic
 from gpt2lab.ops.call import emulated_card, why_not_at
@@ -190,6 +191,8 @@ def _made(name: str, declared: Declared, folder: Path) -> Exercise:
         starter = _changed_starter(op.variant(declared.like), declared, folder)
     precision = precision_for(starter, declared.precision)
     starter = dataclasses.replace(starter, precisions=(precision,), min_arch=declared.min_arch or starter.min_arch)
+    if starter.min_arch > emulated_card(starter).capability:
+        raise LabError(f"The emulator stands for no card of sm_{starter.min_arch}. Give a min_arch such as 80 or 90.")
     single = DeclaredStep(goal=declared.goal, large_shapes=True, budget=declared.budget, at_least=declared.at_least)
     return Exercise(
         name=name,
@@ -204,6 +207,8 @@ def _made(name: str, declared: Declared, folder: Path) -> Exercise:
 
 
 def _empty_starter(op: Op, declared: Declared) -> Variant:
+    if missing := [name for name in declared.includes if not (KERNELS / name).is_file()]:
+        raise LabError(f"`includes` takes the lab's headers, such as common/reduce.cuh, and {missing[0]} is none.")
     lines, body = empty_kernel(op, declared.includes)
     lines = declared.lines or lines
     contract = Contract("".join(f"{MARK} {line}\n" for line in lines) + f"\n{body}")
@@ -216,18 +221,31 @@ def _empty_starter(op: Op, declared: Declared) -> Variant:
 
 
 def _changed_starter(parent: Variant, declared: Declared, folder: Path) -> Variant:
-    source = edited(read_text(folder / declared.source) if declared.source else parent.source or "", declared.edits)
+    if parent.source is None:
+        raise LabError(f"{parent.op}/{parent.name} is a library's kernel, with no source. Start from another variant.")
+    if lower := [name for name in declared.settings if not name.isupper()]:
+        raise LabError(f"`settings` pins parameters, whose names are in capitals, and {lower[0]} is none.")
+    source = edited(read_text(folder / declared.source) if declared.source else parent.source, declared.edits)
     start = inheriting(parent, **declared.launch)  # type: ignore[arg-type]
-    return start.replace(name="starter", idea=declared.title, source=source, **declared.settings)  # type: ignore[arg-type]
+    start = start.replace(name="starter", idea=declared.title, source=source, **declared.settings)  # type: ignore[arg-type]
+    return bound_by(start, op_of(parent), Contract(source))
 
 
 def _step(step: DeclaredStep, declared: Declared, starter: Variant) -> Step:
+    """What no answer could meet is refused here, or it would cost every student the step."""
     for count in step.budget | step.at_least:
         words_for(count)  # refuses what is no count
-    shapes = [case_for(starter, each, None, step.alignment).shape for each in step.shapes or declared.shapes]
-    reach = None
+        most = step.budget.get(count, 100 if count.endswith("_percent") else math.inf)
+        if step.at_least.get(count, 0) > most:
+            raise LabError(f"{count} must be at least {step.at_least[count]:,}, and can be at most {most:,}.")
+    cases = [case_for(starter, each, None, step.alignment) for each in step.shapes or declared.shapes]
+    for case in cases:
+        case.refuse_if_too_large_to_emulate()
+    shapes, reach = [case.shape for case in cases], None
     if step.reach:
         rung = op_of(starter).variant(step.reach.variant)
+        if rung.source is None:
+            raise LabError(f"{rung.op}/{rung.name} is a library's kernel, with no estimate. Name another in `reach`.")
         reach = Reach(case_for(rung, step.reach.shape, declared.precision), step.reach.times)
     return Step(
         reach=reach,

@@ -8,6 +8,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab.cli import main
+from gpt2lab.course.classroom import gradebook
 from gpt2lab.course.classroom.gradebook import Row, as_csv
 from gpt2lab.course.classroom.handins import find_hand_ins
 from gpt2lab.course.includes import confined
@@ -99,6 +100,20 @@ def test_a_class_gets_a_gradebook(grade, room):
     assert "Step 2: At N=300" in rows["'=cy"]["remark"] and "at byte 1200" in rows["'=cy"]["message"]
     assert "No answer" in rows["di"]["remark"] and "not valid JSON" in rows["ed"]["remark"]
     assert not list(room.parent.rglob("ran"))
+
+
+def test_every_answer_counts_until_a_students_time_is_used_up(grade, monkeypatch):
+    def run(answer, **_):
+        seconds, passed = 60 if "slow" in answer.place else 1, answer.source == RIGHT
+        return {"passed": passed, "points": 3 * passed, "remark": "Wrong.", "seconds": seconds}
+
+    monkeypatch.setattr(gradebook, "run_limited", run)
+    tries = {"final.cu": RIGHT} | {f"try{number}.cu": RIGHT + f"// {number}" for number in range(8)}
+    files = {f"{student}/{name}": text for student in ("al", "slow") for name, text in tries.items()}
+    rows = grade(files | {"section/bo/a.cu": RIGHT, "section/cy/a.cu": RIGHT})
+    assert (rows["al"]["points"], rows["al"]["file"]) == ("3", "al/final.cu")
+    assert rows["slow"]["remark"] == "Time ran out after the last 6 of 9 answers. Wrong."
+    assert "2 folders" in rows["section"]["remark"]
 
 
 def test_a_limit_costs_one_answer_its_later_steps(grade):
@@ -235,6 +250,12 @@ def test_a_name_cannot_steer_the_terminal(grade):
     assert list(grade({"a\x1b[2J\n\udce9/notes.txt": ""})) == [r"a\x1b[2J\n\udce9"]
 
 
+def test_a_name_keeps_its_spaces_and_joiners(grade):
+    names = ["山田\u3000太郎", "Le\u00a0Guin", "\u0639\u0644\u06cc\u200c\u0631\u0636\u0627"]
+    rows = grade({f"{name}/notes.txt": "" for name in [*names, "\u3000=1"]})
+    assert rows.keys() == {*names, "'\u3000=1"}
+
+
 def test_a_gradebook_is_never_written_over(room, capsys):
     write(room.parent, {"book.csv": "marks", "class/al.cu": RIGHT})
     assert main(["grade", "class", "--csv", "book.csv"]) == 2
@@ -260,6 +281,14 @@ def test_a_teacher_hands_out_a_starter_and_tries_an_answer(room, capsys):
         ('"residual"', '"add"', "add"),
         ('"float32"', '"float64"', "no precision"),
         ('op = "', 'source = "a.cu"\nop = "', "name one with `like`"),
+        ("N = 300", "N = 3_000_000_000", "too large to emulate"),
+        ("points = 2", "budget = { threads = 1 }\nat_least = { threads = 5 }", "can be at most 1"),
+        ("points = 2", "at_least = { copied_percent = 750 }", "can be at most 100"),
+        ("points = 2", 'budget = { "instructions:atomicAdd" = 0 }', "no count"),
+        ('op = "', 'min_arch = 800\nop = "', "no card of sm_800"),
+        ('op = "', 'includes = ["reduce.h"]\nop = "', "reduce.h is none"),
+        ('op = "', 'like = "naive"\nsettings = { name = 1 }\nop = "', "name is none"),
+        ('op = "', 'like = "naive"\nlaunch = { grid = "Q" }\nop = "', "uses Q"),
         ("[week_1]", "[week_1", "not valid TOML"),
     ],
 )

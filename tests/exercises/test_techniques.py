@@ -5,9 +5,11 @@ import re
 import pytest
 
 import gpt2lab
+from gpt2lab.course.counts import Execution
 from gpt2lab.course.declarations import declarations
 from gpt2lab.course.exercises import edited
-from gpt2lab.course.kernel_files import MARK
+from gpt2lab.course.kernel_files import MARK, read_draft
+from gpt2lab.measure.kernel.case import case_for
 from tests.exercises.answers import FOLDER, answer, builds_are_slow, solved
 
 # These ask for no technique: their answer is the op's plainest kernel.
@@ -31,7 +33,7 @@ __global__ void attention(float* y, const float* qkv, int T, int H, int D) {
   int t = blockIdx.x * 32 + threadIdx.x, C = H * D;
   if (t >= T) return;
   qkv += blockIdx.z * T * 3 * C + blockIdx.y * D;
-  float scores[256], top = -1e30f, sum = 0.0f;
+  float scores[512], top = -1e30f, sum = 0.0f;
   for (int j = 0; j <= t; ++j) {
     float score = 0.0f;
     for (int d = 0; d < D; ++d) score += qkv[t * 3 * C + d] * qkv[j * 3 * C + C + d];
@@ -71,7 +73,7 @@ def test_no_naive_kernel_passes_an_exercise_on_a_later_technique(name):
     ("show", "words"),
     [
         ("", "multiply-adds on tensor cores: 0, SHORT"),
-        ("unsigned zeros[4] = {}; mma(unused, zeros, 0, 0);", "outside tensor cores: 2,048, OVER"),
+        ("unsigned zeros[4] = {}; mma(unused, zeros, 0, 0);", "outside tensor cores: 34,816, OVER"),
     ],
     ids=["none", "for show"],
 )
@@ -79,6 +81,36 @@ def test_tensor_cores_must_do_the_products(show, words):
     grade = gpt2lab.exercise("07_tensor_cores").grade(answer("07_tensor_cores", PLAIN_HALVES.replace("SHOW", show)))
     assert not grade
     assert "tensor cores do the products" in grade.message and words in grade.message
+
+
+def test_tensor_cores_must_do_more_than_the_first_tile():
+    rest = "for (int k = 16; k < K; ++k) sums[i] += float(x[y_row * K + k]) * float(w[y_column * K + k]); Out& element"
+    right = solved("07_tensor_cores")
+    sliver = right.replace(source=edited(right.source, [["first < K", "first < 16"], ["Out& element", rest]]))
+    assert "on tensor cores: 2,048, SHORT" in gpt2lab.exercise("07_tensor_cores").grade(sliver).message
+
+
+def test_copies_that_nobody_reads_do_not_make_up_for_plain_loads():
+    unread = (
+        "__shared__ uint4 unread[3][128]; for (int i = 0; i < 16; ++i) start_copy((half*)(unread[step % 3] + at), x);"
+    )
+    grade = built(
+        "08_pipelines/build",
+        "ring.cu",
+        ["start_copy(tiles[step % 3][0]", "copy_now(tiles[step % 3][0]"],
+        ["start_copy(tiles[step % 3][1]", "copy_now(tiles[step % 3][1]"],
+        ["close_copy_group();", f"int at = 32 * threadIdx.y + lane; {unread} close_copy_group();"],
+    )
+    assert verdicts(grade) == [True] * 2 + [False] * 3
+    assert re.search(r"without cp.async: [\d,]+, OVER", grade.message)
+
+
+@pytest.mark.parametrize("memory", [f"{MARK} scratch float scores[N][N]", "__device__ float scores[64][64];"])
+def test_scratch_memory_is_counted_however_it_is_declared(memory):
+    is_line = memory.startswith(MARK)
+    kernel = f"__global__ void add(float* x{', float* scores' * is_line}) {{ *(float*)scores = *x; }}"
+    variant = read_draft(f"{MARK} residual\n{MARK} launch add<<<1, 1>>>\n{memory}\n{kernel}").variant
+    assert 16384 <= Execution(case_for(variant, {"N": 64}, None)).count("scratch_bytes") < 17000
 
 
 def test_a_pipeline_that_is_emptied_in_each_round_earns_part_of_the_points():
@@ -119,7 +151,7 @@ def test_giving_up_the_order_of_the_patches_is_no_cure():
 def test_scores_in_local_memory_are_a_stored_matrix_too():
     grade = gpt2lab.exercise("13_flash_attention/build").grade(answer("13_flash_attention/build", ROW_OF_SCORES))
     assert verdicts(grade)[:4] == [True, True, True, False]
-    assert "local memory a thread: 1,024, OVER" in grade.message
+    assert "local memory a thread: 2,048, OVER" in grade.message
 
 
 def test_a_fault_at_the_edges_costs_only_its_own_step():
@@ -163,10 +195,17 @@ def disguised(source):
     return "__device__ int unused(int a) { return 2 * a; }\n" + code.replace("  ", "\t").replace("; ", ";\n")
 
 
+def restyled(source):
+    code = re.sub(r"\+\+(\w+)", r"\1++", source).replace("size_t ", "long long ").replace("__restrict__", "")
+    code = re.sub(r"\b(float|Out)\(([^()]*)\)", r"static_cast<\1>(\2)", code).replace("m < M", "M > m")
+    return disguised(re.sub(r"([\w.]+) \* (\w+) ", r"\2 * \1 ", code))
+
+
+@pytest.mark.parametrize("disguise", [disguised, restyled])
 @pytest.mark.parametrize("name", ["tiled", "padded", "swizzled", "register"])
-def test_a_shipped_kernel_is_known_under_other_names(name):
+def test_a_shipped_kernel_is_known_under_other_names(name, disguise):
     copy = gpt2lab.variant("matmul", name)
-    copy = copy.replace(name="own_work", source=disguised(copy.source))
+    copy = copy.replace(name="own_work", source=disguise(copy.source))
     grade = next(gpt2lab.exercise("06_bank_conflicts/build").grade_by_steps(copy))
     assert grade.shipped == f"matmul/{name}" and f"the lab's own matmul/{name}" in grade.message
 

@@ -4,9 +4,11 @@ import csv
 import io
 import re
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import unicodedata
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +21,13 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.progress import with_progress
 from gpt2lab.runtime.toolkit import why_no_compiler
 
-_MOST_ATTEMPTS = 5  # of one student at one exercise
+_SHARED_LIMITS = 5  # one student's answers to one exercise share so many times the CPU time of one answer
 _LONGEST_MESSAGE = 4000
 # Where a spreadsheet may begin a cell, whichever separator it expects, and what it would then run.
-_FORMULA = re.compile(r"(^|[;\n])(?=[ \"]*[-=+@\uff0d\uff1d\uff0b\uff20])")
+_FORMULA = re.compile(r"(^|[;\n])(?=(?:[^\S\n]|\")*[-=+@\uff0d\uff1d\uff0b\uff20])")
+_JOINERS = "\u200c\u200d"  # Persian and Indic names are spelled with them
+
+Result = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +56,12 @@ def grade_class(paths: Sequence[Path], exercises: Path | None, limits: Limits, j
         points[name] = exercise(name).points
 
     cancelled, pool = threading.Event(), ThreadPoolExecutor(jobs)
+    run = partial(run_limited, exercises=exercises, limits=limits, cancelled=cancelled)
     try:
-        results: dict[Answer, Future[dict[str, Any]]] = {
-            answer: pool.submit(run_limited, answer, exercises, limits, cancelled)
+        results = {
+            (hand_in.student, name): pool.submit(_best_row, hand_in.student, attempts, points[name], run, limits)
             for hand_in in hand_ins
-            for attempts in _attempts(hand_in).values()
-            for answer in attempts[-_MOST_ATTEMPTS:]
+            for name, attempts in sorted(_attempts(hand_in).items())
         }
         for result in with_progress(list(results.values()), "grading", True):
             result.result()
@@ -66,10 +71,7 @@ def grade_class(paths: Sequence[Path], exercises: Path | None, limits: Limits, j
 
     rows = []
     for hand_in in hand_ins:
-        for name, attempts in sorted(_attempts(hand_in).items()):
-            graded = [(each, results[each].result()) for each in attempts[-_MOST_ATTEMPTS:]]
-            answer, best = max(reversed(graded), key=lambda each: (each[1].get("points", 0), each[1].get("passed", 0)))
-            rows.append(_graded_row(hand_in.student, answer, best, points[name], len(attempts)))
+        rows += [results[hand_in.student, name].result() for name in sorted(_attempts(hand_in))]
         rows += _other_rows(hand_in)
     return rows
 
@@ -85,19 +87,32 @@ def as_csv(rows: Sequence[Row]) -> bytes:
 
 
 def _attempts(hand_in: HandIn) -> dict[str, list[Answer]]:
-    """The different answers to each exercise."""
-    attempts: dict[str, list[Answer]] = {}
-    for answer in {(each.source, each.file.parent): each for each in hand_in.answers}.values():
-        attempts.setdefault(answer.exercise, []).append(answer)
-    return attempts
+    """The different answers to each exercise, the last one first."""
+    attempts: dict[str, dict[tuple[str, Path], Answer]] = {}
+    for answer in reversed(hand_in.answers):
+        attempts.setdefault(answer.exercise, {}).setdefault((answer.source, answer.file.parent), answer)
+    return {name: list(answers.values()) for name, answers in attempts.items()}
 
 
-def _graded_row(student: str, answer: Answer, result: dict[str, Any], out_of: int, attempts: int) -> Row:
+def _best_row(
+    student: str, attempts: Sequence[Answer], out_of: int, run: Callable[[Answer], Result], limits: Limits
+) -> Row:
+    """Grades them until one passes, or their time is used up."""
+    graded: list[tuple[Answer, Result]] = []
+    for answer in attempts:
+        graded.append((answer, result := run(answer)))
+        if result.get("passed") or sum(each["seconds"] for _, each in graded) > _SHARED_LIMITS * limits.seconds:
+            break
+    answer, result = max(graded, key=lambda each: (each[1].get("points", 0), each[1].get("passed", 0)))
     stopped, passed = result.get("stopped", ""), result.get("passed", False)
-    among = f"{attempts} different answers"
-    among = f"the last {_MOST_ATTEMPTS} of {among}" if attempts > _MOST_ATTEMPTS else among
-    parts = [stopped, result.get("message", ""), f"This is the best of {among}." * (attempts > 1)]
-    remark = "" if passed else stopped or result["remark"]
+    notes = []
+    if len(graded) < len(attempts) and not passed:
+        notes.append(f"Time ran out after the last {len(graded)} of {len(attempts)} answers.")
+    if (folders := len({each.file.parent for each in attempts})) > 1:
+        notes.append(f"Answers in {folders} folders were taken for one student's.")
+    among = f"This is the best of {len(attempts)} different answers." if len(attempts) > 1 else ""
+    parts = [stopped, result.get("message", ""), *(notes or [among])]
+    remark = " ".join(notes if passed else [*notes, stopped or result["remark"]])
     return Row(
         student=_printable(student),
         exercise=answer.exercise,
@@ -124,4 +139,7 @@ def _other_rows(hand_in: HandIn) -> list[Row]:
 
 def _printable(text: str) -> str:
     """A terminal would obey a control character, and a file's name need not be Unicode. Both are spelled out."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(
+        each if each.isprintable() or each in _JOINERS or unicodedata.category(each) == "Zs" else ascii(each)[1:-1]
+        for each in text
+    )

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,12 @@ class Limits:
 
 
 def run_limited(answer: Answer, exercises: Path | None, limits: Limits, cancelled: threading.Event) -> dict[str, Any]:
-    """The fields that the worker last sent. `stopped` says why, if it did not get to the end."""
+    """The fields that the worker last sent. `stopped` says why, if it did not get to the end.
+
+    `seconds` is the CPU time that it took.
+    """
+    if cancelled.is_set():
+        raise CancelledError
     job = {
         "exercise": answer.exercise,
         "exercises": exercises and str(exercises.expanduser().absolute()),
@@ -58,28 +64,29 @@ def run_limited(answer: Answer, exercises: Path | None, limits: Limits, cancelle
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
             )
-            stopped = _watch(worker, limits, cancelled)
+            stopped, seconds = _watch(worker, limits, cancelled)
         lines = (folder / "reply").read_text(encoding="utf-8").split("\n")[:-1]  # the last may be cut off
         fields = {key: value for line in lines for key, value in json.loads(line).items()}
         if not stopped and worker.returncode:
             last_words = (folder / "errors").read_bytes()[-300:].decode(errors="replace").strip().rpartition("\n")[2]
             stopped = f"The grader's process ended with status {worker.returncode}. {last_words}"
-    return fields | {"stopped": stopped} if stopped else fields
+    return fields | {"seconds": seconds} | ({"stopped": stopped} if stopped else {})
 
 
-def _watch(worker: Any, limits: Limits, cancelled: threading.Event) -> str | None:
-    """Returns once the worker has ended: with the reason, if it had to be stopped."""
-    deadline, reason = time.monotonic() + _WAITING * limits.seconds, None
+def _watch(worker: Any, limits: Limits, cancelled: threading.Event) -> tuple[str | None, float]:
+    """Returns once the worker has ended: with the reason, if it had to be stopped, and its CPU time."""
+    deadline, reason, seconds = time.monotonic() + _WAITING * limits.seconds, None, 0.0
     while reason is None and worker.poll() is None:
         with suppress(psutil.NoSuchProcess):
             family = [worker, *worker.children()]  # on Windows, a virtual environment's python starts the real one
+            seconds = max(seconds, sum(sum(each.cpu_times()[:2]) for each in family))
             if sum(each.memory_info().rss for each in family) > limits.megabytes * 10**6:
                 reason = f"It was stopped at the limit of {limits.megabytes:,} MB of memory."
-            elif sum(sum(each.cpu_times()[:2]) for each in family) > limits.seconds or time.monotonic() > deadline:
+            elif seconds > limits.seconds or time.monotonic() > deadline:
                 reason = f"It was stopped at the limit of {limits.seconds:,} s of CPU time."
             elif cancelled.wait(_SECONDS_BETWEEN_LOOKS):
                 reason = "Grading was interrupted."
             for each in family if reason else ():
                 each.kill()
     worker.wait()
-    return reason
+    return reason, seconds
