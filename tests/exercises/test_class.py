@@ -116,6 +116,11 @@ def test_every_answer_counts_until_a_students_time_is_used_up(grade, monkeypatch
     assert "2 folders" in rows["section"]["remark"]
 
 
+def test_a_notebook_may_write_its_own_header(grade):
+    cell = "%%kernel --exercise week_1\n" + '#include "own/size.cuh"\n' + BODY.replace("256 +", "SIZE +")
+    assert grade({"al.ipynb": notebook("%%writefile own/size.cuh\n#define SIZE 256", cell)})["al"]["points"] == "3"
+
+
 def test_a_limit_costs_one_answer_its_later_steps(grade):
     endless = RIGHT.replace("  if (i < N)", "  while (N > 256) x[i % N] += 1;\n  if (i < N)").replace(
         "float* x", "volatile float* x"

@@ -28,6 +28,7 @@ class Answer:
     place: str  # the file, and for a notebook the cell
     file: Path
     has_own_folder: bool  # if not, what lies beside the file belongs to others
+    written: tuple[tuple[str, str], ...] = ()  # the name and text of each file that its notebook's cells would write
 
 
 @dataclass
@@ -125,8 +126,11 @@ def _add_file(hand_in: HandIn, file: Path, place: str, has_own_folder: bool, exe
     suffix = file.suffix.lower()
     if suffix in _ARCHIVES:
         raise LabError(f"{file.name} is an archive. Unpack it into the student's folder.")
+    written: tuple[tuple[str, str], ...] = ()
     if suffix == ".ipynb":
-        sources = {f"{place}, cell {number}": text for number, text in _kernel_cells(file)}
+        cells = list(_kernel_cells(file))
+        sources = {f"{place}, cell {number}": text for number, _, text in cells}
+        written = tuple((name, text) for _, name, text in cells if name and len(text) <= MOST_SOURCE_BYTES)
     elif suffix == ".cu" or os.path.isdir(file):  # noqa: PTH112  (Path's own raises where it may not look)
         sources = {place: read_handed_in(file, MOST_SOURCE_BYTES)}
     else:
@@ -140,11 +144,11 @@ def _add_file(hand_in: HandIn, file: Path, place: str, has_own_folder: bool, exe
         elif len(source) > MOST_SOURCE_BYTES:
             hand_in.problems.append((where, f"It has {len(source):,} characters, and may have {MOST_SOURCE_BYTES:,}."))
         else:
-            hand_in.answers.append(Answer(named[1], source, where, file, has_own_folder))
+            hand_in.answers.append(Answer(named[1], source, where, file, has_own_folder, written))
 
 
-def _kernel_cells(file: Path) -> Iterator[tuple[int, str]]:
-    """Each `%%kernel` cell as the file that it stands for, and what each `%%writefile` cell would write."""
+def _kernel_cells(file: Path) -> Iterator[tuple[int, str, str]]:
+    """The number, file name and text of each `%%writefile` cell, and of each `%%kernel` cell, which has no name."""
     try:
         cells = json.loads(read_handed_in(file, MOST_NOTEBOOK_BYTES))["cells"]
         texts = ["".join(cell["source"]) if cell["cell_type"] == "code" else "" for cell in cells]
@@ -157,5 +161,5 @@ def _kernel_cells(file: Path) -> Iterator[tuple[int, str]]:
         start = next((at for at, line in enumerate(lines) if line.strip() and not line.startswith("#")), 0)
         magic, options = [*"".join(lines[start : start + 1]).split(maxsplit=1), "", ""][:2]
         if magic in ("%%kernel", "%%writefile"):
-            head = f"{MARK} {options.strip()}\n" if magic == "%%kernel" else ""
-            yield number, _plain(head + "".join(lines[start + 1 :]), f"Cell {number} of {file.name}")
+            name, head = ("", f"{MARK} {options.strip()}\n") if magic == "%%kernel" else (options.strip(), "")
+            yield number, name, _plain(head + "".join(lines[start + 1 :]), f"Cell {number} of {file.name}")

@@ -41,6 +41,7 @@ def run_limited(answer: Answer, exercises: Path | None, limits: Limits, cancelle
         "source": answer.source,
         "file": str(answer.file),
         "has_own_folder": answer.has_own_folder,
+        "written": dict(answer.written),
     }
     settings = {
         "PYTHONPATH": os.pathsep.join(

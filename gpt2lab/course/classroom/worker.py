@@ -23,13 +23,14 @@ _MOST_HEADERS = 50
 def main(reply: Path) -> None:
     job = json.load(sys.stdin)
     task = exercise(job["exercise"], job["exercises"])
+    written = {Path(name): text for name, text in job["written"].items()}
 
     def send(**fields: object) -> None:
         with reply.open("a", encoding="utf-8") as file:
             print(json.dumps(fields), file=file)
 
     try:
-        for grade in _grades(task, job["source"], Path(job["file"]), job["has_own_folder"]):
+        for grade in _grades(task, job["source"], Path(job["file"]), job["has_own_folder"], written):
             is_given = grade.shipped and grade.shipped == task.original
             shipped = f"{grade.shipped} (the starter's original)" if is_given else grade.shipped
             send(passed=grade.passed, points=grade.points, shipped=shipped, message=grade.message, remark=_gist(grade))
@@ -49,30 +50,38 @@ def _gist(grade: Grade) -> str:
     return grade.message.partition("not yet. ")[2]
 
 
-def _grades(task: Exercise, source: str, file: Path, has_own_folder: bool) -> Iterator[Grade]:
+def _grades(task: Exercise, source: str, file: Path, has_own_folder: bool, written: dict[Path, str]) -> Iterator[Grade]:
     code, headers = confined(source, "The answer")
-    _copy_headers(headers, real_path(file.parent), has_own_folder)
+    _copy_headers(headers, real_path(file.parent), has_own_folder, written)
     answer = read_draft(source, "answer", task=task).variant
     return task.grade_by_steps(dataclasses.replace(answer, source=code, name="answer"))
 
 
-def _copy_headers(names: list[str], home: Path, is_own: bool) -> None:
-    """Those that lie in or below the answer's folder, to the working folder. The compiler is told of no other."""
+def _copy_headers(names: list[str], home: Path, is_own: bool, written: dict[Path, str]) -> None:
+    """Those of the answer's notebook, or in or below its folder, to the working folder. The compiler finds no other."""
     waiting, copied = [Path(name) for name in names], set[Path]()
     while waiting:
-        if (name := waiting.pop()) in copied or (KERNELS / name).is_file() or not (home / name).is_file():
+        if (
+            (name := waiting.pop()) in copied
+            or (KERNELS / name).is_file()
+            or not (name in written or (home / name).is_file())
+        ):
             continue
-        if not is_own:
-            raise LabError(f"It includes {name}, which lies among other students' files. Give each student a folder.")
-        if real_path(home / name) != home / name:
-            raise LabError(f"It includes {name} through a link, which is not followed.")
         if len(copied) == _MOST_HEADERS:
             raise LabError(f"It has more than {_MOST_HEADERS} headers of its own.")
-        code, others = confined(read_handed_in(home / name, MOST_SOURCE_BYTES), str(name))
+        code, others = confined(written[name] if name in written else _read_header(name, home, is_own), str(name))
         name.parent.mkdir(parents=True, exist_ok=True)
         name.write_text(code, encoding="utf-8")
         copied.add(name)
         waiting += [folder / other for other in others for folder in (name.parent, Path())]
+
+
+def _read_header(name: Path, home: Path, is_own: bool) -> str:
+    if not is_own:
+        raise LabError(f"It includes {name}, which lies among other students' files. Give each student a folder.")
+    if real_path(home / name) != home / name:
+        raise LabError(f"It includes {name} through a link, which is not followed.")
+    return read_handed_in(home / name, MOST_SOURCE_BYTES)
 
 
 if __name__ == "__main__":
