@@ -92,7 +92,7 @@ def run_grade(arguments: argparse.Namespace) -> int:
     path = arguments.csv
     if path and os.path.lexists(path):
         raise LabError(f"{path} exists, and is left as it is. Name another file with --csv.")
-    if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+    if path and not (os.access(path.parent, os.W_OK) and path.parent.is_dir()):  # is_dir raises where it may not look
         raise LabError(f"Cannot write {path}: {path.parent} is no folder that you can write to.")
     limits = Limits(arguments.seconds, arguments.megabytes)
     rows = grade_class(arguments.paths, arguments.exercises, limits, arguments.jobs)

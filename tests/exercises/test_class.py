@@ -267,6 +267,12 @@ def test_a_gradebook_is_never_written_over(room, capsys):
     assert "exists" in capsys.readouterr().err and (room.parent / "book.csv").read_text() == "marks"
 
 
+@pytest.mark.parametrize("arguments", [["x" * 300], ["class", "--csv", "x" * 300 + "/book.csv"]], ids=["in", "out"])
+def test_a_path_that_cannot_be_looked_at_is_named(room, capsys, arguments):
+    assert main(["grade", *arguments]) == 2
+    assert "Cannot" in capsys.readouterr().err
+
+
 def test_a_teacher_hands_out_a_starter_and_tries_an_answer(room, capsys):
     assert main(["new", "--exercise", "week_1", "--exercises", "private.toml"]) == 0
     starter = (room.parent / "week_1.cu").read_text()

@@ -49,7 +49,7 @@ def find_hand_ins(
     But a file that still has the name which the lab gave it tells no name, and so belongs to the folder around it.
     """
     paths = [Path(os.path.abspath(path)) for path in dict.fromkeys(paths)]  # noqa: PTH100  (it follows no link)
-    root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in paths]))
+    root = Path(os.path.commonpath([path if os.path.isdir(path) else path.parent for path in paths]))  # noqa: PTH112
     given_names = {*map(file_stem, exercises), *(path.stem for path in NOTEBOOKS.rglob("*.ipynb"))}
     ignored = {real_path(path) for path in passed_over}
     hand_ins: dict[str, HandIn] = {}
