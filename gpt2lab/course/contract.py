@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.ops.formulas import evaluate, names_in
 from gpt2lab.ops.variant import PRECISIONS
-from gpt2lab.runtime.kernel_names import kernels_in, name_of, split_at_commas
+from gpt2lab.runtime.kernel_names import kernels_in, name_of, plain_name, split_at_commas
 
 MARK = "// gpt2lab:"
 C_TYPES = {"uint8": "unsigned char", "int32": "int", "uint32": "unsigned", "uint64": "uint64_t"}
@@ -21,6 +21,8 @@ EXAMPLES = {
     "launch": "launch multiply<<<(ceil(N / 32), M), 32>>>(y, x, w, M, N, K)",
     "fuses": "fuses gelu residual",
 }
+# In a formula, // divides where an operand follows it, and no further word follows that.
+_COMMENT = re.compile(r"\s//(?!\s*(?:\(|\w+\b(?!\s+(?!(?:and|or|not|in)\b)\w))).*")
 _DTYPES = {"Real": "Real", **{c_type: dtype for dtype, c_type in C_TYPES.items()}}
 _PATTERNS = {
     "set": r"([A-Za-z]\w*)\s*=\s*([0-9]{1,9}(?:\s*,\s*[0-9]{1,9})*)",
@@ -91,7 +93,9 @@ class Contract:
         word, rest = [*line.split(maxsplit=1), "", ""][:2]
         if word not in _PATTERNS:
             raise LabError(f"{word!r} starts no line that the lab knows. Start with one of: {', '.join(_PATTERNS)}.")
-        if not (match := re.fullmatch(_PATTERNS[word], rest.partition(" // ")[0].strip().removesuffix(";"))):
+        rest = _COMMENT.sub("", rest)
+        readings = (each.strip().removesuffix(";") for each in (rest, rest.rpartition(" //")[0]))
+        if not (match := next(filter(None, (re.fullmatch(_PATTERNS[word], each) for each in readings)), None)):
             types = f" The types are: {', '.join(_DTYPES)}." if word == "scratch" else ""
             raise LabError(f"Cannot read `{line.strip()}`. Write it like `{EXAMPLES[word]}`.{types}")
         if word == "set":
@@ -138,7 +142,7 @@ class Contract:
             )
         if listed is not None:
             arguments = split_at_commas(listed)
-        elif declared := kernels_in(self.source).get(kernel.partition("<")[0].rpartition("::")[2]):
+        elif declared := kernels_in(self.source).get(plain_name(kernel)):
             arguments = tuple(map(name_of, declared.parameters))
         else:
             others = ", ".join(kernels_in(self.source)) or "none"

@@ -22,7 +22,8 @@ from gpt2lab.ops.op import Op
 from gpt2lab.ops.variant import FLOAT32, Variant
 from gpt2lab.runtime.kernel_names import kernels_in
 
-MARKED_LINE = re.compile(rf"^{MARK}(.*)$", re.MULTILINE)
+MARKED_LINE = re.compile(r"^[ \t]*//+[ \t]*gpt2lab:(.*)$", re.MULTILINE | re.IGNORECASE)
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|\s//.*""")  # one outside quotes, within which // divides
 _USAGE = (
     "OP, or OP --like VARIANT, or --exercise NAME [--exercises FILE]; then any of --name NAME, "
     "--precision PRECISION, --fast-math, "
@@ -85,7 +86,7 @@ def read_draft(
     options, contract = _parse(marked[0]), Contract(source)
     for setting in options.set:
         contract.read(f"set {setting}")
-    for line in marked[1:]:
+    for line in filter(str.strip, marked[1:]):
         if not line.lstrip().startswith(("--", *(f"{name} " for name in OPS))):  # the first line of a pasted kernel
             contract.read(line)
 
@@ -151,7 +152,7 @@ def _parse(line: str) -> argparse.Namespace:
     parser.add_argument("--min-arch", type=int)
     parser.add_argument("--set", action="append", default=[])
     try:
-        options = parser.parse_args(shlex.split(line))
+        options = parser.parse_args(shlex.split(_COMMENT.sub(r"\1", line)))
     except ValueError as error:
         parser.error(str(error).lower())
     if options.exercise is not None and (options.op or options.like):

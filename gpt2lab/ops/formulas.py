@@ -40,7 +40,9 @@ def evaluate(text: str, value_of: Callable[[str], Any]) -> tuple[int, ...]:
         raise KernelError(f"The formula {text!r} divides by zero.") from None
     for value in values:
         if value.denominator != 1:
-            raise KernelError(f"The formula {text!r} gives {value}, no whole number. Round up with ceil().")
+            raise KernelError(
+                f"The formula {text!r} gives {value}, no whole number. Round up with ceil(), or down with //."
+            )
     return tuple(map(int, values))
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gpt2lab.errors import KernelError
-from gpt2lab.runtime.source_text import code_lines
+from gpt2lab.runtime.source_text import LITERAL, code_lines
 
 _BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _TEMPLATE = re.compile(r"\btemplate\s*<((?:[^<>]|<[^<>]*>)*)>")
@@ -24,8 +24,7 @@ class Declared(NamedTuple):
 @lru_cache(maxsize=512)
 def kernels_in(source: str) -> dict[str, Declared]:
     """By name. One that a macro declares is not found."""
-    lines = code_lines(re.sub(r"(?m)^[ \t]*#(?:.*\\\r?\n)*.*", "", source)).values()
-    found = _KERNEL.findall(" ".join(lines))
+    found = _KERNEL.findall(_code(source))
     return {
         name: Declared(split_at_commas(template), split_at_commas(parameters[1:-1]))
         for template, name, parameters in found
@@ -36,6 +35,28 @@ def name_of(parameter: str) -> str:
     """Of a parameter as it is written."""
     words = re.findall(r"\w+", re.sub(r"\[.*|=.*", "", parameter))
     return words[-1] if words else ""
+
+
+def plain_name(kernel: str) -> str:
+    """Without its namespaces and its template's arguments."""
+    return kernel.partition("<")[0].rpartition("::")[2].strip()
+
+
+def qualified(source: str, kernel: str) -> str:
+    """The name with the namespaces that the kernel is declared in, unless it has some already."""
+    if "namespace" not in source or "::" in kernel.partition("<")[0]:
+        return kernel
+    code, scopes = _code(source), [""]
+    end = next((each.end() for each in _KERNEL.finditer(code) if each[2] == plain_name(kernel)), 0)
+    for brace in re.finditer(r"(?:\bnamespace\s+([\w:]+)\s*)?\{|\}", code[:end]):
+        scopes = scopes[:-1] if brace[0] == "}" else [*scopes, brace[1]]
+    return "::".join([*filter(None, scopes), kernel])
+
+
+def _code(source: str) -> str:
+    """In one line, without directives, comments and strings."""
+    lines = code_lines(re.sub(r"(?m)^[ \t]*#(?:.*\\\r?\n)*.*", "", source)).values()
+    return re.sub(LITERAL, '""', " ".join(lines))
 
 
 def instance(source: str, name: str, defines: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -49,7 +70,7 @@ def instance(source: str, name: str, defines: Mapping[str, Any]) -> tuple[str, d
         return name, dict(defines)
     taken = {name_of(each) for match in _TEMPLATE.findall(source) for each in split_at_commas(match)}
     macros = {key: value for key, value in defines.items() if key not in taken}
-    if not (declared := kernels.get(plain.strip().rpartition("::")[2])) or not declared.template:
+    if not (declared := kernels.get(plain_name(name))) or not declared.template:
         return name, macros
     if bracket:
         return (

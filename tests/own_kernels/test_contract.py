@@ -101,3 +101,16 @@ def test_a_file_with_another_name_than_python_allows_keeps_a_name_of_its_own(tmp
         names.append((own := gpt2lab.load_variant(tmp_path / name)).name)
     assert names == ["try_2", "my_naive"]
     assert gpt2lab.run(own, x=np.ones(3, np.float32), branch=np.ones(3, np.float16)).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("mark", ["//gpt2lab:", "  // gpt2lab:", "///\tGPT2Lab:\t"])
+def test_a_marked_line_counts_however_it_is_spaced(mark):
+    lines = [f"{mark} matmul --like naive  // it's mine", mark, f"{mark} set ROWS = 2, 4 // rows"]
+    assert read_draft("\n".join(lines)).variant.parameters["ROWS"] == (2, 4)
+
+
+def test_two_slashes_divide_in_a_formula_and_start_a_comment_after_it():
+    lines = "matmul", "define DEPTH = 2 * K // 2  // the same as K", "launch sgemm<<<(N + 7) // 8, (8, 8)>>> // main"
+    source = MATMUL.format("float* y, const float* x, const float* w, const float* bias, int M, int N")
+    source = source.replace("K", "DEPTH").replace("a[", "x[").replace("b[", "w[").replace("c[", "y[")
+    assert gpt2lab.check(variant(*lines, source=source), "emulator", shape=(3, 5, 7))
