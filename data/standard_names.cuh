@@ -17,6 +17,14 @@
 #define FLT_MAX 3.40282346638528859812e+38F
 #define FLT_MIN 1.17549435082228750797e-38F
 #define FLT_EPSILON 1.1920928955078125e-7F
+#define FLT_TRUE_MIN 1.40129846432481707092e-45F
+#define FLT_RADIX 2
+#define FLT_DIG 6
+#define FLT_MANT_DIG 24
+#define FLT_MIN_EXP (-125)
+#define FLT_MAX_EXP 128
+#define DBL_DIG 15
+#define DBL_MANT_DIG 53
 #define DBL_MAX 1.79769313486231570815e+308
 #define DBL_MIN 2.22507385850720138309e-308
 #define DBL_EPSILON 2.22044604925031308085e-16
@@ -36,6 +44,18 @@
 #define M_SQRT2 1.41421356237309504880
 #define M_SQRT1_2 0.707106781186547524401
 #endif
+#ifndef SIZE_MAX
+#define SIZE_MAX (~size_t(0))
+#endif
+#ifndef MAXFLOAT
+#define MAXFLOAT FLT_MAX
+#endif
+#ifndef offsetof
+#define offsetof(type, member) ((size_t)__INTADDR__(&((type*)0)->member))
+#endif
+#ifndef CUDART_VERSION
+#define CUDART_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)
+#endif
 #ifndef RAND_MAX
 #define RAND_MAX 2147483647
 #endif
@@ -47,6 +67,7 @@ typedef ptrdiff_t ssize_t;
 
 #if GPT2LAB_USES_STD  // these headers take most of a second to compile
 #include <cuda/std/cstddef>
+#include <cuda/std/initializer_list>
 #include <cuda/std/limits>
 #include <cuda/std/type_traits>
 #include <cuda/std/utility>
@@ -57,7 +78,11 @@ using ::abs, ::acos, ::asin, ::atan, ::atan2, ::cbrt, ::ceil, ::copysign, ::cos,
     ::expm1, ::fabs, ::floor, ::fma, ::fmax, ::fmin, ::fmod, ::hypot, ::isfinite, ::isinf, ::isnan, ::ldexp, ::log,
     ::log10, ::log1p, ::log2, ::memcpy, ::memset, ::pow, ::printf, ::rint, ::round, ::signbit, ::sin, ::sinh, ::sqrt,
     ::tan, ::tanh, ::trunc;
-using ::cosf, ::erff, ::expf, ::fabsf, ::fmaxf, ::fminf, ::logf, ::powf, ::sinf, ::sqrtf, ::tanhf;
+using ::acosh, ::asinh, ::atanh, ::fdim, ::frexp, ::ilogb, ::labs, ::lgamma, ::llabs, ::llrint, ::llround, ::logb,
+    ::lrint, ::lround, ::modf, ::nearbyint, ::nextafter, ::remainder, ::remquo, ::scalbn, ::tgamma;
+using ::atan2f, ::atanf, ::ceilf, ::copysignf, ::cosf, ::coshf, ::erfcf, ::erff, ::exp2f, ::expf, ::expm1f, ::fabsf,
+    ::floorf, ::fmaf, ::fmaxf, ::fminf, ::fmodf, ::log10f, ::log1pf, ::log2f, ::logf, ::nearbyintf, ::powf, ::rintf,
+    ::roundf, ::sinf, ::sinhf, ::sqrtf, ::tanf, ::tanhf, ::truncf;
 
 template <class _Number>
 __device__ constexpr const _Number& min(const _Number& __first, const _Number& __second) {
@@ -67,6 +92,22 @@ __device__ constexpr const _Number& min(const _Number& __first, const _Number& _
 template <class _Number>
 __device__ constexpr const _Number& max(const _Number& __first, const _Number& __second) {
   return __first < __second ? __second : __first;
+}
+
+template <class _Number>
+__device__ constexpr _Number min(initializer_list<_Number> __numbers) {
+  _Number __least = *__numbers.begin();
+  for (_Number __number : __numbers)
+    __least = __number < __least ? __number : __least;
+  return __least;
+}
+
+template <class _Number>
+__device__ constexpr _Number max(initializer_list<_Number> __numbers) {
+  _Number __most = *__numbers.begin();
+  for (_Number __number : __numbers)
+    __most = __most < __number ? __number : __most;
+  return __most;
 }
 
 template <class _Number>

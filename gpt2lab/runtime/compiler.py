@@ -18,7 +18,7 @@ from gpt2lab.errors import KernelError
 from gpt2lab.files import KERNELS
 from gpt2lab.runtime import disk_cache, shipped
 from gpt2lab.runtime.headers import Headers
-from gpt2lab.runtime.kernel_names import instance, kernels_in
+from gpt2lab.runtime.kernel_names import instance, kernels_in, plain_name, qualified
 from gpt2lab.runtime.ordinary import PRELUDE, RULES, Ordinary
 from gpt2lab.runtime.shipped import Request
 from gpt2lab.runtime.signature import PROBE, Parameter, probe_expression, read_parameters
@@ -77,6 +77,12 @@ class Kernel:
         report = re.search(rf"entry function '{self.entry}'.*?Used \d+ registers([^\n]*)", self.log, re.DOTALL)
         size = re.search(r"(\d+) bytes smem", report[1]) if report else None
         return int(size[1]) if size else 0
+
+    @cached_property
+    def registers(self) -> int:
+        """Of a thread. It is 0 where ptxas has not run."""
+        report = re.search(rf"entry function '{self.entry}'.*?Used (\d+) registers", self.log, re.DOTALL)
+        return int(report[1]) if report else 0
 
     @cached_property
     def waits_for_previous(self) -> bool:
@@ -156,7 +162,7 @@ def _compile(source: str, name: str, architecture: str, file: str, defines: Macr
 def compiled_outputs(request: Request) -> dict[str, Any]:
     """From the disk cache, or else from NVRTC."""
     source, name, file, headers = request.source, request.name, request.file, dict(request.headers)
-    name, macros = instance(source, name, dict(request.defines))
+    name, macros = instance(source, qualified(source, name), dict(request.defines))
     options = _options(source, headers, request.architecture, tuple(macros.items()))
     asked = source, PROBE, RULES, name, file, headers, options, nvrtc_version()
     key = hashlib.sha256(repr(asked).encode()).hexdigest()
@@ -166,10 +172,10 @@ def compiled_outputs(request: Request) -> dict[str, Any]:
     if not outputs:
         ordinary = Ordinary(source, file, headers, macros)
         options = [*options, f"--pre-include={PRELUDE}", f"--diag-suppress={_MACRO_DEFINED_AGAIN}"]
-        options += [f"-I{folder}" for folder in library_folders()]
+        options += [f"-I{folder}" for folder in library_folders()] + ["--device-int128"] * ("__int128" in source)
         while True:
             outputs, log = _run_nvrtc(ordinary.source, name, file, ordinary.headers, options)
-            if outputs or not ordinary.drop_host_code(log):
+            if outputs or not ordinary.drop_host_code(log, name):
                 break
         if not outputs:
             raise _error(log, _advice_on_card(log, request.architecture) or ordinary.advice(log), source, name, file)
@@ -244,13 +250,15 @@ def _error(log: str, advice: list[str], source: str, name: str, file: str) -> Ke
     own = re.split(r"^(?:__nv_name_map|signature probe)\(", log, maxsplit=1, flags=re.MULTILINE)[0].strip()
     if "error" in own or "fatal" in own:
         return CompileError("\n".join([f"{file} does not compile:", own, *advice]))
-    if "<" in name and name.partition("<")[0] in kernels_in(source):
-        expected = ", ".join(kernels_in(source)[name.partition("<")[0]].template)
+    if "<" in name and plain_name(name) in kernels_in(source):
+        expected = ", ".join(kernels_in(source)[plain_name(name)].template)
         return KernelError(f"{name} is no instance of its template in {file}, whose parameters are: {expected}.")
     if re.search(r"^signature probe\(\d+\): error", log, re.MULTILINE):
         return CompileError(f"{file} does not compile: it ends inside a function or a bracket, so one is not closed.")
+    if name in kernels_in(source):
+        return KernelError(f"{file} has more than one __global__ function named {name!r}, or an #if leaves it out.")
     others = f" Its kernels are: {', '.join(kernels)}." if (kernels := kernels_in(source)) else ""
-    return KernelError(f"{file} has no __global__ function named {name!r}, or has more than one.{others}")
+    return KernelError(f"{file} has no __global__ function named {name!r}.{others}")
 
 
 def _result(returned: tuple[Any, ...]) -> Any:

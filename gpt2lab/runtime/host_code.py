@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpt2lab.runtime.source_text import code_lines
+from gpt2lab.runtime.source_text import LITERAL, code_lines
 
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
 _DEVICE_WORDS = ("__global__", "__device__", "__constant__", "__shared__", "__managed__")
+_DEVICE_LAMBDA = re.compile(r"\]\s*(?:__host__\s+)?__device__")  # which a host function may hold
 _MACRO = re.compile(r"^#\s*define\s+(\w+)(.*)", re.MULTILINE)
 # The nodes that hold declarations side by side. In a class, only a function can go without changing the layout.
 _LISTS = {"namespace_definition", "linkage_specification", "declaration_list"}
@@ -28,6 +29,19 @@ class Blanked(NamedTuple):
     names: dict[str, range]  # what the blanked code declared, with its lines
 
 
+class Marks(NamedTuple):
+    """What keeps a declaration from being blanked."""
+
+    words: set[str]  # those of `device_words`
+    only_kernel: str | None = None  # with a name, every other kernel may go
+
+    def keep(self, node: "Node") -> bool:
+        code = re.sub(LITERAL, "", " ".join(code_lines((node.text or b"").decode()).values()))
+        words = set(re.findall(r"\w+", _DEVICE_LAMBDA.sub("", code)))
+        is_other_kernel = self.only_kernel and "__global__" in words and self.only_kernel not in words
+        return not is_other_kernel and not self.words.isdisjoint(words)
+
+
 def device_words(texts: Iterable[str]) -> set[str]:
     """The words that mark device code: CUDA's own, and the macros that hold one."""
     code = "\n".join(line for text in texts for line in code_lines(re.sub(r"\\\r?\n", " ", text)).values())
@@ -37,8 +51,8 @@ def device_words(texts: Iterable[str]) -> set[str]:
     return words
 
 
-def without_host_code(text: str, lines: Iterable[int], marks: set[str]) -> Blanked:
-    """Blank each declaration that has one of these lines, unless a word of `marks` makes it device code."""
+def without_host_code(text: str, lines: Iterable[int], marks: Marks) -> Blanked:
+    """Blank each declaration that has one of these lines, unless `marks` keep it as device code."""
     source, names = bytearray(text.encode()), {}
     root = _parser().parse(_CONDITIONAL.sub(_parsable, bytes(source))).root_node
     found = {node.id: node for line in lines for node in _host_declarations(root, line - 1, marks)}
@@ -62,7 +76,7 @@ def _parsable(conditional: re.Match[bytes]) -> bytes:
     return re.sub(rb"[^\n]", b" ", start) + first + re.sub(rb"[^\n]", b" ", others)
 
 
-def _host_declarations(parent: "Node", row: int, marks: set[str]) -> Iterator["Node"]:
+def _host_declarations(parent: "Node", row: int, marks: Marks) -> Iterator["Node"]:
     for node in parent.named_children:
         is_here = node.start_point.row <= row <= node.end_point.row
         if not is_here:
@@ -70,17 +84,15 @@ def _host_declarations(parent: "Node", row: int, marks: set[str]) -> Iterator["N
         if node.type in _LISTS:
             yield from _host_declarations(node, row, marks)
         elif methods := [each for each in _methods(node) if each.start_point.row <= row <= each.end_point.row]:
-            yield from (each for each in methods if marks.isdisjoint(_words(each)))
-        elif (node.type.endswith(_DECLARATIONS) or _MACRO_CALL.match(node.text or b"")) and marks.isdisjoint(
-            _words(node)
-        ):
+            yield from (each for each in methods if not marks.keep(each))
+        elif (node.type.endswith(_DECLARATIONS) or _MACRO_CALL.match(node.text or b"")) and not marks.keep(node):
             yield node
 
 
 def _methods(node: "Node") -> Iterator["Node"]:
-    """The functions that a class defines."""
+    """The functions that a class defines or declares."""
     for child in node.named_children if not _is_function(node) else ():
-        if node.type == "field_declaration_list" and _is_function(child):
+        if node.type == "field_declaration_list" and (_is_function(child) or _declares_function(child)):
             yield child
         else:
             yield from _methods(child)
@@ -91,8 +103,12 @@ def _is_function(node: "Node") -> bool:
     return inner.type == "function_definition"
 
 
-def _words(node: "Node") -> set[str]:
-    return set(re.findall(r"\w+", " ".join(code_lines((node.text or b"").decode()).values())))
+def _declares_function(node: "Node") -> bool:
+    """A pointer to a function, which takes room in its class, has brackets around its name."""
+    inner = node.children[-1] if node.type == "reference_declarator" else node.child_by_field_name("declarator")
+    if inner and node.type == "function_declarator":
+        return inner.type != "parenthesized_declarator"
+    return inner is not None and _declares_function(inner)
 
 
 def _declared_name(node: "Node") -> str:

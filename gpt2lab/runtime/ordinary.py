@@ -10,7 +10,8 @@ from pathlib import Path
 
 from gpt2lab.files import DATA
 from gpt2lab.runtime import host_code
-from gpt2lab.runtime.host_code import device_words, without_host_code
+from gpt2lab.runtime.host_code import Marks, device_words, without_host_code
+from gpt2lab.runtime.kernel_names import plain_name
 from gpt2lab.runtime.source_text import includes_of, renamed
 from gpt2lab.runtime.toolkit import include_folders, library_folders
 
@@ -23,12 +24,36 @@ _HOST_LIBRARY = re.compile(
     r"(torch|ATen|c10|pybind11|thrust|nvtx3|cub/device|cutlass/util)/|cub/util_(allocator|debug)"
     r"|(helper_\w+|cublas\w*|cudnn\w*|cufft\w*|cusolver\w*|cusparse\w*|curand|nccl|nvml|nvToolsExt\w*|mpi|omp|Python)\.h$"
     r"|(cuda_runtime|cuda_runtime_api|cuda_profiler_api|device_launch_parameters|device_functions)\.h$"
+    r"|(cudaTypedefs|cuda_gl_interop|cuda_occupancy|nvrtc)\.h$"
 )
 _HOST_LIBRARY_GIVES = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
-_TENSOR_MAP = "#pragma once\ntypedef struct alignas(64) CUtensorMap_st { long long opaque[16]; } CUtensorMap;\n"
+_PYTORCH = re.compile(r"(torch|ATen|c10)/")
+_PYTORCH_GIVES = """#pragma once
+#define C10_WARP_SIZE 32
+#define C10_HOST_DEVICE __host__ __device__
+#define C10_DEVICE __device__
+#define C10_LAUNCH_BOUNDS_1(threads) __launch_bounds__(threads)
+#define C10_LAUNCH_BOUNDS_2(threads, blocks) __launch_bounds__(threads, blocks)
+#define CUDA_KERNEL_ASSERT(condition) assert(condition)
+#define CUDA_KERNEL_LOOP(i, n) for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n); i += blockDim.x * gridDim.x)
+#define gpuAtomicAdd atomicAdd
+"""
+_SAMPLES_GIVE = "#define MIN(a, b) ((a) < (b) ? (a) : (b))\n#define MAX(a, b) ((a) > (b) ? (a) : (b))\n"
+_DRIVER_GIVES = """#pragma once
+#define CUDA_VERSION CUDART_VERSION
+typedef struct alignas(64) CUtensorMap_st { long long opaque[16]; } CUtensorMap;
+"""
 _CUB_PARTS = re.compile(r"^#\s*include <cub/(?:block/|warp/|thread/|util_ptx|util_type).*\n", re.MULTILINE)
 _C_HEADERS = ("assert.h", "float.h", "limits.h", "math.h", "memory.h", "stddef.h", "stdint.h", "stdio.h", "stdlib.h")
+_HOST_HEADER = re.compile(r"(ctype|errno|inttypes|malloc|stdarg|stdbool|string|time|unistd|windows|sys/\w+)\.h$|\w+$")
 _IN_PRELUDE = ("cassert", "cmath", "cstdlib")  # libcu++'s own would clash with CUDA's functions of the same names
+# These cannot be macros, which NVIDIA's own headers would see too.
+_RESPELLED = {
+    r"\b(using +namespace +std) *;": r"\1::unqualified;",
+    r"\b__NVCC__\b": "__CUDACC__",
+    r"\bcudaGridDependencySynchronize\(\)": 'asm volatile("griddepcontrol.wait;" ::: "memory")',
+    r"\bcudaTriggerProgrammaticLaunchCompletion\(\)": 'asm volatile("griddepcontrol.launch_dependents;")',
+}
 _ERROR = re.compile(r"^(.+?)\((\d+)\): (?:catastrophic )?error(?!: static assertion).*", re.MULTILINE)
 _CHANGED_MACRO = re.compile(r"#\s*(?:define|undef)\s+(\w+)")
 _UNKNOWN = re.compile(r'identifier "(\w+)" is undefined|"(\w+)" is not a type|name followed by "::"|no member "(\w+)"')
@@ -43,7 +68,7 @@ class Ordinary:
         changed = {name for text in self._texts.values() for name in _CHANGED_MACRO.findall(text)}
         self._shields = {name: value for name, value in macros.items() if name not in changed}
         self._marks = device_words(self._texts.values())
-        uses_std = any(re.search(r"\bstd\b", text) for text in self._texts.values())
+        uses_std = any(re.search(r"\b(std|cub)\b", text) for text in self._texts.values())
         prelude = f"#define GPT2LAB_USES_STD {int(uses_std)}\n{_STANDARD_NAMES}"
         self._stand_ins = {PRELUDE: self._shielded(prelude), **dict.fromkeys(_C_HEADERS, "")}
         self._passed_over: list[str] = []  # headers
@@ -51,7 +76,9 @@ class Ordinary:
         for name, text in self._texts.items():
             spellings = {each.spelling for each in includes_of(text).written if each.spelling[1:-1] not in headers}
             text = renamed(text, {each: found for each in spellings if (found := self._stand_in(each))})
-            self._texts[name] = re.sub(r"\b(using +namespace +std) *;", r"\1::unqualified;", text)
+            for pattern, replacement in _RESPELLED.items():
+                text = re.sub(pattern, replacement, text)
+            self._texts[name] = text
 
     @property
     def source(self) -> str:
@@ -61,12 +88,16 @@ class Ordinary:
     def headers(self) -> dict[str, str]:
         return self._stand_ins | {name: text for name, text in self._texts.items() if name != self._file}
 
-    def drop_host_code(self, log: str) -> bool:
-        """Blank the host code that the log's errors lie in, and say whether there was any."""
+    def drop_host_code(self, log: str, kernel: str) -> bool:
+        """Blank the host code that the log's errors lie in, and say whether there was any.
+
+        Any kernel but the one that is wanted goes too, if it may take a type of a header that was passed over.
+        """
+        wanted = plain_name(kernel) if self._passed_over else None
         before, found = dict(self._texts), list(_ERROR.finditer(log))
         for name, text in before.items():
             if errors := {int(each[2]): each[0] for each in reversed(found) if _is_named(each[1], name)}:
-                self._texts[name], names = without_host_code(text, errors, self._marks)
+                self._texts[name], names = without_host_code(text, errors, Marks(self._marks, wanted))
                 self._blanked |= {each: errors[min(errors.keys() & set(lines))] for each, lines in names.items()}
         return self._texts != before
 
@@ -94,10 +125,11 @@ class Ordinary:
         """The header that takes its place. One in quotes that is nowhere stays, so that it is reported."""
         path = spelling[1:-1]
         if _HOST_LIBRARY.match(path):
-            text = _HOST_LIBRARY_GIVES
+            text = _HOST_LIBRARY_GIVES + _PYTORCH_GIVES * bool(_PYTORCH.match(path))
+            text += _SAMPLES_GIVE * (path == "helper_cuda.h")
             self._passed_over += [path] * (path not in self._passed_over and not path.startswith(("cuda_", "device_")))
         elif path == "cuda.h":
-            text = _TENSOR_MAP
+            text = _DRIVER_GIVES
         elif path == "cub/cub.cuh":  # its algorithms for a whole device are host code
             text = "".join(_CUB_PARTS.findall(_find(path).read_text(encoding="utf-8")))
         elif path in _C_HEADERS or path in _IN_PRELUDE:
@@ -106,7 +138,7 @@ class Ordinary:
             text = f"#include <{path}>\n"
         elif "." not in path and _find(f"cuda/std/{path}").is_file():
             text = f"#include <cuda/std/{path}>\n"
-        elif spelling.startswith("<") and not path.startswith("curand"):
+        elif (spelling.startswith("<") or _HOST_HEADER.match(path)) and not path.startswith("curand"):
             text = ""
             self._passed_over += [path] * (path not in self._passed_over)
         else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpt2lab.runtime.kernel_names import kernels_in, name_of
+from gpt2lab.runtime.kernel_names import kernels_in, name_of, plain_name
 
 # The position in this table is the type's number. Number 0 is every other type, which goes unchecked.
 _TYPES = {
@@ -85,7 +85,7 @@ def read_parameters(mangled: str, sources: Iterable[str], kernel: str) -> tuple[
 
 def _names(sources: Iterable[str], kernel: str, count: int) -> list[str]:
     """A macro in capitals may stand for `__global__ void`. A declaration that is too unusual to read gets numbers."""
-    name = kernel.partition("<")[0].rpartition("::")[2]
+    name = plain_name(kernel)
     spelled = (re.sub(rf"(?m)^[A-Z_]+(?= {re.escape(name)}\()", "__global__ void", each) for each in sources)
     declared = next(filter(None, (kernels_in(each).get(name) for each in spelled)), None)
     names = [name_of(each) for each in declared.parameters] if declared else []

@@ -170,3 +170,51 @@ def test_null_pointers_constants_and_fast_math():
 def test_what_cannot_work_says_what_to_do(source, name, advice):
     with pytest.raises(KernelError, match=f"(?s){advice}"):
         run(source, name)
+
+
+# Each sets y[0] to 6, where x holds 1, 2 and 3.
+IDIOMS = {
+    "names of the standard headers": """
+        #include "string.h"
+        #include "algorithm"
+        #include <cuda.h>
+        #include <cudaTypedefs.h>
+        #if CUDA_VERSION < 11000 || !defined(__NVCC__)
+        #error too old
+        #endif
+        struct Pair { short first, second; };
+        static_assert(FLT_MANT_DIG == 24);
+        KERNEL { *y = std::max({x[0], x[2], x[1]}) + std::lround(x[0]) + offsetof(Pair, second); }""",
+    "an extension in a namespace": """
+        #include <torch/extension.h>
+        __global__ void other(torch::PackedTensorAccessor32<float, 1> y) { y[0] = 1; }
+        namespace closed {}
+        namespace outer::inner { namespace {
+        C10_LAUNCH_BOUNDS_1(32) KERNEL { CUDA_KERNEL_LOOP(i, 3) gpuAtomicAdd(y, x[i]); }
+        }}""",
+    "host code that names the device": """
+        __managed__ float scale = 2;
+        struct View {
+          const float* data;
+          const View& print() const;
+          __device__ float last() { return data[2]; }
+        };
+        KERNEL { *y = scale * View{x}.last(); }
+        void launch() { for_each([] __device__(int) {}); }
+        int main() { puts("no __shared__ memory"); }""",
+    "arithmetic with a carry": """
+        KERNEL {
+          unsigned __int128 wide = ~0ull - int(x[0]);
+          *y = (wide * wide >> 64 == ~0ull - 3) + 5 * (fabs(sin(x[0] * 1e22) + 0.8522008497671888) < 1e-12);
+        }""",
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_compiles_and_gives_its_result(name):
+    source, y = (
+        IDIOMS[name].replace("KERNEL ", "__global__ void kernel(float* y, const float* x) "),
+        np.zeros(1, np.float32),
+    )
+    gpt2lab.emulate(source, "kernel", 1, 1, [y, np.float32([1, 2, 3])])
+    assert y == 6
