@@ -16,7 +16,7 @@ from gpt2lab.runtime import disk_cache
 )
 @pytest.mark.parametrize("variant", [*gpt2lab.variants("matmul"), *gpt2lab.variants("matvec")], ids=repr)
 def test_a_product_as_wide_as_the_unpadded_vocabulary_is_right_or_refused(variant, device):
-    if reason := why_not_on(variant, checking_device(device)):
+    if reason := why_not_on(variant, checking_device(device, variant)):
         pytest.skip(reason)
     for shape in product([1, 129] if device == "cuda" else [1], [50257], [7, 8]):
         if reason := why_not_at(variant, OPS[variant.op].shape(shape)):

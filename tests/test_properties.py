@@ -129,7 +129,7 @@ def suits(variant, shape):
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", gpt2lab.variants(), ids=repr)
 def test_every_kernel_is_right_on_random_shapes(variant, trials=8):
-    if reason := why_not_on(variant, checking_device("emulator")):
+    if reason := why_not_on(variant, checking_device("emulator", variant)):
         pytest.skip(reason)
 
     @for_examples(trials, seed=f"{variant.op}/{variant.name} {trials}")

@@ -70,8 +70,6 @@ def _register_check(commands: Commands) -> None:
 def _run_check(arguments: argparse.Namespace) -> int:
     report = note if arguments.json else show
     verdicts = []
-    if arguments.device == "cpu":
-        raise LabError('The device "cpu" runs NumPy, not kernels. Use --device emulator to check them with no GPU.')
     for chosen in chosen_variants(arguments.kernels, partial(checking_device, arguments.device)):
         for precision in chosen.precisions:
             verdict = check(chosen, arguments.device, precision=precision)

@@ -1,7 +1,7 @@
 """A kernel that runs on the CPU: the emulator's one entrance."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from gpt2lab.emulator.instructions.memory import Memory
 from gpt2lab.emulator.instructions.steps import GRID_WORKSPACE, prepare, symbols_in
 from gpt2lab.emulator.ptx.parser import parse
 from gpt2lab.emulator.ptx.syntax import Variable
-from gpt2lab.emulator.regions import RESERVED_SHARED
+from gpt2lab.emulator.regions import RESERVED_SHARED, Region
 from gpt2lab.errors import KernelError
 from gpt2lab.limits import LARGEST_BLOCK, LARGEST_GRID, MOST_THREADS, Triple
 
@@ -49,6 +49,10 @@ class EmulatedKernel:
         self._variables = {} if variables is None else variables
         self._has_marked_merges = False  # only counts need them, and a long kernel takes a while
 
+    @property
+    def static_shared_bytes(self) -> int:
+        return pack_shared([each for each in self._private if each is not _RESERVED])[1]
+
     def run(
         self,
         grid: Triple,
@@ -59,6 +63,7 @@ class EmulatedKernel:
         names: Sequence[str] = (),
         constants: Mapping[str, np.ndarray] | None = None,
         undefined: Mapping[int, np.ndarray] | None = None,
+        awaited: Collection[int] = (),
         races: bool = True,
         count: bool = True,
         trace: Trace | None = None,
@@ -69,6 +74,7 @@ class EmulatedKernel:
         `names` are what messages and traces call the arguments, as PTX keeps no names.
         `races` turns on the search for races, for skipped barriers and for undefined values.
         `undefined` has, by the number of an argument, bytes whose set bits are undefined in it. Stores clear them.
+        `awaited` are the numbers of the arguments that the launch before uses, until a griddepcontrol.wait.
         `patience` is how many seconds of CPU time a loop may run without getting anywhere before it counts as endless.
         """
         self._check_launch(grid, block, shared_bytes)
@@ -94,11 +100,15 @@ class EmulatedKernel:
             cluster=cluster,
         )
         traffic = self._traffic_counter(grid, launch.warps, trace) if count or trace else None
-        arrays = {layout.targets[self._function.parameters[at].name]: bits for at, bits in (undefined or {}).items()}
+
+        def target_of(number: int) -> Region:
+            return layout.targets[self._function.parameters[number].name]
+
+        arrays = {target_of(at): bits for at, bits in (undefined or {}).items()}
         try:
             with np.errstate(all="ignore"):
                 if races:
-                    ending = self._checker.run(launch, arrays, traffic)
+                    ending = self._checker.run(launch, arrays, set(map(target_of, awaited)), traffic)
                 else:
                     ending = launch.run(self._steps, partial(Memory, traffic=traffic, cluster=math.prod(cluster)))
             if ending:
@@ -112,7 +122,7 @@ class EmulatedKernel:
 
     @cached_property
     def _checker(self) -> Checker:
-        return Checker(self._steps, math.prod(self._function.cluster))
+        return Checker(self._steps, math.prod(self._function.cluster), self._function.most_registers)
 
     def _traffic_counter(self, grid: Triple, warps: int, trace: Trace | None) -> TrafficCounter:
         if not self._has_marked_merges:

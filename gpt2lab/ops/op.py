@@ -36,6 +36,11 @@ class ArraySpec:
     is_internal: bool = False  # a model gives it to the shipped kernels alone
     typical: Callable[[Shape], Any] | None = None  # for an estimate, the values of integers that decide the work
 
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether it is sure to pass between the kernels of one pass, as weights and a KV cache do not."""
+        return self.role == "out" or (self.role == "in" and self.dtype == "activations")
+
     def shape_at(self, shape: Shape) -> tuple[int, ...]:
         return evaluate(self.dimensions, shape.get)
 

@@ -1,5 +1,6 @@
 """The `emulator` device: the same kernels, run as PTX on the CPU."""
 
+import math
 import os
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -12,14 +13,17 @@ import numpy as np
 from gpt2lab.emulator.analysis.traffic import Counts, Trace
 from gpt2lab.emulator.execution.layout import Argument
 from gpt2lab.emulator.kernel import EmulatedKernel, Variables
+from gpt2lab.emulator.lanes import WARP
 from gpt2lab.emulator.tiles import PIECE, MappedArray
-from gpt2lab.errors import LabError
+from gpt2lab.errors import KernelError, LabError
 from gpt2lab.files import read_text
 from gpt2lab.limits import owner_of
 from gpt2lab.runtime.cards import CARDS, Card, card_named
-from gpt2lab.runtime.compiler import FAST_MATH, Kernel
+from gpt2lab.runtime.compiler import FAST_MATH, Kernel, compile_kernel
 from gpt2lab.runtime.device import Action, Array, Device, Launch
 from gpt2lab.runtime.launch import Extent, TensorMap, checked_launch
+
+_MOST_REGISTERS = 255  # of a thread
 
 
 class Emulator(Device):
@@ -45,6 +49,7 @@ class Emulator(Device):
             self.architecture = card.architecture.replace("sm_", "compute_")
         self._races, self._count, self._trace = races, count, trace
         self.counts = Counts()  # of every launch so far
+        self.activations: Sequence[Array] = ()  # what the kernel before may still use when a launch starts early
         self._undefined: dict[int, np.ndarray] = {}  # by an allocation's id: bytes whose set bits are undefined in it
 
     def undefine(self, array: Array) -> None:
@@ -71,10 +76,13 @@ class Emulator(Device):
 
     def prepare(self, launch: Launch) -> Action:
         kernel, arguments = self.load(launch.kernel), emulated_arguments(launch)
+        self._check_fit(launch, kernel.static_shared_bytes + launch.shared_bytes)
 
         def run() -> None:
-            arrays = enumerate(each.memory if isinstance(each, MappedArray) else each for each in arguments)
-            undefined = {number: self._undefined_bits(each) for number, each in arrays if self.holds(each)}
+            passed = enumerate(each.memory if isinstance(each, MappedArray) else each for each in arguments)
+            arrays = {number: each for number, each in passed if self.holds(each)}
+            undefined = {number: self._undefined_bits(each) for number, each in arrays.items()}
+            busy = self.activations if launch.kernel.waits_for_previous else ()
             self.counts += kernel.run(
                 launch.grid,
                 launch.block,
@@ -83,12 +91,28 @@ class Emulator(Device):
                 names=[parameter.name for parameter in launch.kernel.parameters],
                 constants=launch.constants,
                 undefined={number: bits for number, bits in undefined.items() if bits is not None and bits.any()},
+                awaited=[at for at, array in arrays.items() if any(np.may_share_memory(array, each) for each in busy)],
                 races=self._races,
                 count=self._count,
                 trace=self._trace,
             )
 
         return run
+
+    def _check_fit(self, launch: Launch, shared_bytes: int) -> None:
+        """PTX comes with no report of its static shared memory, so the launcher has not counted that."""
+        if shared_bytes > self.shared_bytes:
+            raise KernelError(
+                f"{launch.kernel.name} needs {shared_bytes:,} bytes of shared memory a block with its static arrays, "
+                f"and {self.description} has {self.shared_bytes:,}. Choose smaller tiles or fewer stages."
+            )
+        if launch.cooperative:
+            room = self.card.resident_blocks(_warps(launch), 1, shared_bytes)
+            if (blocks := math.prod(launch.grid)) > (most := min(room.values()) * self.multiprocessors):
+                raise KernelError(
+                    f"{launch.kernel.name} is a cooperative launch, so its {blocks:,} blocks must all run at once, and "
+                    f"{self.card.name} holds at most {most:,}. Launch fewer, and let each loop over the work."
+                )
 
     def _undefined_bits(self, array: Array) -> np.ndarray | None:
         bits = self._undefined.get(id(owner_of(array))) if self._undefined else None
@@ -97,6 +121,24 @@ class Emulator(Device):
     def _mark(self, array: Array, byte: int) -> None:
         if (bits := self._undefined_bits(array)) is not None:
             bits[:] = byte
+
+
+def check_registers(launch: Launch, card: Card) -> None:
+    """Only ptxas knows a kernel's registers. It is not asked about a block that fits whatever it answers."""
+    kernel, threads = launch.kernel, math.prod(launch.block)
+    if card.resident_blocks(_warps(launch), _MOST_REGISTERS, 0)["registers"]:
+        return
+    source = kernel.sources[kernel.file]
+    registers = compile_kernel(source, kernel.name, card.architecture, kernel.file, kernel.defines).registers
+    if not card.resident_blocks(_warps(launch), registers, 0)["registers"]:
+        raise KernelError(
+            f"{kernel.name} takes {registers} registers a thread, too many for a block of {threads:,} on {card.name}. "
+            f"Launch fewer threads, or make the compiler use fewer registers with __launch_bounds__({threads})."
+        )
+
+
+def _warps(launch: Launch) -> int:
+    return -(-math.prod(launch.block) // WARP)
 
 
 def emulated_arguments(launch: Launch) -> list[Argument]:
@@ -147,5 +189,8 @@ def emulate(
     text, file = (source, "source.cu") if isinstance(source, str) else (read_text(source), str(Path(source).absolute()))
     device = Emulator(card_named(gpu), races=True, count=True)
     kernel = device.compile(text, kernel_name, file, {FAST_MATH: 1} if fast_math else {})
-    device.prepare(checked_launch(device, kernel, grid, block, args, shared_bytes, constants))()
+    launch = checked_launch(device, kernel, grid, block, args, shared_bytes, constants)
+    run = device.prepare(launch)
+    check_registers(launch, device.card)
+    run()
     return device.counts

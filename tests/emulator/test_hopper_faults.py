@@ -91,8 +91,9 @@ def test_the_matmul_is_right_and_the_copy_engines_bytes_are_counted():
             "publish_shared_writes();": "",
             "__syncwarp();  // whole": "__syncwarp(); if (!lane) publish_shared_writes();",
         },
+        {"open_wgmma_group();": "", "float sums[4][4] = {};": "float sums[4][4] = {}; open_wgmma_group();"},
     ],
-    ids=["one thread releases for its warpgroup", "the storing thread fences for all"],
+    ids=["one thread releases for its warpgroup", "the storing thread fences for all", "one fence for untouched sums"],
 )
 def test_another_right_form_passes(edits):
     multiply(edits)
@@ -104,6 +105,12 @@ FAULTS = {
         "missing wgmma wait",
         [PACK, PRODUCT],
         {WAIT_FOR_SUMS: f"if (step + 1 < steps) {WAIT_FOR_SUMS}"},
+    ),
+    "no fence at all": ("missing wgmma fence", [PRODUCT], {"open_wgmma_group();": ""}),
+    "no fence after the sums are scaled": (
+        "missing wgmma fence",
+        [PRODUCT, "*= 1 + steps"],
+        {"open_wgmma_group();": "if (turn.slot + turn.parity == 0) open_wgmma_group();\nsums[0][0] *= 1 + steps;"},
     ),
     "a group that is never committed": ("tile still in use", [LOAD, PRODUCT], {"close_wgmma_group();": ""}),
     "a release before the wait": (

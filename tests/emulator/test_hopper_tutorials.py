@@ -72,3 +72,37 @@ def test_a_cluster_keeps_one_histogram_in_its_shared_memories():
 def test_on_an_older_card_the_error_says_which_to_take(source):
     with pytest.raises(gpt2lab.KernelError, match=r'needs a Hopper GPU.*gpu="H100"'):
         gpt2lab.emulate(source, "kernel", 1, 32, [])
+
+
+def move_registers(bounds, producer, consumers, threads=384):
+    source = f"""__global__ void {bounds} kernel() {{
+      if (threadIdx.x < 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 {producer};");
+      else asm volatile("setmaxnreg.inc.sync.aligned.u32 {consumers};");
+    }}"""
+    gpt2lab.emulate(source, "kernel", 2, threads, [], gpu="H100")
+
+
+@pytest.mark.parametrize(
+    "counts", [("__launch_bounds__(384, 1)", 24, 240), ("__maxnreg__(168)", 40, 232), ("", 40, 240)], ids=str
+)
+def test_registers_move_within_what_the_block_has(counts):
+    move_registers(*counts)
+
+
+@pytest.mark.parametrize(
+    ("counts", "words"),
+    [((40, 240), "waits for ever .* 64,512"), ((20, 240, 256), "multiple of 8"), ((232, 40, 256), "cannot shrink")],
+)
+def test_a_wrong_count_of_registers_is_caught(counts, words):
+    with pytest.raises(gpt2lab.KernelError, match=f"Wrong register count at source.cu:[23].*{words}"):
+        move_registers("__launch_bounds__(384, 1)", *counts)
+
+
+def test_a_vector_atomic_updates_each_element():
+    source = """__global__ void kernel(float4* y) {
+      float4 old = atomicAdd(y, make_float4(1, 2, 3, 4));
+      y[1 + threadIdx.x] = old;
+    }"""
+    y = np.zeros((3, 4), np.float32)
+    gpt2lab.emulate(source, "kernel", 1, 2, [y], gpu="H100")
+    np.testing.assert_array_equal(y, np.outer([2, 0, 1], [1, 2, 3, 4]))

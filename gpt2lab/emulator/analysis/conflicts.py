@@ -39,10 +39,13 @@ _CONFLICTS = {
 
 
 class LaunchRecord:
-    """What a launch's batches share. Of the global `regions`, those are watched that may be `written`."""
+    """What a launch's batches share. Of the global `regions`, those are watched that may be `written`.
 
-    def __init__(self, dataflow: Dataflow, regions: list[Region], written: list[Region]) -> None:
-        self.dataflow = dataflow
+    The launch before may use the `awaited` ones until a block has run griddepcontrol.wait.
+    """
+
+    def __init__(self, dataflow: Dataflow, regions: list[Region], written: list[Region], awaited: set[Region]) -> None:
+        self.dataflow, self.awaited = dataflow, awaited
         self.histories = global_histories(regions, written)
         self.accesses: list[Access] = []  # that of time 1 comes first
         self.proxy_fenced = 0  # the time of the last proxy fence for global memory
@@ -164,6 +167,7 @@ class Conflicts:
             distance=Distance(distances[at].item()),
             reach=Reach(self._reach(actors[at], stamps[at]).item()),
             is_crowded=event.access.kind != "load" and event.role in _STORES and (cells == cells[at]).sum() > 1,
+            has_waits=self._launch.dataflow.waits_for_other_blocks,
             is_unawaited=bool(stamp & COPIER) and stamp >> TIME_SHIFT < event.time,
         )
         if not race.may_be_harmless:

@@ -35,6 +35,7 @@ class Race:
     distance: Distance
     reach: Reach = Reach.NONE  # how far flags vouch for the earlier access
     is_crowded: bool = False  # several threads write one address in the later instruction
+    has_waits: bool = False  # the kernel has a loop that waits for other blocks
     is_unawaited: bool = False  # the earlier access is a copy that nobody has waited for
 
     @property
@@ -82,16 +83,26 @@ class Race:
             )
         if self.distance is Distance.OTHER_BLOCK and self.region.space == "shared":
             return "Put the cluster's barrier between them."
-        if roles == {Role.POLL, Role.WRITE} and self.distance is Distance.OTHER_BLOCK:
+        if self.distance is not Distance.OTHER_BLOCK:
+            return f"Put {'__syncwarp() or ' * (self.distance is Distance.SAME_WARP)}__syncthreads() between them."
+        if roles == {Role.POLL, Role.WRITE} or (roles == {Role.ATOMIC, Role.WRITE} and self.has_waits):
             return "Write a flag with an atomic, or through a volatile pointer."
-        if self.distance is Distance.OTHER_BLOCK and self.reach is Reach.SENT_LATER:
+        if self.reach is Reach.SENT_LATER:
             return (
                 "That block sets a flag or a count, but the thread that sets it does not wait for this access. "
                 "Put __syncthreads() before the flag is set."
             )
-        if self.distance is Distance.OTHER_BLOCK:
+        if roles == {Role.ATOMIC, Role.WRITE}:
             return (
-                "Blocks run in any order, and no barrier joins them. Give each element one owner, use an atomic, split "
-                "the work into two launches, or hand the data over with __threadfence() and a flag."
+                "Blocks run in any order, so the plain store may come after the atomic and undo it. Set the starting "
+                "value in an earlier launch, and change it here only with atomics."
             )
-        return f"Put {'__syncwarp() or ' * (self.distance is Distance.SAME_WARP)}__syncthreads() between them."
+        if roles == {Role.ATOMIC, Role.READ}:
+            return (
+                "Blocks run in any order, so the read may miss their updates. Read the total in a later launch, or "
+                "count the blocks that are done, with __threadfence() and an atomic, and let the last one read it."
+            )
+        return (
+            "Blocks run in any order, and no barrier joins them. Give each element one owner, use an atomic, split "
+            "the work into two launches, or hand the data over with __threadfence() and a flag."
+        ) + " If a wait is meant to do that, it ends too soon: look at the count that it waits for." * self.has_waits

@@ -12,9 +12,10 @@ import numpy as np
 from gpt2lab.emulator.analysis.conflicts import Conflicts, LaunchRecord
 from gpt2lab.emulator.analysis.engines import ENGINES, Engines
 from gpt2lab.emulator.analysis.flags import Flags
-from gpt2lab.emulator.analysis.history import BLOCK_SHIFT, COPIER, Event, History, actors_of
+from gpt2lab.emulator.analysis.history import BLOCK_SHIFT, COPIER, THREAD, Event, History, actors_of
 from gpt2lab.emulator.analysis.ordering import Ordering
-from gpt2lab.emulator.lanes import WARP, compact, spread, uniform
+from gpt2lab.emulator.faults import Finding, Site
+from gpt2lab.emulator.lanes import EVERYONE, WARP, any_along, compact, first_of, spread, uniform
 from gpt2lab.emulator.ptx.dataflow import Role
 from gpt2lab.emulator.ptx.syntax import Instruction
 from gpt2lab.emulator.regions import RESERVED_SHARED, Access, Pieces, Pointer, Region
@@ -77,6 +78,7 @@ class RaceDetector:
         self._copies = CopiesInFlight()
         self._shared: dict[Region, tuple[History, int]] = {}
         self._actors = actors_of(blocks, warps)
+        self._is_early = np.ones((len(blocks), 1, 1), bool)  # none of the block's threads has run griddepcontrol.wait
 
     @property
     def _now(self) -> int:
@@ -84,6 +86,8 @@ class RaceDetector:
 
     def record(self, access: Access, region: Region, pointer: Pointer, offset: int, value: np.ndarray | None) -> None:
         """Called before the access takes effect. `value` is what a store is about to write."""
+        if region in self._launch.awaited:
+            self._check_not_early(access, region, self._actors, pointer.mask)
         history, start = self._history_of(region)
         if history is None or access.instruction in self._launch.dataflow.unused_loads:
             return
@@ -114,6 +118,9 @@ class RaceDetector:
     def record_pieces(self, pieces: Pieces, values: np.ndarray | None) -> None:
         """In global memory, a bulk copy counts as an access of the thread that starts it."""
         access, region, pointer = pieces.access, pieces.region, pieces.pointer
+        if region in self._launch.awaited:
+            starters = pieces.blocks + self._first_block << BLOCK_SHIFT | pieces.threads
+            self._check_not_early(access, region, starters, EVERYONE)
         history, start = self._history_of(region)
         if history is None or self.engines is None:
             return
@@ -195,6 +202,20 @@ class RaceDetector:
 
     def wait_for_copies(self, mask: np.ndarray, groups_left: int) -> None:
         self._land(self._copies.wait(mask, groups_left), 0)
+
+    def wait_for_previous_launch(self, mask: np.ndarray) -> None:
+        self._is_early &= ~any_along(mask, (1, 2))
+
+    def _check_not_early(self, access: Access, region: Region, actors: np.ndarray, mask: np.ndarray) -> None:
+        if (early := mask & self._is_early.take((actors >> BLOCK_SHIFT) - self._first_block)).any():
+            detail = (
+                f"it uses global array {region.name}, which the kernel before may still be using. A kernel with a "
+                "griddepcontrol.wait starts early, so read only weights before that wait."
+            )
+            actor = first_of(early, actors)
+            raise Finding(
+                "missing griddepcontrol wait", detail, Site(actor >> BLOCK_SHIFT, actor & THREAD, access.instruction)
+            )
 
     def _history_of(self, region: Region) -> tuple[History | None, int]:
         """Also the address at which the history starts."""

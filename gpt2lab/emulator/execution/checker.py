@@ -1,6 +1,7 @@
 """Runs a launch with the search for races and undefined values, and decides which fault to name."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from gpt2lab.emulator.analysis.traffic import TrafficCounter
 from gpt2lab.emulator.execution.grid import Grid
 from gpt2lab.emulator.execution.undefined import never_set, with_tracking
 from gpt2lab.emulator.execution.unfinished import with_unfinished_sums
+from gpt2lab.emulator.execution.warpgroup_registers import with_register_counts, with_wgmma_fences
 from gpt2lab.emulator.faults import Finding, Findings
 from gpt2lab.emulator.instructions.memory import Memory
 from gpt2lab.emulator.instructions.steps import Step
@@ -20,25 +22,30 @@ from gpt2lab.emulator.ptx.dataflow import Dataflow
 from gpt2lab.emulator.regions import Region
 from gpt2lab.errors import TooLargeError
 
+_LONGEST_WITH_STRAGGLER = 3000  # instructions. A late block takes as long as all the rest, too long for a megakernel
+
 
 class Checker:
     """For the launches of one kernel."""
 
-    def __init__(self, steps: list[Step], cluster: int = 1) -> None:
+    def __init__(self, steps: list[Step], cluster: int, most_registers: int | None) -> None:
         code = [step.instruction for step in steps]
         self._dataflow = Dataflow(code)
         self._cluster = cluster
         self._has_engines = cluster > 1 or any(each.name == "wgmma" or each.has("bulk") for each in code)
         self._has_teams = self._has_engines or any(each.is_counted_barrier or each.name == "mbarrier" for each in code)
-        self._steps, self._never_set = with_unfinished_sums(with_tracking(steps)), never_set(steps)
+        self._has_straggler = self._dataflow.waits_for_other_blocks and len(code) <= _LONGEST_WITH_STRAGGLER
+        tracked = with_wgmma_fences(with_unfinished_sums(with_tracking(steps)), self._dataflow)
+        self._steps, self._never_set = with_register_counts(tracked, most_registers), never_set(steps)
 
     def run(
-        self, grid: Grid, undefined: Mapping[Region, np.ndarray], traffic: TrafficCounter | None
+        self, grid: Grid, undefined: Mapping[Region, np.ndarray], awaited: set[Region], traffic: TrafficCounter | None
     ) -> Finding | TooLargeError | None:
         """`undefined` has the bits of global arrays that nobody has written."""
+        grid = replace(grid, has_straggler=self._has_straggler)
         symbols, layout = self._dataflow.written_symbols, grid.layout
         written = [region for name, region in layout.targets.items() if symbols is None or name in symbols]
-        record = LaunchRecord(self._dataflow, layout.regions, written)
+        record = LaunchRecord(self._dataflow, layout.regions, written, awaited)
         before = {region: region.data.copy() for region in record.histories if region.data.flags.writeable}
 
         def memory_for(regions: list[Region], blocks: range) -> Memory:

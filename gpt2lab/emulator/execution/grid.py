@@ -43,6 +43,7 @@ class Watchdog:
             self.visited[memory.blocks], self.explored = len(memory.visited), now
         if now > max(self.progressed, self.explored) + self.patience:
             detail = f"it is still looping after {scheduler.laps:,} laps, and has long reached no new address."
+            detail += " If it waits for a flag, read that through a volatile pointer or with an atomic."
             raise FaultError("endless loop", detail, threads)
         if (
             now > self.progressed + _BATCH_PATIENCE * self.patience
@@ -101,6 +102,8 @@ class Grid:
     register_count: int
     patience: float
     cluster: Triple = LONE_BLOCKS
+    # The last block starts only when the others can go no further. In step, a wait that ends too soon would not show.
+    has_straggler: bool = False
 
     @property
     def threads(self) -> int:
@@ -135,12 +138,14 @@ class Grid:
             return Scheduler(steps, batch, existing, watchdog.check_loop)
 
         started = finished = 0
+        on_time = len(blocks) - together * self.has_straggler
         resident: list[Scheduler] = []  # a batch that waits for other blocks stays while the next ones start
         try:
             while finished < len(blocks):
                 if started < len(blocks) and (started - finished) * self.threads < _RESIDENT_THREADS:
-                    resident.append(start(blocks[started : started + size]))
-                    started = min(started + size, len(blocks))
+                    end = min(started + size, on_time if started < on_time else len(blocks))
+                    resident.append(start(blocks[started:end]))
+                    started = end
                 for scheduler in resident.copy():
                     if scheduler.advance():
                         resident.remove(scheduler)

@@ -124,7 +124,8 @@ class Layout:
         self.regions[-1] = replace(self.regions[-1], mapped=(mapped, self.targets[parameter.name].start))
 
     def _add_private(self, variable: Variable, size: int, offset: int) -> int:
-        return self._add(readable_name(variable.name), variable.space, np.empty(0, np.uint8), offset, size).start
+        name = readable_name(variable.name) if variable.space == "shared" else "of its thread"  # PTX keeps no name
+        return self._add(name, variable.space, np.empty(0, np.uint8), offset, size).start
 
     def _name(self, variable: Variable, start: int) -> None:
         self.addresses[variable.name] = uniform(start, np.uint32 if variable.space == "shared" else np.uint64)

@@ -24,6 +24,7 @@ from gpt2lab.emulator.lanes import (
     compact,
     first_of,
     spread,
+    uniform,
 )
 from gpt2lab.emulator.ptx.syntax import Instruction
 
@@ -129,6 +130,8 @@ class Scheduler:
             self._check_no_barrier_skipped(step, taking)
         if step.kind == "warp":
             self._check_in_own_mask(step, taking)
+            if taking.shape[2] > 1 and step.instruction.has("aligned"):
+                self._check_warps_are_whole(step, taking)
         if step.kind == "plain" or (step.kind == "warp" and self._complete(step, taking) is taking):
             self._act(step, position, taking, is_whole_group=skipping is None)
             if step.kind == "warp" and self.batch.memory.races:
@@ -192,6 +195,11 @@ class Scheduler:
             )
             raise FaultError("lane outside its mask", detail, outside)
 
+    def _check_warps_are_whole(self, step: Step, mask: np.ndarray) -> None:
+        if step.instruction.name != "wgmma" and (short := mask & (ballot(self.alive) != ALL_LANES)).any():
+            detail = f"{step.instruction.name} needs all 32 lanes of its warp, and some have returned or do not exist."
+            raise FaultError("divergent barrier", detail, short)
+
     def _complete(self, step: Step, mask: np.ndarray) -> np.ndarray:
         """The threads for which every lane that they name has arrived or ended. If that is all, the mask itself."""
         if step.instruction.name == "wgmma":
@@ -221,7 +229,7 @@ class Scheduler:
             complete = self._complete(self.steps[position], mask)
             _join(self.ready, position, complete)
             _join(self.at_warp_barrier, position, self.at_warp_barrier.pop(position) & ~complete)
-        if self.ready:
+        if self.ready or self._release_scattered_lanes():
             return True
         for position, mask in list(passing_counted_barriers(self.steps, self.at_barrier, self.alive, self.batch)):
             _join(self.at_barrier, position, compact(self.at_barrier.pop(position) & ~mask))
@@ -240,6 +248,22 @@ class Scheduler:
                 self.batch.protected = self._needed_by_waiting_threads()
                 self._pass_barrier(position, passing, blocks)
                 _join(self.ready, position + 1, passing)
+        return bool(self.ready)
+
+    def _release_scattered_lanes(self) -> bool:
+        """Lanes meet at any __syncwarp with their mask, also in two branches of an `if`."""
+        groups = {at: mask for at, mask in self.at_warp_barrier.items() if self.steps[at].instruction.has("warp")}
+        waiting, members = ~EVERYONE, uniform(0, np.uint32)
+        for at, mask in groups.items():
+            read_members = self.steps[at].operand
+            assert read_members is not None
+            waiting, members = waiting | mask, np.where(mask, read_members(self.batch), members)
+        meeting = waiting & (ballot(self.alive & ~waiting) & members == 0)
+        if meeting.any() and self.batch.memory.races:
+            self.batch.memory.races.warp_barrier(meeting, members)
+        for at, mask in groups.items():
+            _join(self.ready, at + 1, compact(mask & meeting))
+            _join(self.at_warp_barrier, at, self.at_warp_barrier.pop(at) & ~meeting)
         return bool(self.ready)
 
     def _release_clusters(self, position: int, mask: np.ndarray) -> None:

@@ -97,8 +97,10 @@ def _then(first: _Function, second: _Function) -> _Function:
     return lambda *operands: second(first(*operands))
 
 
-@decoders.register(" ".join(_ON_FLOATS | _ON_INTEGERS), "rn rz rm rp ftz sat relu NaN approx full lo hi wide")
+@decoders.register(" ".join(_ON_FLOATS | _ON_INTEGERS), "rn rz rm rp ftz sat relu NaN approx full lo hi wide cc")
 def _arithmetic(instruction: Instruction) -> Action:
+    if instruction.has("cc"):
+        return _with_carry(instruction)
     if instruction.dtype.kind == "f" or instruction.types[-1] in NARROW:
         return elementwise(instruction, float_function(instruction))
     dtype = instruction.dtype
@@ -111,6 +113,26 @@ def _arithmetic(instruction: Instruction) -> Action:
         function = _ON_INTEGERS[instruction.name]
         return elementwise(instruction, lambda a, *others: function(a.astype(wide), *others), [dtype, dtype, wide])
     return elementwise(instruction, _ON_INTEGERS[instruction.name])
+
+
+@decoders.register("addc subc madc", "lo hi cc")
+def _with_carry(instruction: Instruction) -> Action:
+    """A limb of a sum that is wider than a register, as in the sine of a double."""
+    result, *operands = instruction.operands
+    readers, limb = [reader(each, instruction.dtype) for each in operands], f"u{instruction.dtype.itemsize}"
+    subtracts, takes_carry = instruction.name.startswith("sub"), instruction.name.endswith("c")
+    multiply = _high_half if instruction.has("hi") else np.multiply
+
+    def run(batch: Batch) -> None:
+        *firsts, last = (read(batch) for read in readers)
+        a, b = (multiply(*firsts) if len(firsts) == 2 else firsts[0]).astype(limb), last.astype(limb)
+        carry = batch.carry & takes_carry
+        total = a - b - carry if subtracts else a + b + carry
+        if instruction.has("cc"):
+            batch.carry = np.where(total == a, carry, total > a if subtracts else total < a)
+        batch.write(result, total)
+
+    return run
 
 
 def float_function(instruction: Instruction) -> _Function:

@@ -44,11 +44,15 @@ class Batch:
         self.polls: dict[Instruction, bytes] = {}  # the addresses that each volatile load or atomic last read
         self.is_polling = False  # one of them has just read the same addresses again
         self.reads = 0  # how many loads were not such a repeat
+        self.carry = ~EVERYONE  # of the last add.cc, sub.cc or mad.cc
         self.cycles = 0  # what clock() has last given
         self.meetings = 0  # how often threads have passed a barrier, or ended a phase of an mbarrier
         self.matrices: defaultdict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)  # a cache of tensor.py
         self.tiles: dict[Hashable, list[tuple[list[int], Pieces]]] = {}  # a cache of wgmma.py
         self.unfinished: dict[int, Unfinished] = {}  # by register; see unfinished.py
+        # With no wgmma.fence at all, and with none since their last wait; see warpgroup_registers.py.
+        self.never_fenced = self.unfenced = EVERYONE
+        self.set_since_wait: dict[Instruction, np.ndarray] = {}  # the threads that have run each
         self.owed: dict[Region, np.ndarray] = {}  # see mbarriers.py
         self.promises: dict[int, Instruction] = {}  # by an mbarrier's address, the last to tell it of bytes
         # For each wait that has just failed: given the threads that are stuck for good, it says why, if it can.

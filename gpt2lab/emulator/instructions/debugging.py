@@ -10,7 +10,7 @@ from gpt2lab.emulator.lanes import spread
 from gpt2lab.emulator.ptx.syntax import TYPES, Instruction
 
 decoders = Decoders()
-_CONVERSION = re.compile(r"%([-+ #0-9.]*)([hlz]*)([diuxXocpsfFeEgG%])")
+_CONVERSION = re.compile(r"%([-+ #0-9.*]*)([hlz]*)([diuxXocpsfFeEgG%])")
 
 
 @decoders.register("trap brkpt call", "__assertfail vprintf")
@@ -53,15 +53,18 @@ def _formatted(batch: Batch, thread: tuple[int, ...], format_argument: int, valu
 
     position = number_at(values_argument)
 
-    def convert(match: re.Match[str]) -> str:
+    def take(kind: str, size: int) -> int:
         nonlocal position
+        position += -position % size + size
+        return number_at(position - size, f"{kind}{size}")
+
+    def convert(match: re.Match[str]) -> str:
         flags, length, letter = match.groups()
         if letter == "%":
             return "%"
         kind = "f" if letter in "fFeEgG" else "i" if letter in "di" else "u"
-        size = 8 if kind == "f" or letter in "ps" or length.strip("h") else 4
-        position += -position % size + size
-        value = number_at(position - size, f"{kind}{size}")
+        flags = re.sub(r"\*", lambda _: str(take("i", 4)), flags)
+        value = take(kind, 8 if kind == "f" or letter in "ps" or length.strip("h") else 4)
         return f"{value:#x}" if letter == "p" else f"%{flags}{letter}" % (text_at(value) if letter == "s" else value)
 
     return _CONVERSION.sub(convert, text_at(number_at(format_argument)))

@@ -48,7 +48,8 @@ class Step:
 
 
 def prepare(function: Function) -> list[Step]:
-    code = in_reconverging_order(clusters.with_async_stores_split(function.instructions))
+    code = transfers.with_vector_atomics_split(clusters.with_async_stores_split(function.instructions))
+    code = in_reconverging_order(code)
     _check_target(code, function.target)
     live = live_registers(code)
     steps = []

@@ -1,6 +1,8 @@
 """The instructions that move data between registers and memory."""
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -92,6 +94,22 @@ def _store(instruction: Instruction) -> Action:
         )
 
     return store
+
+
+def with_vector_atomics_split(code: list[Instruction]) -> list[Instruction]:
+    """Each element of a vector is an atomic of its own."""
+    split = []
+    for each in code:
+        if each.name not in ("atom", "red") or not each.has("v2", "v4", "v8"):
+            split.append(each)
+            continue
+        *results, address, values = each.operands
+        assert isinstance(address, Address)
+        for number, value in enumerate(leaves(values)):
+            place = replace(address, offset=address.offset + number * each.dtype.itemsize)
+            operands = *(leaves(result)[number] for result in results), place, value
+            split.append(replace(each, opcode=re.sub(r"\.v\d", "", each.opcode), operands=operands))
+    return split
 
 
 @decoders.register("atom red", _SPACES + _ORDERING + "noftz " + " ".join(_ATOMIC))
@@ -227,5 +245,10 @@ def _cache_policy(instruction: Instruction) -> Action:
 
 @decoders.register("griddepcontrol", "launch_dependents wait")
 def _overlap(instruction: Instruction) -> Action:
-    """A launch has ended before the next one starts."""
-    return lambda batch: None
+    """A launch has ended before the next one starts. It is the race detector that holds a kernel to the wait."""
+
+    def wait(batch: Batch) -> None:
+        if batch.memory.races and instruction.has("wait"):
+            batch.memory.races.wait_for_previous_launch(batch.mask)
+
+    return wait

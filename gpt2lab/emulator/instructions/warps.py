@@ -91,7 +91,7 @@ def _elect(instruction: Instruction) -> Action:
 
 @decoders.register("setmaxnreg", "inc dec sync aligned")
 def _move_registers(instruction: Instruction) -> Action:
-    """PTX has as many registers as it likes."""
+    """PTX has as many registers as it likes. It is execution/warpgroup_registers.py that checks the count."""
     return lambda batch: None
 
 

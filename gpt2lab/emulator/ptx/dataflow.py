@@ -1,7 +1,7 @@
 """What a kernel's code says, before it runs, about its accesses: which arrays it may write, and which are flags."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 from gpt2lab.emulator.ptx.flow import successors_of
@@ -17,6 +17,10 @@ class Role(Enum):
     VOLATILE = auto()  # a write that a poll may watch, but that is data to everyone else
     ATOMIC = auto()  # also a relaxed or releasing store
     BLOCK_ATOMIC = auto()  # atomic only among the threads of one block
+
+
+def _computes(instruction: Instruction) -> bool:
+    return instruction.name not in ("ld", "atom")
 
 
 class Dataflow:
@@ -38,6 +42,9 @@ class Dataflow:
         self.unused_loads = {each for each in code if each.name == "ld" and not self._users_of([each])}
         self.unused_loads -= self.acquiring
         self.written_symbols = self._written_symbols(code)
+        flags = [each for each in self.acquiring if not each.has("shared", "shared::cta", "shared::cluster")]
+        loops = _loops(code) if flags else []
+        self.waits_for_other_blocks = any(self._ends_loop(each, loops) for each in flags)
 
     def _polls(self, code: list[Instruction]) -> set[Instruction]:
         """`volatile` alone makes no flag: a tree of sums in volatile memory races like any other."""
@@ -56,8 +63,9 @@ class Dataflow:
 
     def _is_waited_for(self, load: Instruction, loops: list[tuple[set[Instruction], set[Instruction]]]) -> bool:
         """Whether its value ends a loop around it, or does nothing but steer."""
-        if load.has("volatile") and self.ends_of(load) == {"bra"}:
-            return True
+        return (load.has("volatile") and self.ends_of(load) == {"bra"}) or self._ends_loop(load, loops)
+
+    def _ends_loop(self, load: Instruction, loops: list[tuple[set[Instruction], set[Instruction]]]) -> bool:
         reached = self._reached_from(load)
         return any(load in body and not exits.isdisjoint(reached) for body, exits in loops)
 
@@ -87,15 +95,17 @@ class Dataflow:
     def _users_of(self, instructions: Iterable[Instruction]) -> set[Instruction]:
         return {user for each in instructions for register in each.written for user in self._users[register.index]}
 
-    def sources(self, operands: Iterable[Operand]) -> set[Instruction]:
-        """The instructions that these values are computed by, back to the loads."""
+    def sources(
+        self, operands: Iterable[Operand], through: Callable[[Instruction], bool] = _computes
+    ) -> set[Instruction]:
+        """The instructions that these values come from, `through` those of a kind: by default back to the loads."""
         found: set[Instruction] = set()
         waiting = [leaf for leaf in leaves(tuple(operands)) if isinstance(leaf, Register)]
         while waiting:
             for maker in self._makers[waiting.pop().index]:
                 if maker not in found:
                     found.add(maker)
-                    waiting += [] if maker.name in ("ld", "atom") else maker.read
+                    waiting += maker.read if through(maker) else []
         return found
 
 

@@ -21,10 +21,12 @@ from gpt2lab.emulator.ptx.syntax import (
 )
 from gpt2lab.errors import KernelError, NotEmulatedError
 
+_REGISTERS = 65536  # of a multiprocessor
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _HEADER = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)([{;])")
 _VARIABLE = re.compile(
-    r"\.(?P<space>global|const|shared|local|param)\s+(?:\.align\s+(?P<alignment>\d+)\s+)?\.(?P<type>\w+)\s+"
+    r"\.(?P<space>global|const|shared|local|param)\s+(?:\.attribute\(\S+\s+)?"
+    r"(?:\.align\s+(?P<alignment>\d+)\s+)?\.(?P<type>\w+)\s+"
     r"(?:\.\w+\s+(?:\d+\s+)?)*(?P<name>[\w$%]+)(?P<extents>(?:\[\d*\])*)(?:\s*=(?P<initial>[^;]*))?"
 )
 _STATEMENT = re.compile(
@@ -61,6 +63,10 @@ def parse(ptx: str, entry: str, source_names: Collection[str]) -> Function:
         function.target = target[1]
     if bound := re.search(r"\.maxntid([\d\s,]+)", definitions[entry].directives):
         function.most_threads = math.prod(map(int, bound[1].split(",")))
+        if blocks := re.search(r"\.minnctapersm\s+(\d+)", definitions[entry].directives):
+            function.most_registers = _REGISTERS // (function.most_threads * int(blocks[1])) // 8 * 8
+    if registers := re.search(r"\.maxnreg\s+(\d+)", definitions[entry].directives):
+        function.most_registers = int(registers[1])
     if cluster := re.search(r"\.reqnctapercluster([\d\s,]+)", definitions[entry].directives):
         x, y, z = [*map(int, cluster[1].split(",")), 1, 1][:3]
         function.cluster = x, y, z

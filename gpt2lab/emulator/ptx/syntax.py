@@ -128,6 +128,7 @@ class Function:
     instructions: list[Instruction]
     register_count: int
     most_threads: int | None = None  # of a block, from __launch_bounds__
+    most_registers: int | None = None  # of a thread, where its bounds settle that
     cluster: Triple = (1, 1, 1)  # its blocks, from __cluster_dims__
     target: str = "sm_80"  # what it was compiled for
 

@@ -10,6 +10,7 @@ from gpt2lab.errors import KernelError, LabError, NotEmulatedError, TooLargeErro
 from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, precision_for
 from gpt2lab.measure.kernel.guarded_program import GuardedProgram, Run, WrongResultError
 from gpt2lab.measure.kernel.isolated import Outcome, is_edited, outcome_key, run_isolated
+from gpt2lab.measure.kernel.real_sizes import past_the_grids_cap, refusal_at
 from gpt2lab.ops.call import emulated_card, emulator_for, fused_shape, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.stored.fingerprint import variant_headers
@@ -118,6 +119,8 @@ def _verdicts(variant: Variant, precision: str, asked: Case | None, device: str)
     cases = [asked] if asked else default_cases(variant, precision, target)
     if not cases:
         raise LabError(f"{variant.op}/{variant.name} allows none of the default shapes. Give a `shape`.")
+    if target.name != "cuda" and is_edited(variant) and not asked:
+        return [_verdict(target, _outcomes_up_to_real_sizes(target, cases))]
     if target.name != "cuda" or not is_edited(variant):
         return [_verdict(target, zip(cases, (run_case(target, case) for case in cases), strict=True))]
 
@@ -137,11 +140,24 @@ def _verdicts(variant: Variant, precision: str, asked: Case | None, device: str)
     return [live] if emulated is None or unseen else [emulated, live]
 
 
+def _outcomes_up_to_real_sizes(emulator: Device, cases: list[Case]) -> Iterator[tuple[Case, Outcome]]:
+    """The cases' own. Then those of the launches that a GPU's check would make, as far as they can be told here."""
+    yield from ((case, run_case(emulator, case)) for case in cases)
+    op, variant, precision = cases[0].op, cases[0].variant, cases[0].precision
+    for shape in map(op.shape, op.checked_shapes or op.real_shapes.values()):
+        real = Case(variant, shape, precision)
+        if not why_not_at(variant, shape, emulator) and (refusal := refusal_at(real, emulator.card)):
+            yield real, Outcome(math.nan, refusal)
+    for case in past_the_grids_cap(Case(variant, op.shape(op.teaching_shape), precision), emulator.card):
+        yield case, run_case(emulator, case)
+
+
 def checking_device(name: str, variant: Variant | None = None) -> Device:
     """Unless the name says which, the emulator stands for a card that the variant runs on."""
     if name == "emulator" or (name == "auto" and why_no_gpu()):
         return emulator_for(variant, races=True) if variant else Emulator(races=True)
-    device = open_device(name)
+    if not (device := open_device(name)).runs_kernels:
+        raise LabError('The device "cpu" runs NumPy, not kernels. Use the device "emulator" to run them with no GPU.')
     return Emulator(device.card, races=True) if isinstance(device, Emulator) else device
 
 

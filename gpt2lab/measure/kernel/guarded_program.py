@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from gpt2lab.errors import KernelError
 from gpt2lab.measure.kernel.case import Case, Values
 from gpt2lab.runtime.device import Array, Device
+from gpt2lab.runtime.emulated import Emulator
 from gpt2lab.runtime.program import Program
 
 _GUARD_BYTES = 512
@@ -18,6 +19,7 @@ _POISON = 0xFF  # bytes of this make a NaN in every float type
 _DEVICE_VARIABLE = re.compile(r"\s\.global\s[^;=\[]*?([\w$]+)\s*[;=\[]")  # its declaration in PTX
 _ELEMENT_SLACK = 10  # one element may be off by this many tolerances of its own size plus its row's typical size
 _CHUNK_ELEMENTS = 1 << 20
+_CAUSES_OF_NAN = " (an output starts as NaN, so it may never have been written; or else look for inf - inf or 0 / 0)"
 
 Run = Callable[[Program], None]
 
@@ -38,6 +40,9 @@ class GuardedProgram(Program):
         self._zeroed: list[tuple[str, Array]] = []
         self._case, self._declared = case, case.op.arrays_at(case.shape)
         self._arrays = case.add_to(self)
+        if isinstance(device, Emulator):
+            activations = (name for name, array in self._declared.items() if array.is_in_flight)
+            device.activations = [self._arrays[name] for name in activations]
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         start = _GUARD_BYTES + self._offset
@@ -146,7 +151,7 @@ def relative_error(name: str, got: np.ndarray, expected: np.ndarray, tolerance: 
     error = math.sqrt(sum(part[0] for part in parts) / (sum(part[1] for part in parts) or 1))
     if wrong_count := sum(part[2] for part in parts):
         index = np.unravel_index(next(part[3] for part in parts if part[2]), got.shape)
-        note = " (an output starts as NaN, so it may never have been written)" if np.isnan(got[index]) else ""
+        note = _CAUSES_OF_NAN if np.isnan(got[index]) else ""
         should = "have been left alone" if np.isnan(expected[index]) else f"be {expected[index]:.6g}"
         raise WrongResultError(
             f"{name}[{', '.join(map(str, index))}] is {got[index]:.6g}{note}, and should {should}. "

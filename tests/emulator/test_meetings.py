@@ -1,0 +1,77 @@
+"""Who meets whom: blocks at a counter, lanes at a __syncwarp, and a warp at an instruction that needs all of it."""
+
+import numpy as np
+import pytest
+
+from gpt2lab.emulator.faults import KernelFaultError
+
+TWO_MEETINGS = """
+__device__ void meet(int* count, int goal) {
+  __threadfence();
+  atomicAdd(count, 1);
+  while (atomicAdd(count, 0) < goal) {}
+}
+KERNEL(int* y, int* count, int first, int second) {
+  y[blockIdx.x] = blockIdx.x;
+  meet(count, first);
+  y[4 + blockIdx.x] = y[3 - blockIdx.x];
+  meet(count, second);
+  y[8 + blockIdx.x] = y[7 - blockIdx.x];
+}"""
+TWO_BRANCHES = """
+KERNEL(int* y) {
+  __shared__ int values[32];
+  int t = threadIdx.x;
+  if (t % 2) {
+    values[t] = t;
+    __syncwarp(MASK);
+    y[t] = values[t ^ 1];
+  } else {
+    values[t] = -t;
+    __syncwarp(MASK);
+    atomicAdd(y + t, values[t ^ 1]);
+  }
+}"""
+
+
+def meet_twice(launch, first, second):
+    y = np.zeros(12, np.int32)
+    launch(TWO_MEETINGS, 4, 1, y, np.zeros(1, np.int32), np.int32(first), np.int32(second))
+    return y[8:].tolist()
+
+
+def test_blocks_meet_at_a_count_that_goes_on_rising(launch):
+    assert meet_twice(launch, 4, 8) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("goals", [(3, 8), (4, 4)], ids=["one too few", "a count that is never reset"])
+def test_a_wait_that_ends_too_soon_is_a_race(launch, goals):
+    with pytest.raises(KernelFaultError, match=r"Global-memory race.*it ends too soon"):
+        meet_twice(launch, *goals)
+
+
+@pytest.mark.parametrize(
+    ("statements", "advice"),
+    [
+        ("if (!blockIdx.x) *y = 0; atomicAdd(y, 1);", "earlier launch"),
+        ("atomicAdd(y, 1); y[1 + blockIdx.x] = *y;", "total"),
+    ],
+)
+def test_a_race_with_an_atomic_does_not_advise_an_atomic(launch, statements, advice):
+    with pytest.raises(KernelFaultError, match=advice):
+        launch(f"KERNEL(int* y) {{ {statements} }}", 2, 1, np.zeros(3, np.int32))
+
+
+def test_lanes_meet_at_the_syncwarps_of_two_branches(launch):
+    launch(TWO_BRANCHES.replace("MASK", "~0u"), 1, 32, y := np.zeros(32, np.int32))
+    assert y[:4].tolist() == [1, 0, 3, -2]
+    with pytest.raises(KernelFaultError, match="Shared-memory race"):
+        launch(TWO_BRANCHES.replace("MASK", "0x55555555u << t % 2"), 1, 32, y)
+
+
+def test_a_tensor_instruction_needs_every_lane(launch):
+    source = """KERNEL(unsigned* y) {
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(y[threadIdx.x]));
+    }"""
+    with pytest.raises(KernelFaultError, match="needs all 32 lanes"):
+        launch(source, 1, 48, np.zeros(48, np.uint32))
