@@ -33,7 +33,7 @@ _OF_ACTIVITY = {
     "threads": "threads",
     "tensor_products": "multiply-adds on tensor cores",
     "plain_products": "multiplications outside tensor cores",
-    "overlapped_percent": "percent of the multiplications done with copies in flight",
+    "overlapped_percent": "percent of overlap between multiplications and copies in flight",
     "copied_percent": "percent of the loaded bytes copied by cp.async",
     "uncopied_bytes": "bytes loaded without cp.async",
     "drains": "waits that empty the pipeline before its last copy",
@@ -90,7 +90,8 @@ class Execution:
             ran = ((opcode.split("."), times) for opcode, times in activity.opcodes.items())
             return sum(times for words, times in ran if words[0] == first and set(others) <= set(words))
         if name == "overlapped_percent":
-            return 100 * activity.overlapped_products // max(1, activity.tensor_products + activity.plain_products)
+            products = activity.overlapped_products / max(1, activity.tensor_products + activity.plain_products)
+            return int(100 * min(products, activity.overlapped_bytes / max(1, activity.copied_bytes)))
         if name == "copied_percent":
             return 100 * activity.copied_bytes // max(1, activity.load_bytes)
         return getattr(activity, name)

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,11 @@ class Activity:
     opcodes: Counter[str] = field(default_factory=Counter)  # how often a warp ran each, branches aside
     threads: int = 0
     tensor_products: int = 0  # multiply-adds on tensor cores
-    plain_products: int = 0  # multiplications and multiply-adds of floats, anywhere else
+    plain_products: int = 0  # multiplications, divisions and multiply-adds of floats, anywhere else
     overlapped_products: int = 0  # of either kind, while a cp.async of the same block was not yet waited for
     load_bytes: int = 0  # that threads asked of global memory
     copied_bytes: int = 0  # those of them that went straight to shared memory
+    overlapped_bytes: int = 0  # those of the copied ones that were on their way during a product of their block
     global_requests: int = 0  # loads and stores, one for each warp's
 
     barriers: int = 0  # that one whole block passed
@@ -58,6 +60,7 @@ class _BatchLog:
         # Bit 0 is set if the thread's open group holds a copy, and bit i if its i-th newest closed group does.
         self.groups = uniform(0, np.int64)
         self.is_drained = uniform(0, bool)
+        self.unhidden: list[np.ndarray] = []  # of the same groups, the bytes that no product has overlapped yet
 
     def start_copy(self, mask: np.ndarray) -> None:
         self.drains = self.drains + (mask & self.is_drained)
@@ -66,11 +69,27 @@ class _BatchLog:
 
     def close_group(self, mask: np.ndarray) -> None:
         self.groups = np.where(mask, self.groups << 1, self.groups)
+        if self.unhidden:
+            none = uniform(0, np.int64)
+            self.unhidden = [np.where(mask, new, old) for new, old in pairwise([none, *self.unhidden, none])]
 
     def keep_groups(self, mask: np.ndarray, bits: int) -> None:
         left = np.where(mask, self.groups & bits, self.groups)
         self.is_drained = self.is_drained | (self.groups != 0) & (left == 0)
         self.groups = left
+        self.unhidden = [each if bits >> age & 1 else each * ~mask for age, each in enumerate(self.unhidden)]
+        while self.unhidden and not self.unhidden[-1].any():
+            self.unhidden.pop()
+
+    def add_copied(self, copied: np.ndarray) -> None:
+        self.unhidden[:1] = [sum(self.unhidden[:1], copied)]
+
+    def overlap_copies(self, mask: np.ndarray, shape: tuple[int, ...]) -> int:
+        """The bytes that a product of these threads is the first to overlap."""
+        blocks = any_along(mask, (1, 2))
+        overlapped = sum(int(spread(each * blocks, shape).sum()) for each in self.unhidden)
+        self.unhidden = [] if blocks.all() else [each * ~blocks for each in self.unhidden]
+        return overlapped
 
 
 class _LaunchLog(TrafficCounter):
@@ -93,7 +112,9 @@ class _LaunchLog(TrafficCounter):
         log.load_bytes = log.load_bytes + pointer.mask * width
         loaded = width * _threads_in(pointer.mask, shape)
         activity.load_bytes += loaded
-        activity.copied_bytes += loaded * (access.instruction.name == "cp")
+        if access.instruction.name == "cp":
+            activity.copied_bytes += loaded
+            log.add_copied(pointer.mask * width)
         if activity.footprints is not None:
             sectors = (pointer.relative + pointer.lowest + offset) // SECTOR
             pairs = spread(np.array(blocks).reshape(-1, 1, 1) * _SECTORS + sectors, shape)
@@ -142,6 +163,7 @@ class ObservedKernel(EmulatedKernel):
                     busy = mask & any_along(log.groups != 0, (1, 2))
                     products = tensor * _warps_in(busy, batch.shape) + plain * _threads_in(busy, batch.shape)
                     activity.overlapped_products += products
+                    activity.overlapped_bytes += log.overlap_copies(mask, batch.shape)
             elif step.kind == "barrier":
                 log.barriers = log.barriers + any_along(mask, (1, 2))
             elif instruction.name == "cp" and not instruction.has("bulk"):
@@ -173,7 +195,7 @@ def _tensor_products(instruction: Instruction) -> int:
 
 def _plain_products(instruction: Instruction) -> int:
     """For each thread that runs it."""
-    if instruction.name not in ("mul", "fma", "mad") or "f" not in instruction.types[-1]:
+    if instruction.name not in ("mul", "fma", "mad", "div") or "f" not in instruction.types[-1]:
         return 0
     return 2 if instruction.types[-1].endswith("x2") else 1
 

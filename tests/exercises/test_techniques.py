@@ -122,7 +122,22 @@ def test_a_pipeline_that_is_emptied_in_each_round_earns_part_of_the_points():
 def test_copies_that_are_waited_for_at_once_overlap_nothing():
     grade = built("08_pipelines/build", "ring.cu", ["refill(step + 2);", "refill(step + 2); wait_for_copies<0>();"])
     assert verdicts(grade) == [True] * 3 + [False] * 2
-    assert "with copies in flight: 0, SHORT" in grade.message
+    assert "copies in flight: 0, SHORT" in grade.message
+
+
+def test_a_token_copy_in_flight_is_no_pipeline():
+    token = "__shared__ uint4 unread[128]; start_copy((half*)(unread + 32 * threadIdx.y + lane), x, false);"
+    wait = f"__syncthreads(); refill(step); {token} close_copy_group(); wait_for_copies<1>();"
+    edits = ["refill(0);", ""], ["refill(1);", ""], ["refill(step + 2);", ""], ["wait_for_copies<1>();", wait]
+    assert verdicts(built("08_pipelines/build", "ring.cu", *edits)) == [True] * 3 + [False] * 2
+
+
+def test_dividing_by_a_reciprocal_is_a_product_outside_tensor_cores():
+    source = PLAIN_HALVES.replace("SHOW", "").replace(
+        "* float(w[blockIdx.x * K + k])", "/ (1 / float(w[blockIdx.x * K + k]))"
+    )
+    grade = gpt2lab.exercise("07_tensor_cores").grade(answer("07_tensor_cores", source))
+    assert "outside tensor cores: 34,816, OVER" in grade.message
 
 
 def test_waiting_for_everything_mends_the_race_and_not_the_pipeline():
