@@ -2,13 +2,14 @@
 
 Usage: .venv/bin/python -m scripts.estimate_errors [--time-learners]
 
-With --time-learners, on a GPU, it first times the kernels of tests/learners, and keeps their times beside them.
+With --time-learners, on a GPU, it only times the kernels of tests/learners, and keeps their times beside them.
 """
 
 import argparse
 import itertools
 import json
 import statistics
+import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,11 +19,14 @@ import numpy as np
 from gpt2lab.course.kernel_files import load_variants
 from gpt2lab.files import file_name
 from gpt2lab.measure.estimate.estimator import estimate_case
-from gpt2lab.measure.kernel.benchmark import time_case
-from gpt2lab.measure.kernel.case import Case, case_for
+from gpt2lab.measure.kernel.benchmark import time_unchecked
+from gpt2lab.measure.kernel.case import Case, case_for, compile_ahead
+from gpt2lab.measure.kernel.check import run_case
+from gpt2lab.measure.progress import with_progress
 from gpt2lab.measure.recorded.evidence import ladder
 from gpt2lab.measure.recorded.recording import read_recording
 from gpt2lab.measure.sources import rates_for
+from gpt2lab.measure.sweeping import gpu_is_lost
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.report.document import Table, markdown
 from gpt2lab.runtime.detection import gpu
@@ -80,17 +84,31 @@ def learners_pairs() -> Iterator[tuple[str, list[Pair]]]:
     for path in sorted(LEARNERS.glob("*.json")):
         stored = json.loads(path.read_bytes())
         times, rates = stored["microseconds"], rates_for(stored["gpu"])
-        cases = filter(is_held_out, learners_cases())
+        cases = [each for each in learners_cases() if is_held_out(each) and each.variant.name in times]
         yield (
             stored["gpu"],
             [Pair(each, times[each.variant.name], estimate_case(each, rates).microseconds) for each in cases],
         )
 
 
-def time_learners() -> None:
-    times = {each.variant.name: round(time_case(each).microseconds, 2) for each in learners_cases()}
-    stored = {"gpu": gpu().description, "microseconds": times}
-    (LEARNERS / file_name(gpu().description)).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+def time_learners() -> int:
+    """Each is checked at its timed shape, on the GPU alone and in this process, as the tests emulate them all.
+
+    A wrong one gets no time, and the others keep theirs. Returns the exit status.
+    """
+    device, times = gpu(), dict[str, float]()
+    cases = sorted(learners_cases(), key=lambda case: (case.op.name, case.precision))  # neighbours share a reference
+    compile_ahead(cases, progress=True)
+    for case in with_progress(cases, "timing", True):
+        if failure := run_case(device, case).failure:
+            print(f"{case} gets no time: {failure}", file=sys.stderr)
+            if gpu_is_lost():
+                break
+            continue
+        times[case.variant.name] = round(time_unchecked(case).microseconds, 2)
+        stored = json.dumps({"gpu": device.description, "microseconds": times}, indent=1)
+        (LEARNERS / file_name(device.description)).write_text(stored + "\n", encoding="utf-8")
+    return int(len(times) < len(cases))
 
 
 def table(groups: dict[str, list[Pair]]) -> str:
@@ -131,8 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--time-learners", action="store_true")
     if parser.parse_args().time_learners:
-        time_learners()
-        return
+        sys.exit(time_learners())
     groups = {f"Shipped, {read_recording(shipped_recording()).gpu}": shipped_pairs()}
     groups |= {f"Learners', held out, {name}": pairs for name, pairs in learners_pairs()}
     text = BLOCK.sub(lambda block: f"{block[1]}\n{table(groups)}\n\n{block[3]}", PAGE.read_text(encoding="utf-8"))

@@ -27,10 +27,14 @@ _MATMULS = {"float32": (4096, 4096, 4096), "float16": (4096, 4096, 8192)}
 
 def time_case(case: Case) -> Benchmark:
     """Check the case on the GPU, then time it."""
-    variant, shape, op = case.variant, case.shape, op_of(case.variant)
     if not (verdict := check_case(case)):
         raise KernelError(f"A wrong kernel gets no time. {verdict.message}")
+    return time_unchecked(case)
 
+
+def time_unchecked(case: Case) -> Benchmark:
+    """For a caller that has checked the case in its own way."""
+    variant, shape, op = case.variant, case.shape, op_of(case.variant)
     program = Program(gpu(), case.alignment)
     arrays = case.add_to(program)
     uses = _add_cold_copies(program, case, arrays) if case.l2 == "cold" else 1
