@@ -142,7 +142,7 @@ class Sizing:
         """With its two barriers. The head's tiles are the largest."""
         config = self.config
         segment = packing_of(config, "head", self.bits).row_bytes if self.bits else 2 * config.width
-        return max(8 * segment + 128, 2 * self.settings["KEYS"] * config.head_size) + 16
+        return max(256 * blocks_for(4 * segment, 128) + 128, 2 * self.settings["KEYS"] * config.head_size) + 16
 
     @property
     def _other_bytes(self) -> int:

@@ -88,6 +88,12 @@ struct alignas(16) QuantizedRow {
   }
 };
 
+// a & b | c in one instruction; 0xea is its truth table. The compiler would take two where b and c are constants.
+__device__ inline unsigned and_or(unsigned a, unsigned b, unsigned c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // The bit trick, for halves. Between 1024 and 2048 they lie 1 apart, so the half 0x6400, which is 1024, with a code in
 // its low bits is 1024 + code. A subtraction then converts two codes at once, and exactly.
 constexpr unsigned TWICE_1024 = 0x64006400;
@@ -106,8 +112,8 @@ __device__ inline uint4 to_halves(uint2 codes, Format<8>::Factors factors) {
   return {pair(codes.x, 0x5150), pair(codes.x, 0x5352), pair(codes.y, 0x5150), pair(codes.y, 0x5352)};
 }
 
-// Neighbours lie 16 bits apart, so one mask takes two. The compiler makes one instruction of the & and the |.
+// Neighbours lie 16 bits apart, so one mask takes two.
 __device__ inline uint4 to_halves(unsigned codes, Format<4>::Factors factors) {
-  auto pair = [&](int i) { return to_weights<4>(codes >> 4 * i & 0x000f000f | TWICE_1024, factors); };
+  auto pair = [&](int i) { return to_weights<4>(and_or(codes >> 4 * i, 0x000f000f, TWICE_1024), factors); };
   return {pair(0), pair(1), pair(2), pair(3)};
 }

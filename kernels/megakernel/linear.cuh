@@ -58,7 +58,7 @@ __device__ inline void load_chunks(Part (&chunks)[CHUNKS], const half* segment) 
     if constexpr (WEIGHT_BITS == 16) {
       chunks[chunk] = exists ? *reinterpret_cast<const Part*>(segment + column) : Part{};
     } else {
-      chunks[chunk] = exists ? load_eight<WEIGHT_BITS>(segment, CHUNKS * warp() + chunk) : Part{};
+      chunks[chunk] = load_eight<WEIGHT_BITS>(segment, CHUNKS * warp() + chunk, exists);
     }
   }
 }
@@ -69,8 +69,9 @@ template <int WEIGHT_BITS>
 struct Tile {
   uint4 chunks[CHUNKS];
 
+  // 8-bit codes are read by half a warp at a time. It takes every second segment, as neighbours overlap in the banks.
   __device__ static int segment() {
-    return lane() / 4 % 2 * 4 + lane() / 8;
+    return lane() / 4 % 2 * 4 + (WEIGHT_BITS == 8 ? lane() / 8 % 2 * 2 + lane() / 16 : lane() / 8);
   }
 
   __device__ void read(const half* slot) {

@@ -9,7 +9,7 @@
 
 // A slot holds a tile of weights, or the keys or the values of one head at KEYS positions.
 // A tile's last four segments start at SLOT_HALF, which puts them in other banks.
-constexpr int SLOT_HALF = 4 * SEGMENT(HEAD_BITS) + 32;
+constexpr int SLOT_HALF = 64 * ceil_div(4 * SEGMENT(HEAD_BITS), 64) + 32;
 constexpr int SLOT_LENGTH = larger(2 * SLOT_HALF, (D * KEYS));
 
 struct Slots {

@@ -40,12 +40,19 @@ __device__ inline int warp() {
 #define HEAD_BITS 8
 #define SEGMENT(bits) int(sizeof(QuantizedRow<bits, C>) / sizeof(half))
 
-// This lane's eight weights in a chunk of 32, which is one group.
+// This lane's eight weights in a chunk of 32, which is one group, or zeros if there is no such chunk. Only the loads
+// depend on that. A branch around the conversion too would make each chunk's loads wait for the chunk before it.
 template <int WEIGHT_BITS>
-__device__ inline uint4 load_eight(const half* segment, int chunk) {
-  auto& strip = reinterpret_cast<const QuantizedRow<WEIGHT_BITS, C>*>(segment)->strips[0];
-  auto* codes = reinterpret_cast<const typename Format<WEIGHT_BITS>::Eight*>(strip.words) + lane() % 4;
-  return to_halves(codes[4 * chunk], strip.factors[chunk]);
+__device__ inline uint4 load_eight(const half* segment, int chunk, bool exists) {
+  using Row = QuantizedRow<WEIGHT_BITS, C>;
+  using Eight = typename Row::Eight;
+  auto& strip = reinterpret_cast<const Row*>(segment)->strips[0];
+  Eight codes = exists ? reinterpret_cast<const Eight*>(strip.words)[4 * chunk + lane() % 4] : Eight{};
+  unsigned factors = 0;  // as one word, which the compiler would otherwise split into halves and join again
+  if (exists) {
+    memcpy(&factors, &strip.factors[chunk], sizeof(strip.factors[chunk]));
+  }
+  return to_halves(codes, reinterpret_cast<typename Row::Factors&>(factors));
 }
 #else
 #define BITS 16
@@ -53,8 +60,8 @@ __device__ inline uint4 load_eight(const half* segment, int chunk) {
 #define SEGMENT(bits) C
 
 template <int WEIGHT_BITS>
-__device__ inline uint4 load_eight(const half* segment, int chunk) {
-  return *reinterpret_cast<const uint4*>(segment + (32 * chunk + lane() % 4 * 8));
+__device__ inline uint4 load_eight(const half* segment, int chunk, bool exists) {
+  return exists ? *reinterpret_cast<const uint4*>(segment + (32 * chunk + lane() % 4 * 8)) : uint4{};
 }
 #endif
 

@@ -16,7 +16,7 @@ constexpr int ROUNDS = (DEPTH + 32 * COUNT - 1) / (32 * COUNT);
 __device__ inline float code_as_float(unsigned word, int i) {
   constexpr unsigned TWO_TO_THE_23 = 0x4b000000;
   unsigned spliced = BITS == 8 ? __byte_perm(word, TWO_TO_THE_23, 0x7650 + i)  // byte i, under the float's other three
-                               : word >> Format<BITS>::place(i) & 15 | TWO_TO_THE_23;
+                               : and_or(word >> Format<BITS>::place(i), 15, TWO_TO_THE_23);
   return __uint_as_float(spliced) - (8388608.0f + Format<BITS>::ZERO);
 }
 

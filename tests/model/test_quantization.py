@@ -119,6 +119,20 @@ def test_so_does_its_form_for_hopper(weights, rows):
     assert_steps(model, gpt2lab.random_model(WIDE, device="cpu").using(weights=weights), rows, steps=1)
 
 
+@pytest.mark.slow
+def test_its_quantized_tiles_spread_over_the_banks():
+    """A strip of this width is an odd multiple of 16 bytes, as the 1.5B shape's are."""
+    config = gpt2lab.Config(layers=1, heads=1, width=64, context=8, vocabulary=64)
+
+    def conflicts(weights):
+        model = gpt2lab.random_model(config, device="emulator")
+        model.weights.device._count = True
+        model.using(weights=weights, decoder=MEGAKERNEL.replace(MOST_BLOCKS=2)).generate([1], 1, temperature=0)
+        return model.weights.device.counts.bank_conflicts
+
+    assert max(map(conflicts, KINDS)) <= conflicts(None)
+
+
 def test_a_long_prompt_converts_one_matrix_at_a_time_and_no_product_starts_before_that():
     plain = shapes_only(gpt2lab.Config(layers=2), ShapeDevice("sm_90a"))
     program = plain.using(weights="int8").prompt_program(1, 256)

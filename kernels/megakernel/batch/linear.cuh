@@ -66,7 +66,7 @@ struct Tile {
     const half* row = slot + place_in_slot<WEIGHT_BITS>(lane() / 4);
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      chunks[chunk] = has_chunk(chunk) ? load_eight<WEIGHT_BITS>(row, own_chunk(chunk)) : uint4{};
+      chunks[chunk] = load_eight<WEIGHT_BITS>(row, own_chunk(chunk), has_chunk(chunk));
     }
   }
 };
