@@ -4,16 +4,16 @@
 extern "C" __global__ void do_nothing() {
 }
 
-// Each lap reads all of x, past L1. A thread starts each lap somewhere else, so the compiler cannot keep a value.
+// The grid goes round and round x, past L1, with one load a thread in each lap. `count` is a power of 2. No branch lies
+// between the unrolled loads, so they are in flight together.
 extern "C" __global__ void read_l2(float* totals, const float4* x, unsigned count, int laps) {
-  unsigned threads = gridDim.x * blockDim.x;
+  unsigned i = thread_in_grid();
   float total = 0.0f;
-  for (int lap = 0; lap < laps; ++lap) {
 #pragma unroll 4
-    for (unsigned i = (thread_in_grid() + lap * blockDim.x) % threads; i < count; i += threads) {
-      float4 four = __ldcg(x + i);
-      total += four.x + four.y + four.z + four.w;
-    }
+  for (int lap = 0; lap < laps; ++lap) {
+    float4 four = __ldcg(x + (i & count - 1));
+    total += four.x + four.y + four.z + four.w;
+    i += gridDim.x * blockDim.x;
   }
   totals[thread_in_grid()] = total;
 }

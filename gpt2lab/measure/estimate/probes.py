@@ -19,6 +19,7 @@ from gpt2lab.runtime.device import Action, Device
 from gpt2lab.runtime.launch import checked_launch
 
 _THREADS, _CHAINS, _SHARED_WORDS = 256, 8, 256
+_PACK_BYTES = 16  # of a float4
 _MMA_FLOPS = 2 * 16 * 8 * 16
 _L1_CHAIN_BYTES, _L2_CHAIN_BYTES = 8 << 10, 256 << 10
 
@@ -52,16 +53,14 @@ class Probes:
         arrays = self._device.upload(starts[:1]), self._device.upload(chain)
         return self._each(lambda laps: self._prepared("latency", kernel, 1, 1, *arrays, laps), self._laps)
 
-    def l2_byte(self, size: int) -> float:
-        totals = self._device.empty((self._blocks * _THREADS,), np.float32)
-        arguments = totals, self._device.upload(np.ones(size // 4, np.float32)), size // 16
-        laps = max(1, self._laps // 64)
-        return (
-            self._each(
-                lambda laps: self._prepared("throughput", "read_l2", self._blocks, _THREADS, *arguments, laps), laps
-            )
-            / size
-        )
+    def l2_byte(self, most_bytes: int) -> float:
+        threads, count = self._blocks * _THREADS, 1 << (most_bytes // _PACK_BYTES).bit_length() - 1
+        totals, x = self._device.empty((threads,), np.float32), self._device.upload(np.ones((count, 4), np.float32))
+
+        def prepared(laps: int) -> Action:
+            return self._prepared("throughput", "read_l2", self._blocks, _THREADS, totals, x, count, laps)
+
+        return self._each(prepared, self._laps) / (threads * _PACK_BYTES)
 
     def atomic(self) -> float:
         total, blocks = self._device.upload(np.zeros(1, np.float32)), self._device.multiprocessors
