@@ -78,8 +78,8 @@ class Timeline(Printed):
 
     @property
     def parts(self) -> str:
-        """What its spans are: "launches", or the "stages" of the megakernel."""
-        return "stages" if self.spans and self.spans[0].label.endswith(STAGE_SUFFIX) else "launches"
+        """What its spans are: "launches", or the megakernel's "stages". For a batch it is one launch among others."""
+        return "stages" if {span.label.endswith(STAGE_SUFFIX) for span in self.spans} == {True} else "launches"
 
     def by_label(self) -> dict[str, float]:
         """The microseconds of each label over all layers, the longest first."""

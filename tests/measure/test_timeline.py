@@ -15,6 +15,9 @@ def test_spans_are_medians_laid_end_to_end():
     result = Timeline(**about, spans=spans, microseconds=8, overhead=1)
     assert list(result.by_label().items()) == [("b", 6), ("a", 5)]
     assert "3 launches" in str(result)
+    for last, parts in ("sample: decoder/megakernel", "stages"), ("sample: sample/argmax", "launches"):
+        spans = spans_from(["decode: decoder/megakernel", last], [[1, 1]])
+        assert Timeline(**about, spans=spans, microseconds=2, overhead=0).parts == parts
 
 
 @pytest.mark.parametrize(("phase", "words"), [("prefill", 'on "cuda"'), ("backward", "phase must be")])
@@ -41,8 +44,7 @@ def test_the_megakernel_is_timed_by_stage():
     assert [span.label for span in result.spans[:2]] == ["embed: decoder/megakernel", "qkv: decoder/megakernel"]
     assert "13 stages" in str(result) and -1 < result.overhead < 1, result
     assert timeline(model, "decode", batch=2).parts == "launches"
-    with pytest.raises(gpt2lab.LabError, match="a row at a time"):
-        timeline(model.using(decoder="megakernel"), "decode", batch=2)
+    assert timeline(model.using(decoder="megakernel"), "decode", batch=2).parts == "launches"
 
 
 @pytest.mark.gpu
