@@ -2,22 +2,12 @@
 // New since warp.cu: a weight serves every row of the patch, on tensor cores. It needs no stop in shared memory:
 // a sum does not care about the order of its terms, so a lane loads 8 adjacent halves of x and of w, and hands them to
 // mma as if they were the scattered ones that mma expects.
-#include "common/epilogue.cuh"
 #include "common/overlap.cuh"
+#include "common/patch.cuh"
 #include "common/tensor_core.cuh"
-
-constexpr int ROWS = 16 * ROW_TILES;
-constexpr int COLUMNS = 8 * COLUMN_TILES;
-constexpr int ROUNDS = (DEPTH + 32 * WARPS - 1) / (32 * WARPS);
-
-// Eight halves of a row. Rows past the end repeat the last, and are never stored; columns past the end are zeros.
-__device__ inline uint4 load_eight(const half* matrix, int row, int rows, int k) {
-  return k < DEPTH ? *reinterpret_cast<const uint4*>(matrix + size_t(min(row, rows - 1)) * DEPTH + k) : uint4{};
-}
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     matvec(Out* y, const half* x, const half* w, const float* bias, int M, int N) {
-  __shared__ float4 of_warp[WARPS][ROW_TILES][COLUMN_TILES][32];
   let_next_kernel_start();
   int lane = threadIdx.x % 32;
   int warp = threadIdx.y % WARPS;
@@ -52,28 +42,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
   }
 
-#pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i) {
-#pragma unroll
-    for (int j = 0; j < COLUMN_TILES; ++j) {
-      of_warp[warp][i][j][lane] = {sums[i][j][0], sums[i][j][1], sums[i][j][2], sums[i][j][3]};
-    }
-  }
-  __syncthreads();  // every warp's sums are there before they are added up
-
-  // A thread now owns single elements of the patch, in the order in which they lie in shared memory.
-  const float* partial = reinterpret_cast<const float*>(of_warp);
-  for (int element = warp * 32 + lane; element < ROWS * COLUMNS; element += 32 * WARPS) {
-    int fragment = element / 128;
-    int holder = element / 4 % 32;
-    size_t row = blockIdx.y * ROWS + fragment / COLUMN_TILES * 16 + holder / 4 + element / 2 % 2 * 8;
-    int column = n + fragment % COLUMN_TILES * 8 + holder % 4 * 2 + element % 2;
-    float sum = 0.0f;
-    for (int other = 0; other < WARPS; ++other) {
-      sum += partial[other * ROWS * COLUMNS + element];
-    }
-    if (row < M && column < N) {
-      y[row * N + column] = finish(sum, bias[column], y[row * N + column]);
-    }
-  }
+  finish_patch(y, sums, bias, lane, warp, n, M, N);
 }
