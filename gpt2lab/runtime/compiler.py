@@ -256,7 +256,10 @@ def _error(log: str, advice: list[str], source: str, name: str, file: str) -> Ke
     if re.search(r"^signature probe\(\d+\): error", log, re.MULTILINE):
         return CompileError(f"{file} does not compile: it ends inside a function or a bracket, so one is not closed.")
     if name in kernels_in(source):
-        return KernelError(f"{file} has more than one __global__ function named {name!r}, or an #if leaves it out.")
+        return KernelError(
+            f"{file} has more than one __global__ function named {name!r}, or an #if leaves it out, or it needs its "
+            f"namespace, as in mine::{name}."
+        )
     others = f" Its kernels are: {', '.join(kernels)}." if (kernels := kernels_in(source)) else ""
     return KernelError(f"{file} has no __global__ function named {name!r}.{others}")
 

@@ -47,6 +47,8 @@ def qualified(source: str, kernel: str) -> str:
     if "namespace" not in source or "::" in kernel.partition("<")[0]:
         return kernel
     code, scopes = _code(source), [""]
+    if code.count("{") != code.count("}"):  # an #if or a macro hides where the namespaces end
+        return kernel
     end = next((each.end() for each in _KERNEL.finditer(code) if each[2] == plain_name(kernel)), 0)
     for brace in re.finditer(r"(?:\bnamespace\s+([\w:]+)\s*)?\{|\}", code[:end]):
         scopes = scopes[:-1] if brace[0] == "}" else [*scopes, brace[1]]

@@ -53,13 +53,14 @@ def test_a_wait_that_ends_too_soon_is_a_race(launch, goals):
 @pytest.mark.parametrize(
     ("statements", "advice"),
     [
-        ("if (!blockIdx.x) *y = 0; atomicAdd(y, 1);", "earlier launch"),
-        ("atomicAdd(y, 1); y[1 + blockIdx.x] = *y;", "total"),
+        ("if (!blockIdx.x && !threadIdx.x) *y = 0; __syncthreads(); atomicAdd(y, 1);", "earlier launch"),
+        ("atomicAdd(y, 1); __syncthreads(); y[1 + blockIdx.x] = *y;", "total"),
+        ("atomicAdd(y, 1); __threadfence(); if (!threadIdx.x && atomicAdd(y + 1, 1)) y[2] = *y;", "__syncthreads"),
     ],
 )
 def test_a_race_with_an_atomic_does_not_advise_an_atomic(launch, statements, advice):
     with pytest.raises(KernelFaultError, match=advice):
-        launch(f"KERNEL(int* y) {{ {statements} }}", 2, 1, np.zeros(3, np.int32))
+        launch(f"KERNEL(int* y) {{ {statements} }}", 2, 64, np.zeros(3, np.int32))
 
 
 def test_lanes_meet_at_the_syncwarps_of_two_branches(launch):

@@ -192,6 +192,10 @@ IDIOMS = {
         namespace outer::inner { namespace {
         C10_LAUNCH_BOUNDS_1(32) KERNEL { CUDA_KERNEL_LOOP(i, 3) gpuAtomicAdd(y, x[i]); }
         }}""",
+    "a namespace that a macro closes": """
+        #define END }
+        namespace mine { __device__ float six() { return 6; } END
+        KERNEL { *y = mine::six(); }""",
     "host code that names the device": """
         __managed__ float scale = 2;
         struct View {

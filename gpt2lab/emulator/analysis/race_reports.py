@@ -71,7 +71,11 @@ class Race:
         if self.reach is Reach.FENCED_FOR_BLOCK:
             return "Its fence reaches only its own block. Use __threadfence()."
         fence = "__threadfence()" if self.distance is Distance.OTHER_BLOCK else "__threadfence_block()"
-        return f"With no fence, the flag can arrive first. Put {fence} between the two, or set the flag with a release."
+        advice = f"Put {fence} between the two, or set the flag with a release."
+        # An atomic counts as a flag of its own, so the barrier that it lacks shows as a missing fence too.
+        if self.earlier.role is Role.ATOMIC:
+            advice += " If one thread sets the flag for its block, __syncthreads() must come before that."
+        return f"With no fence, the flag can arrive first. {advice}"
 
     def _advice(self) -> str:
         roles = {self.later.role, self.earlier.role}
