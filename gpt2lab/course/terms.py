@@ -38,7 +38,7 @@ def bound_by(variant: Variant, op: Op, contract: Contract) -> Variant:
         fusions = tuple(Fusion(name) for name in contract.fuses if name != "nothing")
         variant = dataclasses.replace(variant, fuses=False, fusions=fusions)
     for text in contract.needs:
-        check_names(names_in(text, 1), dict.fromkeys([*op.scalar_names, *op.switches, *variant.parameters]))
+        check_names(names_in(text, 1), dict.fromkeys([*op.scalar_names, *op.numeric_options, *variant.parameters]))
     needs = (Constraint(text, partial(_holds, text, op)) for text in contract.needs)
     return dataclasses.replace(variant, constraints=(*variant.constraints, *needs))
 

@@ -172,9 +172,9 @@ class Op:
         return tuple(self.scalars_at(self.shape(self.teaching_shape)))
 
     @property
-    def switches(self) -> list[str]:
-        """The options that are True or False."""
-        return [name for name, option in self.options.items() if isinstance(option.default, bool)]
+    def numeric_options(self) -> list[str]:
+        """Those that are whole numbers, or True or False."""
+        return [name for name, option in self.options.items() if isinstance(option.default, int)]
 
     def scalars_at(self, shape: Shape) -> dict[str, Any]:
         """The numbers that a kernel may take, by name."""

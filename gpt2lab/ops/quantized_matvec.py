@@ -13,7 +13,9 @@ from gpt2lab.ops.variant import Shape, Variant, multiple_of
 
 _FLOAT = linear.linear()
 _ROW_BYTES = "STRIPS * 16 * ceil(ceil(K / STRIPS / 32) * (7 * BITS / 2 + 6) / 16)"
-_MEANING = "A row of w is STRIPS strips of codes of BITS bits, each with its scales. See common/quantized.cuh."
+_MEANING = (
+    "A row of w is a QuantizedRow<BITS, DEPTH, STRIPS> of common/quantized.cuh. All three are macros; DEPTH is K."
+)
 
 
 def packing(shape: Shape) -> Packing:
