@@ -26,7 +26,7 @@ from gpt2lab.course.terms import blank_variant, bound_by, parameters_of
 from gpt2lab.errors import LabError
 from gpt2lab.files import KERNELS, read_text
 from gpt2lab.measure.kernel.case import case_for, precision_for
-from gpt2lab.measure.results import Traffic
+from gpt2lab.measure.results import Printed, Traffic
 from gpt2lab.ops.call import emulated_card, why_not_at
 from gpt2lab.ops.catalogue import op_named, op_of
 from gpt2lab.ops.op import Op
@@ -34,7 +34,7 @@ from gpt2lab.ops.variant import Variant
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Grade:
+class Grade(Printed):
     """The verdict on an answer. It is true if the answer passed every step."""
 
     exercise: str
@@ -109,19 +109,20 @@ class Exercise:
         message = f"{self.name}: not yet. {reason}"
         return Grade(exercise=self.name, passed=False, points=0, out_of=self.points, message=message)
 
-    def terms(self) -> list[str]:
+    def terms(self, form: str = "{goal} {terms}") -> list[str]:
         """A paragraph a step."""
-        op, several = op_of(self.variant), len(self.steps) > 1
-        return [
-            f"{number}. " * several + f"{step.goal} {step.terms(op)}" + f" {step.points} points." * (step.points > 1)
-            for number, step in enumerate(self.steps, 1)
-        ]
+        op, paragraphs = op_of(self.variant), []
+        for number, step in enumerate(self.steps, 1):
+            start = f"{number}. " if len(self.steps) > 1 else "To pass: "
+            goal = start + step.goal + f" ({step.points} points)" * (step.points > 1)
+            paragraphs.append(form.format(goal=goal, terms=step.terms(op)))
+        return paragraphs
 
     def __repr__(self) -> str:
         return f"{self.title}\n\n{self.task}\n\nAn answer is graded in {self.precision}.\n" + "\n".join(self.terms())
 
     def _repr_markdown_(self) -> str:
-        terms = "\n".join(self.terms())
+        terms = "\n".join(self.terms("{goal}<br><small>{terms}</small>"))
         hint = f"\n\n<details><summary>Hint</summary>\n\n{self.hint}\n\n</details>" if self.hint else ""
         return (
             f"**{self.title}**\n\n{self.task}\n\nAn answer is graded in {self.precision}.\n\n{terms}\n\n"

@@ -127,8 +127,9 @@ def _limits(estimate: Estimate) -> str:
 
 def _row(tag: str, cells: list[str], marked: bool) -> str:
     style = "background:#fff3cf;font-weight:bold" if marked else "background:#fff"
+    css = "padding:2px 10px" + ";white-space:nowrap" * (tag == "td")
     markup = "".join(
-        f'<{tag} style="text-align:{"right" if index else "left"};padding:2px 12px">{html.escape(cell)}</{tag}>'
+        f'<{tag} style="text-align:{"right" if index else "left"};{css}">{html.escape(cell)}</{tag}>'
         for index, cell in enumerate(cells)
     )
     return f'<tr style="color:#1f2933;{style}">{markup}</tr>'

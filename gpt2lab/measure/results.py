@@ -1,6 +1,8 @@
 """What the instruments return for one kernel. These are plain data, and are the same live and recorded."""
 
+import re
 import statistics
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,14 +11,19 @@ from gpt2lab.emulator.analysis.traffic import LineCounts
 from gpt2lab.ops.catalogue import op_named
 
 Grid = Mapping[str, Sequence[int]]  # the values to try for each parameter of a sweep
-_BAR = 40  # characters
+_BAR, _NOTEBOOK_WIDTH = 40, 105  # characters
 
 
 class Printed:
-    """A notebook shows it as `print` does."""
+    """A notebook shows it as `print` does, but with long lines broken between words. JupyterLab breaks anywhere."""
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return {"text/plain": str(self)}
+        return {"text/plain": "\n".join(map(_wrapped, str(self).split("\n")))}
+
+
+def _wrapped(line: str) -> str:
+    indent = re.sub(r"\S.*", "  ", line)
+    return textwrap.fill(line, _NOTEBOOK_WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
 @dataclass(frozen=True, kw_only=True)

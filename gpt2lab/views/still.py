@@ -19,7 +19,9 @@ PLOTLY_MIME = "application/vnd.plotly.v1+json"
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _RUN_AGAIN = "These controls need a running kernel. Run this cell to see them and their figure."
 # JupyterLab draws a widget whose kernel has gone as an output with an error for its text, and no element in it.
+# The first rule gives menus the browser's arrow, since that of ipywidgets is black in the dark theme too.
 _STAND_IN = f"""<style>
+.gpt2lab-live .widget-dropdown > select {{ appearance: auto; background-image: none; padding-right: 0 }}
 .jp-OutputArea-child:has(.gpt2lab-live) + .jp-OutputArea-child:has(.gpt2lab-stand-in),
 .jp-OutputArea-child:has(+ .jp-OutputArea-child .gpt2lab-stand-in) > .jupyter-widgets:not(:has(*)),
 body:not(:has(.jp-OutputArea-child)):has(.gpt2lab-live) .gpt2lab-stand-in {{ display: none }}
@@ -67,6 +69,14 @@ class Canvas(widgets.Output):
         self.layout.min_height = f"{height}px" if height else None  # so that the page does not jump meanwhile
         bundles = [] if figure is None else [figure._repr_mimebundle_()]
         self.outputs = tuple({"output_type": "display_data", "data": each, "metadata": {}} for each in bundles)
+
+
+def toggles(description: str, options: Sequence[Any], **others: Any) -> widgets.ToggleButtons:
+    """Buttons of which one is down, with their label beside them, as a slider has it."""
+    buttons = widgets.ToggleButtons(description=description, options=options, **others)
+    buttons.style.button_width = "96px"
+    buttons.layout.margin = "2px"
+    return buttons.add_class("widget-inline-hbox")
 
 
 def parts(model_id: str) -> str:

@@ -125,7 +125,12 @@ def origin(results: Iterable[Any]) -> str:
     results = list(results)
     by_gpu = {each.gpu: dict.fromkeys(one.origin for one in results if one.gpu == each.gpu) for each in results}
     places = [", ".join(filter(None, [" and ".join(origins), card])) for card, origins in by_gpu.items()]
-    stale = dict.fromkeys(getattr(each, "variant", "a kernel") for each in results if getattr(each, "stale", False))
+    several_ops = len({getattr(each, "op", None) for each in results} - {None}) > 1
+    stale = dict.fromkeys(
+        f"{each.op}/{each.variant}" if several_ops else getattr(each, "variant", "a kernel")
+        for each in results
+        if getattr(each, "stale", False)
+    )
     changed = ", ".join(stale) if len(stale) <= 2 else f"{len(stale)} kernels"
     return "; ".join(places) + (f"; stale: {changed} changed since" if stale else "")
 

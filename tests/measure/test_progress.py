@@ -6,8 +6,8 @@ import pytest
 from gpt2lab.measure.progress import with_progress
 
 
-def drawn(stream, monkeypatch, shown=True):
-    monkeypatch.setattr(sys, "stderr", stream)
+def drawn(stream, monkeypatch, shown=True, name="stderr"):
+    monkeypatch.setattr(sys, name, stream)
     assert list(with_progress([1, 2, 3], "counting", shown)) == [1, 2, 3]
     return stream.getvalue()
 
@@ -27,5 +27,5 @@ def test_a_bar_is_drawn_in_a_notebook_unless_the_cell_redirects_it(monkeypatch):
         pass
 
     monkeypatch.setattr(pytest.importorskip("ipykernel.iostream"), "OutStream", Cell)
-    assert "counting" in drawn(Cell(), monkeypatch)
-    assert drawn(io.StringIO(), monkeypatch) == ""
+    assert "counting" in drawn(Cell(), monkeypatch, name="stdout")
+    assert drawn(io.StringIO(), monkeypatch, name="stdout") == ""

@@ -69,7 +69,9 @@ def _l1_work(main: Demands) -> str:
         )
 
     if (wavefronts := total("wavefronts", "shared")) > total("lines", "global"):
-        return f"{total('conflicts', 'shared') / wavefronts:.0%} of its wavefronts are bank conflicts"
+        if (share := total("conflicts", "shared") / wavefronts) < 0.005:
+            return "it has no bank conflicts to mend, so it must ask less of shared memory"
+        return f"{share:.0%} of its wavefronts are bank conflicts"
     if requests := total("requests", "global"):
         return f"a warp's access to global memory touches {total('lines', 'global') / requests:.1f} lines"
     return "it works on arrays in local memory, or shuffles"

@@ -11,6 +11,7 @@ from gpt2lab.measure.kernel.case import Case, ShapeLike, case_for, precision_for
 from gpt2lab.measure.kernel.guarded_program import GuardedProgram, Run, WrongResultError
 from gpt2lab.measure.kernel.isolated import Outcome, is_edited, outcome_key, run_isolated
 from gpt2lab.measure.kernel.real_sizes import past_the_grids_cap, refusal_at
+from gpt2lab.measure.results import Printed
 from gpt2lab.ops.call import emulated_card, emulator_for, fused_shape, why_not_at, why_not_on
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.stored.fingerprint import variant_headers
@@ -34,7 +35,7 @@ _emulated: dict[tuple[object, ...], Outcome] = {}  # beside a GPU, where each be
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check:
+class Check(Printed):
     """The verdict on a kernel. It is true if the kernel passed."""
 
     op: str

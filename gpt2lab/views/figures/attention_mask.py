@@ -98,7 +98,6 @@ def mask_figure(tiles: MaskTiles) -> go.Figure:
     figure.update_layout(
         title=style.title(finding, origin),
         height=480,
-        width=780,
         legend={"orientation": "v", "x": 1.02, "y": 1, "yanchor": "top", "itemclick": False, "itemdoubleclick": False},
         xaxis={"range": [0, T], "showgrid": False, "constrain": "domain"},
         yaxis={"range": [T, 0], "showgrid": False, "constrain": "domain", "scaleanchor": "x"},

@@ -17,7 +17,7 @@ from gpt2lab.ops.op import is_whole
 from gpt2lab.ops.variant import FLOAT16
 from gpt2lab.views import style
 from gpt2lab.views.figures.kv_cache import cache_use
-from gpt2lab.views.still import Canvas, Live
+from gpt2lab.views.still import Canvas, Live, toggles
 
 _BATCHES = 1, 8, 32, 256
 _POLICIES = {"static": "Static batches", "continuous": "Continuous batching"}
@@ -71,7 +71,7 @@ def schedule(lengths: Sequence[int], slots: int, policy: str = "continuous") -> 
 def slots(lengths: Sequence[int]) -> Live:
     """A widget of slots that fill and empty, as answers of these lengths are written. Its `schedule` is the data."""
     last = schedule(lengths, 2, "static").steps
-    policy = widgets.ToggleButtons(description="Policy", options=list(_POLICIES), value="continuous")
+    policy = toggles("Policy", list(_POLICIES), value="continuous", layout={"width": "300px"})
     count = widgets.Dropdown(description="Slots", options=[2, 4, 8, 16, 32], value=8, layout={"width": "170px"})
     step = widgets.IntSlider(description="Step", max=last, continuous_update=False)
     controls, canvas = [policy, count, step], Canvas()

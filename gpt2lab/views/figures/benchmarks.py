@@ -219,7 +219,7 @@ def plot_throughput(benchmarks: Sequence[Benchmark] | Mapping[str, Benchmark]) -
     best = max(places, key=shares.__getitem__)
     finding = f"{names[best]} reaches {figures(shares[best])}% of cuBLAS"
     if len(shares) > 1:
-        finding += f"; the lowest, {figures(min(shares))}%"
+        finding += f", and {names[shares.index(min(shares))]} {figures(min(shares))}%"
     height = 180 + 34 * len(shares)
     return figure.update_layout(
         title=style.title(finding, benchmark_origin(benchmarks)) | {"y": 1 - 26 / height},

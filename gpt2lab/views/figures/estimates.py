@@ -11,7 +11,7 @@ from gpt2lab.views import style
 from gpt2lab.views.style import duration
 
 _LEAST = 0.01  # of the longest limit. A shorter one is left out
-_COLUMNS, _CODE_COLUMNS = 112, 104  # the characters that fit a line of prose, and one of code
+_COLUMNS, _SMALL_COLUMNS, _CODE_COLUMNS = 112, 120, 104  # the characters that fit a line: prose, small print, code
 _BAR, _LINE, _TOP, _AXIS = 24, 17, 100, 62  # pixels
 
 
@@ -63,5 +63,5 @@ def _words(estimate: Estimate) -> list[str]:
     return [
         *map(style.plain, textwrap.wrap(estimate.explanation, _COLUMNS)),
         *styled("font-family:monospace;font-size:12px", [line.replace(" ", "\N{NO-BREAK SPACE}") for line in code]),
-        *styled("font-size:12px;color:#5f6b78", textwrap.wrap(estimate.error, _COLUMNS)),
+        *styled("font-size:12px;color:#5f6b78", textwrap.wrap(estimate.error, _SMALL_COLUMNS)),
     ]

@@ -30,7 +30,7 @@ HEADING = "padding:6px 10px;background:#f3f5f7;border-bottom:1px solid #d5dae0"
 # JupyterLab gives a <pre> its theme's colour, which may be white, unless it is told to take the frame's.
 # The type shrinks a little to fit a line of 120 characters to the frame. A line that is still too long wraps.
 CODE = (
-    "margin:0;padding:6px 0;font:12px/1.45 monospace;font-size:clamp(11px,1.29cqw,12px);"
+    "margin:0;padding:6px 0;font:12px/1.45 monospace;font-size:clamp(11px,1.33cqw,12px);letter-spacing:-0.02em;"
     "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere;background:#fff;color:inherit"
 )
 _SHORT = 100  # a line of this many characters, with its margin, is taken to fit
@@ -39,7 +39,7 @@ _Strings = str | Sequence[str]
 _Row = tuple[str, int | None, str, str]  # a sign, the line's number, its markup and its text
 
 _HOT_CONTEXT = 2  # lines shown around one that touches memory
-_COLUMNS = "  sectors  wavefronts  conflicts  line"
+_COLUMNS = "   sectors  wavefronts  conflicts  line"
 
 
 def source(variant: Variant | str, *, only: _Strings | None = None, hide: _Strings = ()) -> Html:
@@ -83,7 +83,7 @@ def diff(variant: Variant, *, against: Variant | None = None, hide: _Strings = (
             if change != "equal":
                 rows += [("-", None, *line) for line in old[old_start:old_end]]
             rows += [(" " if change == "equal" else "+", index + 1, *new[index]) for index in range(start, end)]
-    heading = f"{_name(against)} → {_name(variant)}"
+    heading = f"{_name(against, beside=variant)} → {_name(variant)}"
     return _listing(heading, variant.idea if rows else "The sources are the same.", rows, hide)
 
 
@@ -96,7 +96,7 @@ def _file(name: str) -> list[tuple[str, str]]:
 
 
 def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: _Strings) -> tuple[str, list[_Row]]:
-    """Where they come from, and their rows."""
+    """What they are, and their rows."""
     names = [only] if isinstance(only, str) else only
     if not (isinstance(names, Sequence) and names and all(isinstance(name, str) for name in names)):
         raise LabError(f"only must be the name of a function or struct, or a list of them, not {names!r}.")
@@ -112,7 +112,7 @@ def _excerpts(title: str, own: str, own_lines: list[tuple[str, str]], only: _Str
         rows += [(" ", None, "⋮", "...")] if rows else []
         rows += [(" ", index + 1, *files[file][index]) for index in span]
         used.append(file)
-    return f"From {', '.join(dict.fromkeys(used))}", rows
+    return ", ".join(names) + f", from {', '.join(dict.fromkeys(used))}" * (set(used) != {own}), rows
 
 
 def _definition(name: str, lines: list[tuple[str, str]]) -> range:
@@ -131,8 +131,10 @@ def _definition(name: str, lines: list[tuple[str, str]]) -> range:
     return range(start, end + 1)
 
 
-def _name(variant: Variant) -> str:
-    settings = ", ".join(f"{name}={value}" for name, value in variant.settings.items())
+def _name(variant: Variant, beside: Variant | None = None) -> str:
+    """With its settings, but for those that the one `beside` it shares."""
+    shared = beside.settings.items() if beside else ()
+    settings = ", ".join(f"{name}={value}" for name, value in variant.settings.items() if (name, value) not in shared)
     return f"{variant.op}/{variant.name}" + (f" ({settings})" if settings else "")
 
 
@@ -214,7 +216,7 @@ def _sources(case: Case) -> dict[str, str]:
 def _rows(source: str, hot: Mapping[int, LineCounts], most: int) -> Iterator[tuple[str, str]]:
     """The markup and the text of each line shown. A file that is not ours, such as a library's, has only counts."""
     formatter = HtmlFormatter(nowrap=True, noclasses=True, style="xcode")
-    texts = dict(enumerate(source.split("\n"), 1))
+    texts = dict(enumerate(source.removesuffix("\n").split("\n"), 1))
     markups = dict(enumerate(highlight(source, CudaLexer(stripnl=False), formatter).split("\n"), 1))
     near = {line + step for line in hot for step in range(-_HOT_CONTEXT, _HOT_CONTEXT + 1)}
     shown = sorted(near & texts.keys() | hot.keys())
@@ -222,7 +224,7 @@ def _rows(source: str, hot: Mapping[int, LineCounts], most: int) -> Iterator[tup
         if before not in (None, line - 1):
             yield (f"{'⋮':>{len(_COLUMNS)}}",) * 2
         counts = hot.get(line, LineCounts("", line))
-        figures = [(_sectors(counts), 9), (_wavefronts(counts), 12), (counts.bank_conflicts, 11)]
+        figures = [(_sectors(counts), 10), (_wavefronts(counts), 12), (counts.bank_conflicts, 11)]
         margin = "".join(f"{value:>{width},}" if value else " " * width for value, width in figures) + f"{line:>6}  "
         markup = margin + markups.get(line, "")
         if line in hot:

@@ -55,7 +55,8 @@ class Panel:
             return {"range": [0, 1.75 * max(marks)], "title": {"text": style.plain(self.axis)}}
         low, high = math.log10(min(marks)) - 0.5, math.log10(max(marks))
         title = {"text": style.plain(f"{self.axis}, log scale")}
-        return {"type": "log", "range": [low, low + 1.75 * (high - low)], "nticks": 6, "title": title}
+        decades = 1.75 * (high - low)
+        return {"type": "log", "range": [low, low + decades], "dtick": math.ceil(decades / 5), "title": title}
 
 
 def panels(finding: str, subtitle: str, grid: Sequence[Panel]) -> go.Figure:

@@ -145,7 +145,7 @@ def swept(sweep: Sweep) -> list[str]:
 
 
 def widest(sweep: Sweep) -> str:
-    return max(swept(sweep), key=lambda name: len({row.settings[name] for row in sweep.rows}))
+    return max(reversed(swept(sweep)), key=lambda name: len({row.settings[name] for row in sweep.rows}))
 
 
 def _along(figure: go.Figure, rows: Sequence[SweepRow], name: str, origin: str) -> go.Figure:
@@ -202,7 +202,8 @@ def _winner(sweep: Sweep, names: Sequence[str]) -> str:
     if (best := sweep.best) is None:
         return "Every configuration failed"
     ratio = max(sweep.time_of(row) or 0 for row in sweep.rows) / (sweep.time_of(best) or 1)
-    return f"{_settings(best, names)} wins; the slowest takes {ratio:.{2 if ratio < 10 else 0}f} times as long"
+    wins, takes = ("should win", "would take") if sweep.origin == "estimated" else ("wins", "takes")
+    return f"{_settings(best, names)} {wins}; the slowest {takes} {ratio:.{2 if ratio < 10 else 0}f} times as long"
 
 
 def _choice(rows: Sequence[SweepRow]) -> SweepRow:

@@ -13,7 +13,7 @@ from gpt2lab.model.decoders import CACHED, RECOMPUTE
 from gpt2lab.model.model import Model
 from gpt2lab.model.settings import DECODERS, PRESETS
 from gpt2lab.views.figures.decoder_runs import DecoderRun, count_prompt, plot_decoders, stream_decoders
-from gpt2lab.views.still import Canvas, Live
+from gpt2lab.views.still import Canvas, Live, toggles
 from gpt2lab.views.widgets.background import Job
 from gpt2lab.views.widgets.controls import agreement, message, transcript
 
@@ -186,8 +186,4 @@ def _labelled(description: str, width: str = "96%") -> dict[str, Any]:
 
 
 def _toggles(description: str, options: tuple[str, ...], value: str) -> widgets.ToggleButtons:
-    toggles = widgets.ToggleButtons(options=options, value=value, **_labelled(description))
-    toggles.style.button_width = "96px"
-    toggles.layout.margin = "2px"
-    toggles.add_class("widget-inline-hbox")  # the label beside the buttons, as a slider has it
-    return toggles
+    return toggles(options=options, value=value, **_labelled(description))

@@ -10,6 +10,7 @@ from gpt2lab.errors import LabError
 from gpt2lab.measure.head_rounding import HeadRounding, HeadStudy
 from gpt2lab.model.model import Model
 from gpt2lab.views import style
+from gpt2lab.views.still import toggles
 from gpt2lab.views.widgets.controls import Measuring
 
 _PLACES = "top center", "bottom center", "top center"  # of the worst columns' numbers, which may be neighbours
@@ -28,7 +29,7 @@ class HeadRoundingView(Measuring):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self._rounded, self._device = cache(HeadStudy(model).rounded), model.device
-        self._bits = widgets.ToggleButtons(description="Weights", options=[("int8", 8), ("int4", 4)])
+        self._bits = toggles("Weights", [("int8", 8), ("int4", 4)], layout={"width": "310px"})
         self._scaled = widgets.Checkbox(description="Scale the columns first", indent=False)
         self._start([[self._bits, self._scaled]])
 

@@ -40,7 +40,7 @@ def drafted_text(model: Model, result: Generation) -> Html:
     markup, text = "", ""
     for token, proposal in zip(result.tokens, result.proposals, strict=True):
         if proposal not in (None, token):
-            rejected = tokenizer.decode([proposal]) if tokenizer else f" {proposal}"
+            rejected = tokenizer.bytes_of([proposal]).decode(errors="backslashreplace") if tokenizer else f" {proposal}"
             markup, text = markup + span(rejected, _REJECTED, "s"), f"{text}[{rejected}]"
         piece = utf8.decode(tokenizer.bytes_of([token])) if tokenizer else f" {token}"
         markup += span(piece, "" if proposal is None else _ACCEPTED if proposal == token else _CORRECTED)
