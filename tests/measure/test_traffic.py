@@ -93,3 +93,7 @@ def test_a_trace_names_arrays_as_the_op_does():
 def test_a_trace_follows_every_launch():
     accesses = trace(gpt2lab.variant("attention", "naive"), shape=(1, 8, 1, 64)).accesses
     assert {"qkv", "scores", "probabilities", "y"} <= {access.array for access in accesses}
+
+
+def test_a_trace_has_the_shared_memory_of_the_card_that_it_is_compiled_for():
+    assert trace(gpt2lab.variant("matmul", "wgmma")).tiles

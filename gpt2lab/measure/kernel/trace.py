@@ -15,7 +15,7 @@ from gpt2lab.ops.call import emulator_for
 from gpt2lab.ops.catalogue import op_of
 from gpt2lab.ops.op import is_whole
 from gpt2lab.ops.variant import Variant
-from gpt2lab.runtime.cards import card_named
+from gpt2lab.runtime.cards import Card, card_named
 from gpt2lab.runtime.device import Array, Launch
 from gpt2lab.runtime.emulated import Emulator, emulated_arguments
 from gpt2lab.runtime.launch import TensorMap
@@ -78,7 +78,7 @@ def trace(
     for step in program.steps:
         if step.launch and _has_warp(step.launch, wanted):
             names = _array_names(step.launch, arrays)
-            found = _traced(step.launch, wanted)
+            found = _traced(step.launch, wanted, program.device.card)
             accesses += [dataclasses.replace(each, array=names.get(each.array, each.array)) for each in found.accesses]
             tiles += [dataclasses.replace(each, array=names.get(each.array, each.array)) for each in found.tiles]
         else:
@@ -93,8 +93,8 @@ def _has_warp(launch: Launch, wanted: Trace) -> bool:
     return 32 * wanted.warp < x * y * z and all(at < size for at, size in zip(wanted.block, launch.grid, strict=True))
 
 
-def _traced(launch: Launch, wanted: Trace) -> Counts:
-    device = Emulator(trace=wanted)
+def _traced(launch: Launch, wanted: Trace, card: Card) -> Counts:
+    device = Emulator(card, trace=wanted)
     device.prepare(launch)()
     return device.counts
 
