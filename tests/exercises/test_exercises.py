@@ -110,3 +110,11 @@ def test_an_exercise_shows_its_task_and_budget():
 def test_an_unknown_exercise_lists_the_others():
     with pytest.raises(gpt2lab.LabError, match="06_bank_conflicts"):
         gpt2lab.exercise("06")
+
+
+def test_a_notebook_breaks_a_long_verdict_between_words():
+    exercise = gpt2lab.exercise("02_reductions")
+    grade = exercise.grade(exercise.variant)
+    shown = grade._repr_mimebundle_()["text/plain"]
+    assert shown.split() == grade.message.split()
+    assert max(map(len, shown.splitlines())) <= 105 < max(map(len, grade.message.splitlines()))

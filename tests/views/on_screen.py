@@ -42,3 +42,8 @@ MISPLACED = """root => {
   }
   return found;
 }"""
+
+# The most lines that one line of a listing takes.
+WRAPS = """root => Math.max(...[...root.querySelectorAll("pre > span[style*=text-indent]")].map(
+  line => Math.round(line.offsetHeight / parseFloat(getComputedStyle(line).lineHeight))
+))"""

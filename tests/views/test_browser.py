@@ -36,6 +36,7 @@ NOTEBOOKS = {
     "generate.ipynb": PLAYGROUND.format(12),
     "long.ipynb": PLAYGROUND.format(1000),
     "gallery.ipynb": START + GALLERY,
+    "listing.ipynb": START + 'views.source(gpt2lab.variant("attention", "flash"))',
     "starter.ipynb": "%kernel gelu --like naive",
 }
 
@@ -125,6 +126,13 @@ def test_each_kind_of_view_is_legible_and_in_its_place_in_both_themes(lab, page)
         playwright.expect(page.locator("#jupyterlab-splash")).to_have_count(0)
         assert outputs.evaluate(on_screen.FAINT, 4.5) == []
         assert outputs.evaluate(on_screen.MISPLACED) == []
+
+
+def test_a_kernels_longest_lines_fit_their_listing(lab, page):
+    run_first_cell(page, lab("listing.ipynb"))
+    outputs = page.locator(".jp-Cell-outputArea").first
+    playwright.expect(outputs).to_contain_text("attention/flash")
+    assert outputs.evaluate(on_screen.WRAPS) == 1
 
 
 def test_a_starter_takes_the_place_of_its_magic(lab, page):

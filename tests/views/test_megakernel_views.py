@@ -55,7 +55,7 @@ def test_a_kernel_file_is_shown_whole_or_in_part():
     assert "#pragma once" in views.source("megakernel/ring.cuh").text
     assert "__launch_bounds__" in views.source("megakernel/decode.cu", only="decode").text.splitlines()[1]
     part = views.source("megakernel/decode.cu", only="SpinLimit").text
-    assert "From megakernel/spin.cuh" in part and "#pragma once" not in part
+    assert "SpinLimit, from megakernel/spin.cuh" in part and "#pragma once" not in part
 
 
 def test_the_graph_has_launches_and_the_megakernel_stages(recorded):

@@ -20,10 +20,10 @@ class Bytes:
         return gpt2lab.model.inputs.token_array(list(text.encode()), 256)
 
     def decode(self, ids):
-        return "<b>$" if ids == [1] else self.bytes_of(ids).decode(errors="replace")
+        return self.bytes_of(ids).decode(errors="replace")
 
     def bytes_of(self, ids):
-        return bytes(ids)
+        return b"<b>$\xe2" if ids == [1] else bytes(ids)
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def test_a_drafted_text_shows_what_was_rejected_and_stays_text(model):
     times = {"seconds_to_first_token": 0, "token_seconds": [], "tokens_per_second": 0}
     result = Generation(text="", tokens=[65, 66, 67], proposals=[None, 66, 1], finish_reason="length", **times)
     shown = drafted_text(model, result)
-    assert shown.text.startswith("AB[<b>$]C\n1 of 2 proposals accepted")
-    assert "&lt;b&gt;$</s>" in shown.markup and "<b>" not in shown.markup
+    assert shown.text.startswith("AB[<b>$\\xe2]C\n1 of 2 proposals accepted")
+    assert "&lt;b&gt;$\\xe2</s>" in shown.markup and "<b>" not in shown.markup
     with pytest.raises(gpt2lab.LabError, match="with a draft"):
         drafted_text(model, model.generate("x", 2))
 

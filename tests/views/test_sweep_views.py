@@ -59,7 +59,7 @@ def test_an_estimated_sweep_is_drawn_by_its_estimates():
     rows = row(16, 1, None, 9.0), row(32, 1, None, 3.0)
     sweep = dataclasses.replace(SWEEP, rows=rows, origin="estimated")
     figure = views.sweep_map(sweep)
-    assert figure.layout.title.text == "TILE=32 wins; the slowest takes 3.00 times as long"
+    assert figure.layout.title.text == "TILE=32 should win; the slowest would take 3.00 times as long"
     assert "estimated" in figure.layout.title.subtitle.text
     assert "Nothing was timed" in views.sweep_prediction(sweep).layout.title.text
 

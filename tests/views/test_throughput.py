@@ -43,7 +43,7 @@ def test_each_time_is_set_against_its_own_gpu(monkeypatch):
     live = replace(timed("pipelined", 40), origin="live")
     figure = views.plot_throughput([timed("mma", 40), timed("mma", 40, "Card B"), live])
     assert figure.data[0].x == (25, 75, 125)
-    assert "reaches 125% of cuBLAS; the lowest, 25.0%" in figure.layout.title.text
+    assert "reaches 125% of cuBLAS, and mma on Card A 25.0%" in figure.layout.title.text
 
 
 def test_a_dict_labels_the_bars():
