@@ -22,6 +22,7 @@ NOTEBOOKS = _ROOT / "notebooks"
 DATA = _ROOT / "data"
 
 MAX_TEXT_BYTES = 2**30
+LFS_POINTER = b"version https://git-lfs"  # how one starts
 
 
 def cache_folder() -> Path:
@@ -90,7 +91,7 @@ def _read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 def refuse_lfs_pointer(path: str | os.PathLike[str], start: bytes) -> None:
     """A clone made without Git LFS has a few lines of text in place of each large file."""
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         raise LabError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 

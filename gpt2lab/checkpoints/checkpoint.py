@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from gpt2lab.checkpoints import hub
-from gpt2lab.checkpoints.config import Config, config_from_transformers, published_heads, read_config
+from gpt2lab.checkpoints.config import Config, config_from_transformers, published_heads, read_config, settings_beside
 from gpt2lab.checkpoints.formats import read_weights, weight_files
 from gpt2lab.checkpoints.hub import UnwritableCacheError
 from gpt2lab.checkpoints.tensors import (
@@ -97,8 +97,8 @@ def _read(source: str | os.PathLike[str], cache: str | None, refresh: bool) -> C
 
 def _read_files(name: str, files: list[Path], cache: str | None) -> Checkpoint:
     folder = files[0].parent
-    config, tensors, describes_itself = _read_tensors(files)
-    settings_files = [folder / "generation_config.json", *([] if describes_itself else [folder / "config.json"])]
+    config, tensors, has_config_file = _read_tensors(files)
+    settings_files = [folder / "generation_config.json", *([folder / "config.json"] if has_config_file else [])]
     ends = _stated_ids(settings_files, "eos_token_id")
     try:
         tokenizer = read_tokenizer(folder) or read_tokenizer(folder / "tokenizer")
@@ -122,7 +122,7 @@ def _read_files(name: str, files: list[Path], cache: str | None) -> Checkpoint:
 def _read_tensors(files: list[Path]) -> tuple[Config, dict[str, np.ndarray], bool]:
     """A shape in the weights' own file comes first, then a config.json beside it, then a published size.
 
-    The last result is whether the shape was the file's own, in which case a config.json may be another model's.
+    The last result is whether the folder has a config.json, and that is not another model's.
     """
     config_file = files[0].parent / "config.json"
     if files[0].suffix == ".safetensors" and config_file.exists():
@@ -135,10 +135,9 @@ def _read_tensors(files: list[Path]) -> tuple[Config, dict[str, np.ndarray], boo
     config = parts[0].config or (
         read_config(config_file) if config_file.exists() else _published_config(stored, config_file)
     )
-    describes_itself = parts[0].config is not None
-    settings = read_json(config_file) if config_file.exists() and not describes_itself else {}
-    is_untied = settings.get("tie_word_embeddings") is False
-    return config, tensors_from_transformers(stored, config, is_untied), describes_itself
+    has_config_file = settings_beside(files[0], config) is not None if parts[0].config else config_file.exists()
+    is_untied = has_config_file and read_json(config_file).get("tie_word_embeddings") is False
+    return config, tensors_from_transformers(stored, config, is_untied), has_config_file
 
 
 def _published_config(stored: list[tuple[str, np.ndarray]], missing: Path) -> Config:

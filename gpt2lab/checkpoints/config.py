@@ -87,7 +87,7 @@ def published_heads(width: int) -> int | None:
 # Each field of Config, and the keys that hold it in a config.json, best first.
 _TRANSFORMERS_KEYS = {
     "layers": ("n_layer", "num_hidden_layers"),
-    "heads": ("n_head", "num_attention_heads"),
+    "heads": ("num_attention_heads", "n_head"),  # as transformers ranks them; no tensor would show a wrong choice
     "width": ("n_embd", "hidden_size"),
     "context": ("n_positions", "max_position_embeddings", "n_ctx", "block_size"),
     "vocabulary": ("vocab_size",),
@@ -107,10 +107,22 @@ _OBEYED: dict[str, tuple[object, ...]] = {
     "activation_function": (*_TANH_GELU, *_EXACT_GELU),
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
+    "is_causal": (True, None),
     "add_cross_attention": (False,),
     "pruned_heads": ({}, None),
     "quantization_config": (None,),
 }
+# The entries of auto_map that replace the language model's own code.
+_MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModelWithLMHead", "AutoModel")
+
+
+def settings_beside(weights: Path, config: Config) -> dict[str, Any] | None:
+    """The config.json beside a file that tells its own shape, unless it describes another model."""
+    if not (file := weights.with_name("config.json")).exists():
+        return None
+    settings = read_json(file)
+    own = {"model_type": "gpt2", "n_layer": config.layers, "n_head": config.heads, "n_embd": config.width}
+    return settings if all(settings.get(key, value) == value for key, value in own.items()) else None
 
 
 def read_config(file: Path) -> Config:
@@ -130,6 +142,12 @@ def config_from_transformers(settings: Mapping[str, Any]) -> Config:
                 f"The model has {key}={settings[key]!r}, but gpt2lab computes only {computed}. "
                 "Choose a model with GPT-2's own architecture."
             )
+    custom = settings.get("auto_map")
+    if isinstance(custom, Mapping) and (code := next(filter(None, map(custom.get, _MODEL_CLASSES)), None)):
+        raise LabError(
+            f"The model's auto_map names code of its own, {code}, which gpt2lab does not run. "
+            "If that code computes a plain GPT-2, load a copy of the model with auto_map taken out."
+        )
     fields = {}
     for field, keys in _TRANSFORMERS_KEYS.items():
         if present := [key for key in keys if key in settings]:

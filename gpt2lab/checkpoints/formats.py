@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from gpt2lab.checkpoints.config import Config, config_from_transformers
+from gpt2lab.checkpoints.config import Config, config_from_transformers, settings_beside
 from gpt2lab.checkpoints.tensors import Stored, bfloat16, saved_name, settings_from_shapes
 from gpt2lab.errors import LabError
 from gpt2lab.files import read_json, refuse_lfs_pointer
@@ -38,6 +38,7 @@ _SAFE_VERSION = "2.10"  # before it, a crafted file can run code in spite of wei
 # Where training scripts put the weights and the model's shape, likeliest first.
 _WEIGHT_KEYS = ("model", "state_dict", "model_state_dict", "module")
 _SHAPE_KEYS = ("model_args", "config", "model_config", "hyper_parameters", "args")
+_VALUE_MODULES = ("numpy.", "pathlib.", "datetime.")  # of a best loss, a generator's state, a folder or a date
 
 
 def weight_files(path: Path) -> list[Path]:
@@ -275,11 +276,22 @@ def _read_pytorch(file: Path) -> Stored:
     return Stored(tensors, _config(content, tensors, file))
 
 
+class _Unread:
+    """Takes the place of a value that a training script saved beside the weights, and keeps nothing of it."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
 def _load(torch: Any, file: Path) -> Any:
     """A script's own class of settings, such as GPTConfig, is never imported: a plain namespace takes its fields."""
     is_archive = zipfile.is_zipfile(file)
     classes = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_archive else []
-    stand_ins = [(SimpleNamespace, name) for name in classes if name.endswith(("Config", "argparse.Namespace"))]
+    stand_ins: list[tuple[type, str]] = [(_Unread, name) for name in classes if name.startswith(_VALUE_MODULES)]
+    stand_ins += [(SimpleNamespace, name) for name in classes if name.endswith(("Config", "argparse.Namespace"))]
     with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
         # With mmap, an optimizer's state, which is twice the size of the weights, is never read.
         return torch.load(file, map_location="cpu", weights_only=True, mmap=is_archive)
@@ -306,12 +318,21 @@ def _as_array(torch: Any, tensor: Any) -> np.ndarray:
 
 def _config(content: Mapping[Any, Any], tensors: Mapping[str, np.ndarray], file: Path) -> Config | None:
     """The shape, if the file has the settings of nanoGPT or its kin. The tensors themselves tell the sizes."""
-    for key in _SHAPE_KEYS:
-        settings = vars(found) if isinstance(found := content.get(key), SimpleNamespace) else found
-        if isinstance(settings, Mapping) and "n_head" in settings:
-            usual = {"activation_function": "gelu"} if key == "model_args" else {}  # that key is nanoGPT's
+    found = _settings_in(content)
+    if not file.with_name("config.json").exists():  # Lightning saves a `config` argument among its hyper_parameters
+        found += [inner for _, settings in found for inner in _settings_in(settings)]
+    for key, settings in found:
+        if "n_head" in settings:
             try:
-                return config_from_transformers({**usual, **settings, **settings_from_shapes(tensors.items())})
+                own = {**settings, **settings_from_shapes(tensors.items())}
+                if key == "model_args":  # nanoGPT's
+                    return config_from_transformers({"activation_function": "gelu"} | own)
+                return config_from_transformers((settings_beside(file, config_from_transformers(own)) or {}) | own)
             except LabError as error:
                 raise LabError(f"{file}: {error}") from error
     return None
+
+
+def _settings_in(content: Mapping[Any, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    found = {key: vars(each) if isinstance(each := content.get(key), SimpleNamespace) else each for key in _SHAPE_KEYS}
+    return [(key, settings) for key, settings in found.items() if isinstance(settings, Mapping)]

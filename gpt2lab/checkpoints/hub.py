@@ -20,7 +20,7 @@ from typing import TypeVar
 from gpt2lab.checkpoints import formats
 from gpt2lab.checkpoints.config import read_config
 from gpt2lab.checkpoints.formats import ADAPTER, ENDINGS, PYTORCH, SAFETENSORS, is_index, refuse_adapter, shard_names
-from gpt2lab.checkpoints.tokenizer import FOREIGN_FILES, VOCABULARIES
+from gpt2lab.checkpoints.tokenizer import FOREIGN_FILES, TOKENIZERS, VOCABULARIES
 from gpt2lab.errors import LabError
 
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR)
@@ -36,7 +36,6 @@ _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 _HUB_NAME = re.compile(r"\w+([.-]\w+)*/\w+([.-]\w+)*", re.ASCII)
-_TOKENIZERS = ("tokenizer.json", *VOCABULARIES)
 
 
 class UnwritableCacheError(LabError):
@@ -240,7 +239,7 @@ def read_repository(repository: str, read: Callable[[Path], T], cache: str | Non
 def fetch_tokenizer(repository: str, cache: str | None = None) -> Path:
     """Bring the tokenizer's files into the cache, without the weights. Returns their folder."""
     snapshot = Snapshot.current(repository, cache) or Snapshot.latest(repository, cache)
-    if not snapshot.cached(*_TOKENIZERS):
+    if not snapshot.cached(*TOKENIZERS):
         _fetch_tokenizer(snapshot)
         snapshot.make_current()
     return snapshot.folder
@@ -256,7 +255,7 @@ def _complete(snapshot: Snapshot) -> Path:
         _fetch_companions(snapshot)
     except LabError as error:
         refuse_adapter(snapshot.folder)
-        if not (snapshot.cached(*_TOKENIZERS) or snapshot.lacks("tokenizer.json")):
+        if not (snapshot.cached(*TOKENIZERS) or snapshot.lacks("tokenizer.json")):
             raise  # GPT-2's tokenizer would stand in for one that the model may well have
         warnings.warn(
             f"{snapshot.repository} is loaded from its cached files, which may lack its adapter, tokenizer or end "

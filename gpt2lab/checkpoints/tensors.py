@@ -26,7 +26,7 @@ _WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 # The last part of a name in OpenAI's release, and in the first ports of it to PyTorch.
 _OLD_KINDS = {"w": "weight", "g": "weight", "gamma": "weight", "b": "bias", "beta": "bias"}
 _OLD_NAMES = {"wte": "wte.weight", "wpe": "wpe.weight", "lm_head.decoder.weight": "lm_head.weight"}
-_ADAPTER = re.compile(r"adapter|lora_|prefix_(encoder|tuning)|prompt_(embed|encoder|tuning)|soft_prompt")
+_ADAPTER = re.compile(r"adapter|lora_|\.base_layer\.|prefix_(encoder|tuning)|prompt_(embed|encoder|tuning)|soft_prompt")
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
 
 
@@ -144,8 +144,10 @@ def _without_prefixes(stored: Iterable[tuple[str, np.ndarray]]) -> dict[str, np.
     saved: dict[str, np.ndarray] = {}
     for full_name, tensor in stored:
         name = _bare_name(full_name)
-        if not name and _ADAPTER.search(full_name):
-            raise LabError(f"The weights hold {full_name}, which is an adapter's. Save the model with it merged in.")
+        if _ADAPTER.search(name or full_name):
+            raise LabError(
+                f"The weights hold {full_name}, which belongs to an adapter. Save the model with it merged in."
+            )
         if not name or _MASK.fullmatch(name):
             continue
         if tensor.ndim == 3 and len(tensor) == 1:  # OpenAI's matrices are convolutions of width 1

@@ -151,7 +151,7 @@ def test_gpt2s_tokenizer_never_stands_in_silently_where_it_may_not_fit(tmp_path,
     ("settings", "files", "cause"),
     [
         ({}, {"spiece.model": ""}, "spiece.model"),
-        ({}, {"korean.model": ""}, "korean.model"),
+        ({}, {"korean.model": "piece" * 10_000}, "korean.model"),
         ({}, {"vocab.txt": ""}, "vocab.txt"),
         ({}, {"tokenizer.json": {"model": {"type": "Unigram", "vocab": []}}}, "Unigram"),
         ({}, {"tokenizer.json": {"model": {"type": "WordPiece", "vocab": {}}}}, "WordPiece"),

@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import gpt2lab
 from gpt2lab.checkpoints.checkpoint import read_checkpoint
 from gpt2lab.files import DATA
-from tests.model.saved_models import CONFIG, TENSORS, as_saved, assert_tensors, write_model
+from tests.model.saved_models import CONFIG, TENSORS, VOCAB, as_saved, assert_tensors, write_model
 
 torch = pytest.importorskip("torch")
 
@@ -63,8 +64,10 @@ def test_shards(tmp_path):
         ("model", {"config": GPTConfig()}),
         ("state_dict", {"hyper_parameters": MODEL_ARGS}),
         ("net", {"args": argparse.Namespace(n_head=2)}),
+        ("state_dict", {"hyper_parameters": {"config": GPTConfig(), "data": Path("texts"), "day": date(2020, 1, 1)}}),
+        ("model", {"config": GPTConfig(), "best": np.float64(3), "generator": np.random.RandomState(0).get_state()}),
     ],
-    ids=["nanoGPT", "a dataclass", "Lightning", "argparse"],
+    ids=["nanoGPT", "a dataclass", "Lightning", "argparse", "Lightning with a config", "NumPy's values"],
 )
 def test_a_training_checkpoint_brings_its_own_shape(tmp_path, key, settings):
     weight = torch.nn.Parameter(torch.ones(2))
@@ -76,6 +79,20 @@ def test_a_training_checkpoint_brings_its_own_shape(tmp_path, key, settings):
     is_nanogpts = MODEL_ARGS in [each for each in settings.values() if isinstance(each, dict)]
     assert checkpoint.config == replace(CONFIG, exact_gelu=is_nanogpts)
     assert_tensors(checkpoint)
+
+
+@pytest.mark.parametrize(("heads", "is_its_own"), [(2, True), (4, False)])
+def test_a_config_of_the_same_shape_tells_what_a_checkpoint_leaves_out(tmp_path, heads, is_its_own):
+    write_model(tmp_path, n_head=heads, activation_function="gelu", eos_token_id=7)
+    torch.save({"state_dict": state_dict(), "hyper_parameters": {"n_head": 2}}, tmp_path / "last.ckpt")
+    checkpoint = read_checkpoint(tmp_path / "last.ckpt")
+    assert checkpoint.config == replace(CONFIG, exact_gelu=is_its_own)
+    assert checkpoint.end_tokens == ({7} if is_its_own else None)
+
+
+def test_a_tensor_of_ids_is_decoded(tmp_path):
+    (write_model(tmp_path) / "vocab.json").write_text(json.dumps(VOCAB))
+    assert read_checkpoint(tmp_path).tokenizer.decode(torch.tensor([97, 98])) == "ab"
 
 
 def test_dialogpts_release(tmp_path):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.checkpoints.tokenizer import BYTE_OF_CHARACTER, AddedToken, Tokenizer
+from gpt2lab.checkpoints.tokenizer import BYTE_OF_CHARACTER, AddedToken, SavedTokenizer, Tokenizer
 from gpt2lab.errors import LaunchRefusedError
 from gpt2lab.model.megakernel import MEGAKERNEL
 from gpt2lab.model.model import Model
@@ -35,7 +35,7 @@ class Replaying(Device):
 def byte_tokenizer(shift=0):
     """The byte 0 gives its place to the end of text."""
     vocabulary = {chr(letter): (byte + shift) % 256 for letter, byte in BYTE_OF_CHARACTER.items() if byte}
-    return Tokenizer(vocabulary, {"<|endoftext|>": AddedToken(shift)}, shift, False)
+    return Tokenizer(SavedTokenizer(vocabulary, [], {"<|endoftext|>": AddedToken(shift)}, False, False), shift, False)
 
 
 def made(config, device, seed=0, precision="float32", tokenizer=None, **tensors):

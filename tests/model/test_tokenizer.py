@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -92,6 +93,52 @@ def test_openais_names_for_the_files(tmp_path):
     assert read_tokenizer(tmp_path).encode("abc") == [257]
 
 
+def test_files_with_a_prefix(tmp_path):
+    write(tmp_path, **{"gpt2-vocab": SMALL, "gpt2-added_tokens": {"<x>": 259}})
+    (tmp_path / "gpt2-merges.txt").write_text("a b\n")
+    assert read_tokenizer(tmp_path).encode("abc<x>") == [256, 99, 259]
+
+
+def merged_by_the_list(word, merges):
+    parts = list(word)
+    while found := [(merges.index(pair), at) for at, pair in enumerate(pairwise(parts)) if pair in merges]:
+        _, at = min(found)
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_only_the_listed_merges_make_tokens(tmp_path, seed):
+    """Random merges leave many tokens out of reach, as those that are appended to a trained list do."""
+    generator, vocabulary, tokens, merges = random.Random(seed), dict(BYTES), list("abc"), []
+    while len(merges) < 40:
+        pair = tuple(generator.choices(tokens[: generator.randint(3, len(tokens))], k=2))
+        if (token := "".join(pair)) not in vocabulary:
+            vocabulary[token] = len(vocabulary)
+            tokens.append(token)
+            merges += [pair] * (generator.random() < 0.9)
+    model = {"vocab": vocabulary, "merges": merges}
+    tokenizer = read_tokenizer(write(tmp_path, tokenizer=tokenizer_json(model=model)))
+    for word in *tokens, *("".join(generator.choices(tokens, k=3)) for _ in range(50)):
+        assert tokenizer.encode(word) == [vocabulary[part] for part in merged_by_the_list(word, merges)]
+    assert tokenizer.decode(vocabulary[token] for token in tokens) == "".join(tokens)
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "ids"),
+    [
+        ({"additional_special_tokens": ["<x>"]}, "<x>", [259]),
+        ({"extra_special_tokens": {"image_token": "<x>"}}, "<x>", [259]),
+        ({"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>"}, "<s></s><pad>", [260, 261, 262]),
+        ({"eos_token": {"content": "<x>", "lstrip": True}}, "\x1c <x>", [28, 259]),
+        ({"pad_token": "<x>", "split_special_tokens": True}, "<x>", [*b"<x>"]),
+        ({"pad_token": "<x>", "added_tokens_decoder": {"260": {"content": "a<x"}}}, "a<x>a<x", [97, 259, 260]),
+    ],
+)
+def test_special_tokens_are_those_of_transformers(tmp_path, settings, text, ids):
+    assert read_tokenizer(write(tmp_path, vocab=SMALL | {"<x>": 259}, tokenizer_config=settings)).encode(text) == ids
+
+
 @pytest.mark.parametrize("text", [None, b"bytes", ["a"], "half a pair \ud83e"])
 def test_only_unicode_text_is_encoded(tokenizer, text):
     with pytest.raises(LabError, match=r"a str|Unicode"):
@@ -161,6 +208,7 @@ def test_a_fine_tuned_end_of_text_is_obeyed(tmp_path, token):
         ({"tokenizer": {}}, "damaged"),
         ({"tokenizer": tokenizer_json(normalizer={"type": "Lowercase"})}, "normalizer"),
         ({"tokenizer": tokenizer_json(pre_tokenizer={"type": "ByteLevel", "use_regex": False})}, "pre_tokenizer"),
+        ({"tokenizer": tokenizer_json(model={"end_of_word_suffix": "</w>"})}, "where a word ends"),
         ({"vocab": SMALL | {" ": 259}}, "same bytes"),
         ({"vocab": SMALL, "added_tokens": {"": 259}}, "empty"),
         ({"tokenizer": tokenizer_json(model={"vocab": SMALL, "merges": ["ab c", "a b"]})}, "order of its merges"),
