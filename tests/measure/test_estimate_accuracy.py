@@ -1,6 +1,8 @@
 """Estimates against what an H100 measured and counted."""
 
+import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +10,8 @@ from gpt2lab import estimate, measure, variant
 from gpt2lab.measure.estimate.estimator import estimate_case
 from gpt2lab.measure.estimate.explanation import MEDIAN_ERROR, USUAL_ERROR
 from gpt2lab.measure.estimate.rates import PUBLISHED
+from gpt2lab.measure.kernel.case import case_for
+from gpt2lab.runtime.emulated import Emulator
 from scripts import estimate_errors
 
 
@@ -53,3 +57,22 @@ def test_every_learner_s_kernel_is_estimated_in_time_and_near_any_time_that_was_
     for gpu, pairs in estimate_errors.learners_pairs():
         errors = estimate_errors.errors_of(pairs)
         assert errors.median <= 1.25 and errors.nine_in_ten <= 2 and errors.in_order >= 0.9, gpu
+
+
+def test_a_wrong_kernel_gets_no_time_and_the_other_learners_keep_theirs(monkeypatch, tmp_path, capsys):
+    """The emulator stands in for the GPU."""
+    right = variant("gelu", "naive")
+    wrong = right.replace(name="wrong", source=right.source.replace("] =", "] +="))
+    stand_ins = {
+        "LEARNERS": tmp_path,
+        "learners_cases": lambda: [case_for(each, {"N": 64}) for each in (wrong, right)],
+        "gpu": Emulator,
+        "gpu_is_lost": lambda: False,
+        "time_unchecked": lambda case: SimpleNamespace(microseconds=3.0),
+    }
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(estimate_errors, name, value)
+    assert estimate_errors.time_learners() == 1
+    assert "gelu/wrong" in capsys.readouterr().err
+    (kept,) = tmp_path.iterdir()
+    assert json.loads(kept.read_bytes())["microseconds"] == {"naive": 3.0}
