@@ -54,17 +54,26 @@ def run(variant: Variant, /, *, device: str = "auto", precision: str | None = No
         for name, array in arrays.items():
             if array.size != math.prod(wanted := specs[name].shape_at(fused)):
                 raise LabError(f"{name} must be {wanted} at {op.describe(fused)}, but its shape is {array.shape}.")
+        outputs = op.outputs_at(fused)
+        for name in outputs if library.is_on_host else ():
+            if flaw := _why_not_writable(arrays[name]):
+                raise LabError(f"{op.name} writes to {name}, and this array is {flaw}. Pass a copy.")
 
         there = {name: library.on_device(array).reshape(specs[name].shape_at(fused)) for name, array in arrays.items()}
         program = Program(target)
         add_op(program, op, variant, precision, there, fused)
         program.run()
-        outputs = op.outputs_at(fused)
         for name in outputs if library.is_on_host else ():
-            if not arrays[name].flags.writeable:
-                raise LabError(f"{op.name} writes to {name}, and this array is read-only. Pass a copy.")
             arrays[name][...] = target.download(there[name]).reshape(arrays[name].shape)
+        library.mark_changed([originals[name] for name in outputs])
     return originals[outputs[0]] if len(outputs) == 1 else tuple(originals[name] for name in outputs)
+
+
+def _why_not_writable(array: np.ndarray) -> str | None:
+    if not array.flags.writeable:
+        return "read-only"
+    repeats = any(step == 0 and size > 1 for step, size in zip(array.strides, array.shape, strict=True))
+    return "expanded" if repeats else None
 
 
 def _check_names(op: Op, specs: Mapping[str, ArraySpec], arrays: Mapping[str, Any], options: Shape) -> None:
@@ -139,6 +148,8 @@ class _Library:
     def view(self, name: str, value: Any) -> Array:
         """The same memory, as an array of NumPy or CuPy."""
         if self._torch:
+            if value.layout != self._torch.strided or value.device.type not in ("cpu", "cuda") or value.is_neg():
+                raise LabError(f"{name} must be a plain, dense tensor on the CPU or the GPU. Convert it first.")
             try:
                 value = value.detach().numpy() if self.is_on_host else sys.modules["cupy"].asarray(value.detach())
             except (TypeError, KeyError, ValueError):
@@ -152,6 +163,11 @@ class _Library:
                 f"{name} is on GPU {value.device.id}, and the lab works on GPU {gpu().index}. Move it there."
             )
         return value
+
+    def mark_changed(self, outputs: list[Any]) -> None:
+        """Autograd then refuses a backward pass that needs their earlier values."""
+        for tensor in outputs if self._torch else ():
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         if self._torch:

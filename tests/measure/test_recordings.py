@@ -343,3 +343,7 @@ def test_a_real_recording():
 def test_a_real_benchmark_of_misaligned_arrays():
     result = benchmark(variant("residual", "naive"), shape=(1 << 20,), alignment=4)
     assert (result.alignment, result.origin) == (4, "live") and result.microseconds > 0.5
+
+
+def test_a_path_that_ends_in_a_slash_is_a_folder(recorder, tmp_path):
+    assert record_gelu(f"{tmp_path}/new/").path.parent == tmp_path / "new"

@@ -89,3 +89,14 @@ def test_pytorch_tensors_are_used_in_order_with_their_stream(own_stream):
         y = gpt2lab.run(TILED, x=x * 2, w=w, bias=bias) + 1
         np.testing.assert_allclose(y.cpu().numpy(), 2 * X @ W.T + BIAS + 1, atol=1e-4)
     assert isinstance(gpt2lab.run(TILED, x=x.cpu(), w=w.cpu(), bias=bias.cpu()), torch.Tensor)
+
+
+@pytest.mark.parametrize("writeable, flaw", [(True, "expanded"), (False, "read-only")])
+def test_an_output_that_cannot_be_written_is_refused_before_any_other_is(writeable, flaw):
+    case = teaching_case(gpt2lab.variant("adamw", "naive"))
+    given = {name: array.copy() for name, array in case.arrays.items()}
+    last = given[case.outputs[-1]]
+    given[case.outputs[-1]] = np.lib.stride_tricks.as_strided(last, strides=(0,), writeable=writeable)
+    with pytest.raises(LabError, match=flaw):
+        gpt2lab.run(case.variant, **given)
+    np.testing.assert_array_equal(given[case.outputs[0]], case.arrays[case.outputs[0]])

@@ -152,7 +152,7 @@ def _open(path: PathLike | None, parts: set[str]) -> tuple[Path, Header, dict[Ad
         return file, *read_file(file)
 
     header = _this_machine()
-    if file is None or file.is_dir():
+    if file is None or os.path.isdir(file) or str(path).endswith(("/", os.sep)):  # noqa: PTH112
         file = (file or own_folder()) / file_name(header.gpu)
     return file, header, read_for(file, header)[1]
 
@@ -177,7 +177,8 @@ def _perplexity_jobs(source: PathLike, text: PathLike, earlier: dict[Address, En
         raise LabError(f"{source} has no tokenizer, so it cannot score a text. Name a model that has one.")
     ids = model.tokenizer.encode(words)[:PERPLEXITY_TOKENS]
     name = Path(os.path.abspath(source)).name  # noqa: PTH100  ("." has none of its own, and a symlink keeps its own)
-    return perplexity_jobs(model, subject_of(model.checkpoint, name, Path(text).name, ids), ids, earlier)
+    name, text_name = (os.fsencode(each).decode(errors="replace") for each in (name, Path(text).name))
+    return perplexity_jobs(model, subject_of(model.checkpoint, name, text_name, ids), ids, earlier)
 
 
 class _Run:
