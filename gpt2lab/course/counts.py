@@ -1,11 +1,13 @@
 """What an exercise can hold an answer to: counts of what its kernels executed in the emulator."""
 
 import re
+from difflib import get_close_matches
 from functools import cached_property
 
 import numpy as np
 
 from gpt2lab.emulator.activity import Activity, ObservedKernel
+from gpt2lab.emulator.instructions.steps import modifiers_of
 from gpt2lab.emulator.kernel import EmulatedKernel
 from gpt2lab.errors import LabError
 from gpt2lab.measure.kernel.case import Case
@@ -46,11 +48,13 @@ _OF_ACTIVITY = {
     "scratch_bytes": "bytes of scratch memory",
 }
 _INSTRUCTIONS = re.compile(r"instructions:([a-z][a-z0-9]*(?:\.[\w:]+)*)")
+_CACHE_HINT = re.compile(r"L[12]::(?:(?:64|128|256)B|cache_hint|no_allocate|evict_(?:first|last|normal|unchanged))")
 _WAVE = re.compile(r"wave_sectors:([1-9][0-9]{0,5})")
 
 
 def words_for(count: str) -> str:
     if match := _INSTRUCTIONS.fullmatch(count):
+        _check_opcode(match[1])
         return f"{match[1]} instructions by warps"
     if match := _WAVE.fullmatch(count):
         return f"sectors loaded if each {match[1]} consecutive blocks share theirs"
@@ -60,6 +64,19 @@ def words_for(count: str) -> str:
             f"There is no count {count!r}. Choose from: {', '.join(known)}, instructions:OPCODE, wave_sectors:BLOCKS."
         )
     return known[count]
+
+
+def _check_opcode(opcode: str) -> None:
+    """One that can never run would count as 0, and so keep to any budget."""
+    name, *modifiers = opcode.split(".")
+    if not (known := modifiers_of(name)):
+        raise LabError(
+            f"There is no count of {opcode!r}: {name} is a branch, or no instruction that the emulator runs."
+        )
+    for word in modifiers:
+        if word not in known and not _CACHE_HINT.fullmatch(word):
+            close = "".join(f" Did you mean .{each}?" for each in get_close_matches(word, known, 1))
+            raise LabError(f"There is no count of {opcode!r}: the emulator runs no {name} with .{word}.{close}")
 
 
 class Execution:

@@ -18,7 +18,7 @@ _READS_A_FILE = re.compile(
     rf"|^[^!-~\n]*{_HASH}[^!-~\n]*(?:line\b|\d)|(?:\"|\\[nt]|[\s;{{])\.(?:include|incbin|file)[ \t\\]+\S*[\"\d]",
     re.MULTILINE,
 )
-_PART = r"\w[\w+-]*(?:\.[\w+-]+)*"
+_PART = r"\w[\w+()-]*(?:(?:\.| +)[\w+()-]+)*"  # it starts and ends with neither a dot nor a space
 _PATH = rf"(?:\./)?(?:{_PART}/)*{_PART}"
 _PLAIN_INCLUDE = re.compile(rf'#[ \t]*include[ \t]*(?:"({_PATH})"|<({_PATH})>)[ \t]*$', re.MULTILINE)
 

@@ -64,6 +64,8 @@ class EmulatedKernel:
         constants: Mapping[str, np.ndarray] | None = None,
         undefined: Mapping[int, np.ndarray] | None = None,
         awaited: Collection[int] = (),
+        structs: Collection[int] = (),
+        multiprocessors: int = 1,
         races: bool = True,
         count: bool = True,
         trace: Trace | None = None,
@@ -75,6 +77,7 @@ class EmulatedKernel:
         `races` turns on the search for races, for skipped barriers and for undefined values.
         `undefined` has, by the number of an argument, bytes whose set bits are undefined in it. Stores clear them.
         `awaited` are the numbers of the arguments that the launch before uses, until a griddepcontrol.wait.
+        `structs` are the numbers of the arrays of structs, whose padding may be undefined.
         `patience` is how many seconds of CPU time a loop may run without getting anywhere before it counts as endless.
         """
         self._check_launch(grid, block, shared_bytes)
@@ -84,7 +87,7 @@ class EmulatedKernel:
                 self._variables[each.name][: len(each.initial)] = np.frombuffer(each.initial, np.uint8)
         self._fill_constants(constants or {})
         layout = Layout()
-        layout.add_arguments(self._function.parameters, args, names)
+        layout.add_arguments(self._function.parameters, args, names, structs)
         layout.add_variables(self._static, self._variables)
         if self._syncs_grid:
             layout.add_grid_workspace(*GRID_WORKSPACE)
@@ -97,6 +100,7 @@ class EmulatedKernel:
             layout=layout,
             register_count=registers,
             patience=patience,
+            multiprocessors=multiprocessors,
             cluster=cluster,
         )
         traffic = self._traffic_counter(grid, launch.warps, trace) if count or trace else None
@@ -104,7 +108,8 @@ class EmulatedKernel:
         def target_of(number: int) -> Region:
             return layout.targets[self._function.parameters[number].name]
 
-        arrays = {target_of(at): bits for at, bits in (undefined or {}).items()}
+        arrays = {each: np.zeros(each.size, np.uint8) for each in layout.regions if races and each.holds_structs}
+        arrays |= {target_of(at): bits for at, bits in (undefined or {}).items()}
         try:
             with np.errstate(all="ignore"):
                 if races:
@@ -122,7 +127,7 @@ class EmulatedKernel:
 
     @cached_property
     def _checker(self) -> Checker:
-        return Checker(self._steps, math.prod(self._function.cluster), self._function.most_registers)
+        return Checker(self._steps, math.prod(self._function.cluster), self._function.most_registers, self._sources)
 
     def _traffic_counter(self, grid: Triple, warps: int, trace: Trace | None) -> TrafficCounter:
         if not self._has_marked_merges:

@@ -21,6 +21,7 @@ _SLOT = 1 << 40
 WIDEST_ACCESS = 16
 # The shared memory that a GPU sets aside in each block, where the warps of cooperative groups' wide tiles meet.
 RESERVED_SHARED = "%reserved_smem_offset_1"
+DYNAMIC_SHARED_BYTES = "%dynamic_smem_size"
 
 
 def slot_start(space: str, number: int) -> int:
@@ -47,6 +48,7 @@ class Region:
     # and (blocks, warps, 32, bytes) for local, padded at both ends to addresses that are multiples of 16.
     data: np.ndarray
     mapped: tuple[MappedArray, int] | None = None  # if it is a tensor map: what that holds, and its array's address
+    holds_structs: bool = False  # then a copy may bring it undefined bytes: their padding, or an unused member
 
     @property
     def is_private(self) -> bool:

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from gpt2lab.errors import KernelError
-from gpt2lab.files import KERNELS
-from gpt2lab.runtime import disk_cache, shipped
-from gpt2lab.runtime.headers import Headers
+from gpt2lab.files import KERNELS, read_text
+from gpt2lab.runtime import disk_cache, shipped, unset_variables
+from gpt2lab.runtime.headers import Headers, is_lab_header
+from gpt2lab.runtime.host_code import device_words
 from gpt2lab.runtime.kernel_names import instance, kernels_in, plain_name, qualified
 from gpt2lab.runtime.ordinary import PRELUDE, RULES, Ordinary
 from gpt2lab.runtime.shipped import Request
@@ -30,6 +31,7 @@ from gpt2lab.runtime.toolkit import (
     nvrtc_version,
     why_no_compiler,
 )
+from gpt2lab.runtime.unset_variables import with_unset_variables_marked
 
 Defines = Mapping[str, int | float | str]
 Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
@@ -40,6 +42,7 @@ _INCLUDES_CUTLASS = re.compile(r'^\s*#\s*include\s+[<"](?:cutlass|cute)/', re.MU
 _LACKS_HOPPER = re.compile(
     r"error: .*(__cluster_dims__|this_cluster|cp_async_bulk|fence_proxy_async|barrier_arrive_tx)"
 )
+_STANDARD, _NEWER_STANDARD = "-std=c++17", "-std=c++20"
 _MACRO_DEFINED_AGAIN = 47  # NVRTC's warning. Libraries define INFINITY and the like for themselves
 _OPCODE_BITS, _NOP = 0xFFF, 0x918  # of a 16-byte machine instruction
 
@@ -168,23 +171,57 @@ def compiled_outputs(request: Request) -> dict[str, Any]:
     key = hashlib.sha256(repr(asked).encode()).hexdigest()
     if outputs := disk_cache.read(key):
         return outputs
-    outputs, log = _run_nvrtc(source, name, file, headers, options)
+    outputs, _ = _run_nvrtc(source, name, file, headers, options)
     if not outputs:
-        ordinary = Ordinary(source, file, headers, macros)
-        options = [*options, f"--pre-include={PRELUDE}", f"--diag-suppress={_MACRO_DEFINED_AGAIN}"]
-        options += [f"-I{folder}" for folder in library_folders()] + ["--device-int128"] * ("__int128" in source)
-        while True:
-            outputs, log = _run_nvrtc(ordinary.source, name, file, ordinary.headers, options)
-            if outputs or not ordinary.drop_host_code(log, name):
-                break
-        if not outputs:
-            raise _error(log, _advice_on_card(log, request.architecture) or ordinary.advice(log), source, name, file)
+        outputs, ordinary, options = _compile_ordinary(request, name, macros, options)
+        source, headers = ordinary.source, ordinary.headers
+    if request.architecture.startswith("compute_"):
+        outputs |= _with_unset_variables(request, source, name, headers, options)
     disk_cache.write(key, outputs)
     return outputs
 
 
+def _compile_ordinary(
+    request: Request, name: str, macros: Mapping[str, object], options: list[str]
+) -> tuple[dict[str, bytes], Ordinary, list[str]]:
+    """Also the text and the options that it took. C++20 is tried second, as it refuses some C++17."""
+    source, file, failures = request.source, request.file, []
+    options = [*options, f"--pre-include={PRELUDE}", f"--diag-suppress={_MACRO_DEFINED_AGAIN}"]
+    options += [f"-I{folder}" for folder in library_folders()] + ["--device-int128"] * ("__int128" in source)
+    for tried in options, [_NEWER_STANDARD if each == _STANDARD else each for each in options]:
+        ordinary = Ordinary(source, file, request.headers, macros)
+        while True:
+            outputs, log = _run_nvrtc(ordinary.source, name, file, ordinary.headers, tried)
+            if outputs:
+                return outputs, ordinary, tried
+            if not ordinary.drop_host_code(log, name):
+                break
+        failures.append((log, _advice_on_card(log, request.architecture) or ordinary.advice(log)))
+    log, advice = min(failures, key=lambda each: each[0].count("): error"))
+    raise _error(log, advice, source, name, file)
+
+
+def _with_unset_variables(
+    request: Request, source: str, name: str, headers: dict[str, str], options: list[str]
+) -> dict[str, bytes]:
+    """The emulator's PTX, where the user's own files have variables with no initialiser. The log stays the first."""
+    original = KERNELS / request.file
+    is_labs = original.is_relative_to(KERNELS) and original.is_file() and read_text(original) == request.source
+    own = {each: headers[each] for each in request.headers if not is_lab_header(each)}
+    if is_labs and not own:
+        return {}
+    words = device_words([source, *own.values()])
+    marked = with_unset_variables_marked(source, words)
+    own = {each: with_unset_variables_marked(text, words) for each, text in own.items()}
+    if marked == source and headers | own == headers:
+        return {}
+    texts = headers | own | {unset_variables.HEADER: unset_variables.HEADER_TEXT}
+    outputs, _ = _run_nvrtc(marked, name, request.file, texts, [*options, f"--pre-include={unset_variables.HEADER}"])
+    return {"ptx": outputs["ptx"]} if outputs else {}  # a macro can make something else of what looks like a variable
+
+
 def _options(source: str, headers: Mapping[str, str], architecture: str, defines: Macros) -> list[str]:
-    options = [f"-arch={architecture}", "-std=c++17", "-lineinfo"]
+    options = [f"-arch={architecture}", _STANDARD, "-lineinfo"]
     if architecture.startswith("sm_"):
         # With a driver, NVRTC has a cache of its own, and a hit there comes without ptxas's report.
         options += ["--ptxas-options=-v", *(["--no-cache"] if nvrtc_version() >= (12, 9) else [])]

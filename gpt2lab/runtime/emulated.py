@@ -82,6 +82,7 @@ class Emulator(Device):
             passed = enumerate(each.memory if isinstance(each, MappedArray) else each for each in arguments)
             arrays = {number: each for number, each in passed if self.holds(each)}
             undefined = {number: self._undefined_bits(each) for number, each in arrays.items()}
+            structs = [number for number, each in enumerate(launch.kernel.parameters) if each.points_to_structs]
             busy = self.activations if launch.kernel.waits_for_previous else ()
             self.counts += kernel.run(
                 launch.grid,
@@ -90,8 +91,12 @@ class Emulator(Device):
                 launch.shared_bytes,
                 names=[parameter.name for parameter in launch.kernel.parameters],
                 constants=launch.constants,
-                undefined={number: bits for number, bits in undefined.items() if bits is not None and bits.any()},
+                undefined={
+                    at: bits for at, bits in undefined.items() if bits is not None and (at in structs or bits.any())
+                },
                 awaited=[at for at, array in arrays.items() if any(np.may_share_memory(array, each) for each in busy)],
+                structs=structs,
+                multiprocessors=self.multiprocessors,
                 races=self._races,
                 count=self._count,
                 trace=self._trace,

@@ -114,7 +114,7 @@ class Headers:
         while self._follow_macros(compiler_log):
             pass
         headers = [name for name in self._texts if name != _SOURCE]
-        order = sorted(filter(_is_labs, headers)) + [name for name in headers if not _is_labs(name)]
+        order = sorted(filter(is_lab_header, headers)) + [name for name in headers if not is_lab_header(name)]
         self.texts = {name: self._texts[name] for name in order}
         self.depends_on_defines = any(includes_of(text).through_macro for text in self._texts.values())
 
@@ -140,7 +140,7 @@ class Headers:
         nvrtcs = Path(includer).parent  # NVRTC takes a header's name for a path, and looks beside that
         if spelling.startswith("<"):
             folders = [self._lab] if _in_toolkit(path) else [self._lab, Path()]
-        elif _is_labs(includer) and not (includer == _SOURCE and beside.is_absolute()):
+        elif is_lab_header(includer) and not (includer == _SOURCE and beside.is_absolute()):
             folders = [self._lab, beside, Path(), nvrtcs]
         else:
             folders = [beside, self._lab, Path(), nvrtcs]
@@ -188,7 +188,7 @@ class Headers:
         return (len(self._texts), len(self._through_macros)) != known
 
 
-def _is_labs(name: str) -> bool:
+def is_lab_header(name: str) -> bool:
     """A source that is no file counts as the lab's, so the working folder never replaces a header of the lab."""
     return not (name.startswith("./") or Path(name).is_absolute())
 

@@ -54,7 +54,7 @@ def device_words(texts: Iterable[str]) -> set[str]:
 def without_host_code(text: str, lines: Iterable[int], marks: Marks) -> Blanked:
     """Blank each declaration that has one of these lines, unless `marks` keep it as device code."""
     source, names = bytearray(text.encode()), {}
-    root = _parser().parse(_CONDITIONAL.sub(_parsable, bytes(source))).root_node
+    root = syntax_tree(bytes(source))
     found = {node.id: node for line in lines for node in _host_declarations(root, line - 1, marks)}
     for node in sorted(found.values(), key=lambda each: -each.start_byte):
         old = bytes(source[node.start_byte : node.end_byte])
@@ -66,6 +66,10 @@ def without_host_code(text: str, lines: Iterable[int], marks: Marks) -> Blanked:
             names[_declared_name(node)] = range(node.start_point.row + 1, node.end_point.row + 2)
         source[node.start_byte : node.end_byte] = new
     return Blanked(source.decode(), names)
+
+
+def syntax_tree(source: bytes) -> "Node":
+    return _parser().parse(_CONDITIONAL.sub(_parsable, source)).root_node
 
 
 def _parsable(conditional: re.Match[bytes]) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpt2lab.files import DATA
-from gpt2lab.runtime import host_code
+from gpt2lab.runtime import host_code, unset_variables
 from gpt2lab.runtime.host_code import Marks, device_words, without_host_code
 from gpt2lab.runtime.kernel_names import plain_name
 from gpt2lab.runtime.source_text import includes_of, renamed
@@ -18,7 +18,7 @@ from gpt2lab.runtime.toolkit import include_folders, library_folders
 PRELUDE = "gpt2lab/prelude.h"
 _STANDARD_NAMES = (DATA / "standard_names.cuh").read_text(encoding="utf-8")
 # All that decides what becomes of a source here. The compile cache must follow it.
-RULES = _STANDARD_NAMES, *(Path(file).read_bytes() for file in (__file__, host_code.__file__))
+RULES = _STANDARD_NAMES, *(Path(file).read_bytes() for file in (__file__, host_code.__file__, unset_variables.__file__))
 
 _HOST_LIBRARY = re.compile(
     r"(torch|ATen|c10|pybind11|thrust|nvtx3|cub/device|cutlass/util)/|cub/util_(allocator|debug)"
@@ -39,6 +39,16 @@ _PYTORCH_GIVES = """#pragma once
 #define gpuAtomicAdd atomicAdd
 """
 _SAMPLES_GIVE = "#define MIN(a, b) ((a) < (b) ? (a) : (b))\n#define MAX(a, b) ((a) > (b) ? (a) : (b))\n"
+_THRUST_GIVES = """#ifndef GPT2LAB_THRUST
+#define GPT2LAB_THRUST
+namespace thrust {
+template <class _In, class _Out> struct unary_function { using argument_type = _In; using result_type = _Out; };
+template <class _First, class _Second, class _Out> struct binary_function {
+  using first_argument_type = _First; using second_argument_type = _Second; using result_type = _Out;
+};
+}
+#endif
+"""
 _DRIVER_GIVES = """#pragma once
 #define CUDA_VERSION CUDART_VERSION
 typedef struct alignas(64) CUtensorMap_st { long long opaque[16]; } CUtensorMap;
@@ -126,7 +136,7 @@ class Ordinary:
         path = spelling[1:-1]
         if _HOST_LIBRARY.match(path):
             text = _HOST_LIBRARY_GIVES + _PYTORCH_GIVES * bool(_PYTORCH.match(path))
-            text += _SAMPLES_GIVE * (path == "helper_cuda.h")
+            text += _SAMPLES_GIVE * (path == "helper_cuda.h") + _THRUST_GIVES * path.startswith("thrust/")
             self._passed_over += [path] * (path not in self._passed_over and not path.startswith(("cuda_", "device_")))
         elif path == "cuda.h":
             text = _DRIVER_GIVES

@@ -5,7 +5,7 @@ source, turn each type into a number, and the numbers come back in the mangled n
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +29,7 @@ _TYPES = {
     "float64": ("double", "double2"),
 }
 _POINTER, _CONSTANT, _ALIGNMENT = 100, 200, 1000
+_STRUCT = re.compile(r"(?:struct|class)\s+(?:\w+\(\w+\)\s*)?(\w+)\s*\{|typedef\s+struct[^{};]*\{[^{}]*\}\s*(\w+)")
 
 # It follows the user's source, which may have made a macro of any plain name.
 _NUMBERED = "\n".join(
@@ -63,6 +64,7 @@ class Parameter:
     pointer: bool
     constant: bool
     alignment: int
+    points_to_structs: bool = False  # it is declared so, or cast so
 
 
 def probe_expression(kernel: str) -> str:
@@ -70,17 +72,23 @@ def probe_expression(kernel: str) -> str:
     return f"&gpt2lab_probe::gpt2lab_signature<decltype(gpt2lab_probe::gpt2lab_list_of({kernel}))>"
 
 
-def read_parameters(mangled: str, sources: Iterable[str], kernel: str) -> tuple[Parameter, ...]:
+def read_parameters(mangled: str, sources: Sequence[str], kernel: str) -> tuple[Parameter, ...]:
     """`sources` are the file and its headers."""
     codes = [int(code) for code in re.findall(r"Li(\d+)E", mangled)]
-    parameters = []
+    parameters, to_structs = [], _pointers_to_structs("\n".join(sources))
     for name, code in zip(_names(sources, kernel, len(codes)), codes, strict=True):
         alignment, rest = divmod(code, _ALIGNMENT)
         constant, rest = divmod(rest, _CONSTANT)
         pointer, number = divmod(rest, _POINTER)
-        dtype = list(_TYPES)[number]
-        parameters.append(Parameter(name, np.dtype(dtype) if dtype else None, bool(pointer), bool(constant), alignment))
+        dtype = np.dtype(kind) if (kind := list(_TYPES)[number]) else None
+        parameters.append(Parameter(name, dtype, bool(pointer), bool(constant), alignment, name in to_structs))
     return tuple(parameters)
+
+
+def _pointers_to_structs(text: str) -> set[str]:
+    """The names in `Pair* y`, `(Pair*)y` and `reinterpret_cast<Pair*>(y)`, for each struct that the text defines."""
+    structs = "|".join(first or second for first, second in _STRUCT.findall(text))
+    return set(re.findall(rf"\b(?:{structs})\s*\*[\s>()]*(?:__restrict__\s+)?(\w+)", text)) if structs else set()
 
 
 def _names(sources: Iterable[str], kernel: str, count: int) -> list[str]:

@@ -101,6 +101,33 @@ FAULTS = {
         "__threadfence()",
         ["if (t == 0) { while (atomicCAS(flags, 0, 1));", "!*y += 1;", "atomicExch(flags, 0); }"],
     ),
+    "a ticket that is only stored": (
+        RACE,
+        "another block",
+        [
+            "?if (t == 0) { data[b] = n; __threadfence(); y[1 + b] = atomicAdd(flags, 1); }",
+            "!if (t == 0 && b == last) { __threadfence(); *y = data[0]; }",
+        ],
+    ),
+    "no fence after a wait": (
+        FENCE,
+        "before the wait has ended",
+        [
+            "?if (i == 0) { data[5] = n; __threadfence(); *flag = 1; }",
+            "!if (b == last) { while (!*flag); y[i] = data[5]; }",
+        ],
+    ),
+    "no fence before a second read": (
+        FENCE,
+        "L1 may have kept",
+        [
+            "if (b == last) y[i] = data[t];",
+            "__syncthreads(); if (b == last && t == 0) RELEASE(flags[1], 1);",
+            "?if (i == 0) { while (!acquire(flags[1])); data[5] = n; RELEASE(*flags, 1); }",
+            "if (b == last && t == 0) while (!*flag);",
+            "!__syncthreads(); if (b == last) y[i] += data[5];",
+        ],
+    ),
     "the read-only cache": (
         "stale read",
         "plain pointer",
@@ -166,17 +193,29 @@ SOUND = {
     ],
     "a volatile flag": [
         "if (b == last && t == 0) { data[5] = n; __threadfence(); *flag = 1; }",
-        "if (b == 0) { while (!*flag); y[i] = data[5]; }",
+        "if (b == 0) { while (!*flag); __threadfence(); y[i] = data[5]; }",
+    ],
+    "loads that pass L1 by": [
+        "if (i == 0) { data[5] = n; __threadfence(); *flag = 1; }",
+        "if (b == last) { while (!*flag); y[i] = __ldcg(data + 5) + ((volatile int*)data)[5]; }",
+    ],
+    "a ticket by way of global memory": [
+        "data[i] = n; __threadfence(); __syncthreads();",
+        "if (t == 0) y[i + 1] = atomicAdd(flags, 1);",
+        "__syncthreads(); if (t == 2 && y[i - 1] == last) y[i] = data[0] + data[last * blockDim.x];",
     ],
     "release and acquire": [
         "if (i == 0) { data[5] = n; RELEASE(*flags, 1); }",
         "if (b > 0) { while (!acquire(*flags)); y[i] = data[5]; }",
     ],
     "a chain of blocks": [
-        "if (t == 0) { if (b) while (!flag[b - 1]);",
+        "if (t == 0) { if (b) while (!flag[b - 1]); __threadfence();",
         "data[b + 1] = data[b] + data[1] * !!b; __threadfence(); flag[b] = 1; }",
     ],
-    "a lock": ["if (t == 0) { while (atomicCAS(flags, 0, 1)); *y += 1; __threadfence(); atomicExch(flags, 0); }"],
+    "a lock": [
+        "if (t == 0) { while (atomicCAS(flags, 0, 1)); __threadfence();",
+        "*y += 1; __threadfence(); atomicExch(flags, 0); }",
+    ],
     "a loop around atomicCAS": [
         "if (t < 2) { int old = *y, seen;",
         "do { seen = old; old = atomicCAS(y, seen, seen + 2); } while (old != seen); }",
@@ -186,7 +225,7 @@ SOUND = {
         "int* to = round & 1 ? y : data;",
         "to[i] = (round & 1 ? data : y)[(i + blockDim.x) % (gridDim.x * blockDim.x)];",
         "__syncthreads();",
-        "if (t == 0) { __threadfence(); atomicAdd(flags, 1); while (*flag < round * gridDim.x); }",
+        "if (t == 0) { __threadfence(); atomicAdd(flags, 1); while (*flag < round * gridDim.x); __threadfence(); }",
         "__syncthreads(); }",
     ],
     "a shared flag": [

@@ -112,6 +112,11 @@ FAULTS = {
         [PRODUCT, "*= 1 + steps"],
         {"open_wgmma_group();": "if (turn.slot + turn.parity == 0) open_wgmma_group();\nsums[0][0] *= 1 + steps;"},
     ),
+    "sums scaled after the fence": (
+        "missing wgmma fence",
+        [PRODUCT, "*= 1 + steps"],
+        {"open_wgmma_group();": "open_wgmma_group();\nsums[0][0] *= 1 + steps;"},
+    ),
     "a group that is never committed": ("tile still in use", [LOAD, PRODUCT], {"close_wgmma_group();": ""}),
     "a release before the wait": (
         "tile still in use",

@@ -10,6 +10,7 @@ __device__ void meet(int* count, int goal) {
   __threadfence();
   atomicAdd(count, 1);
   while (atomicAdd(count, 0) < goal) {}
+  __threadfence();
 }
 KERNEL(int* y, int* count, int first, int second) {
   y[blockIdx.x] = blockIdx.x;
@@ -68,6 +69,44 @@ def test_lanes_meet_at_the_syncwarps_of_two_branches(launch):
     assert y[:4].tolist() == [1, 0, 3, -2]
     with pytest.raises(KernelFaultError, match="Shared-memory race"):
         launch(TWO_BRANCHES.replace("MASK", "0x55555555u << t % 2"), 1, 32, y)
+
+
+def exchange(launch, odd, even):
+    source = f"""KERNEL(int* y) {{
+      __shared__ volatile int unset;
+      int t = threadIdx.x;
+      if (t % 2) y[t] = {odd}; else atomicAdd(y + t, {even});
+    }}"""
+    launch(source, 1, 64, y := np.zeros(64, np.int32))
+    return y.tolist()
+
+
+def test_lanes_meet_at_the_shuffles_and_votes_of_two_branches(launch):
+    swapped = exchange(launch, "__shfl_xor_sync(~0u, t, 1)", "__shfl_xor_sync(~0u, -t, 3)")
+    assert swapped == [-(t ^ 1) if t % 2 else t ^ 3 for t in range(64)]
+    assert set(exchange(launch, "__ballot_sync(~0u, t % 32 < 4)", "__ballot_sync(~0u, t % 32 == 4)")) == {0b11010}
+
+
+@pytest.mark.parametrize(
+    ("odd", "even", "kind"),
+    [
+        ("__shfl_xor_sync(~0u, t, 1)", "__shfl_down_sync(~0u, t, 1)", "Divergent barrier"),
+        ("__shfl_xor_sync(~0u, t, 1)", "__shfl_xor_sync(~0u, unset + 1, 3)", "Undefined value"),
+    ],
+)
+def test_shuffles_of_two_branches_must_be_alike_and_defined(launch, odd, even, kind):
+    with pytest.raises(KernelFaultError, match=kind):
+        exchange(launch, odd, even)
+
+
+def test_a_shuffle_that_some_lanes_skip_does_not_pair_with_the_next(launch):
+    source = """KERNEL(int* y) {
+      int v = threadIdx.x;
+      if (v < 16) v += __shfl_xor_sync(~0u, v, 1);
+      y[threadIdx.x] = __shfl_xor_sync(~0u, v, 2);
+    }"""
+    with pytest.raises(KernelFaultError, match="Divergent barrier"):
+        launch(source, 1, 32, np.zeros(32, np.int32))
 
 
 def test_a_tensor_instruction_needs_every_lane(launch):

@@ -129,3 +129,37 @@ def test_zero_times_nan_is_still_nan(launch):
     b[5, 0] = np.nan
     launch(source, 1, 32, c, b)
     assert (np.isnan(c) == (np.arange(8) == 5)).all()
+
+
+EXACT_WMMA = """#include <mma.h>
+using namespace nvcuda::wmma;
+KERNEL({sum}* y, const {kind}* x, const {kind}* w) {{
+  fragment<matrix_a, {m}, {n}, {k}, {kind}, {order}_major> a;
+  fragment<matrix_b, {m}, {n}, {k}, {kind}, {order}_major> b;
+  fragment<accumulator, {m}, {n}, {k}, {sum}> c;
+  load_matrix_sync(a, x, 32), load_matrix_sync(b, w, 32), load_matrix_sync(c, y, 32, mem_{order}_major);
+  mma_sync(c, a, b, c);
+  store_matrix_sync(y, c, 32, mem_{order}_major);
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "shape", "order"),
+    [
+        ("signed char", np.int8, (16, 16, 16), "row"),
+        ("unsigned char", np.uint8, (32, 8, 16), "col"),
+        ("signed char", np.int8, (8, 32, 16), "row"),
+        ("double", np.float64, (8, 8, 4), "row"),
+        ("double", np.float64, (8, 8, 4), "col"),
+    ],
+)
+def test_wmma_on_bytes_and_doubles_is_exact(launch, kind, dtype, shape, order):
+    (m, n, k), sums = shape, np.float64 if kind == "double" else np.int32
+    numbers = np.random.default_rng(0).integers(-128, 128, (3, 32, 32))
+    y, x, w = numbers[0].astype(sums), numbers[1].astype(dtype), numbers[2].astype(dtype)
+    expected = y.copy()
+    c, a, b = (each if order == "row" else each.T for each in (expected, x.astype(sums), w.astype(sums)))
+    c[:m, :n] += a[:m, :k] @ b[:k, :n]
+    source = EXACT_WMMA.format(sum="double" if kind == "double" else "int", kind=kind, m=m, n=n, k=k, order=order)
+    launch(source, 1, 32, y, x, w)
+    np.testing.assert_array_equal(y, expected)

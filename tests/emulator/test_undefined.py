@@ -22,6 +22,7 @@ MULTIPLY = """for (int i = t; i < 256; i += 64) { g[i] = x[1]; if (i < 128 * n) 
   fragment<accumulator, 16, 16, 16, float> C; fill_fragment(C, 0);
   if (t < 32) { load_matrix_sync(A, h, 16); load_matrix_sync(B, g, 16); mma_sync(C, A, B, C);
   store_matrix_sync(b, C, 16, mem_row_major); } __syncthreads();"""
+VALID = "\n__syncthreads(); if (t < 32 * n) y[t] = b[31 - t];"
 HALF_A_PAIR = "h[2 * t] = x[t]; __syncthreads(); half2 pair = __hmul2(((half2*)h)[63 - t], __float2half2_rn(x[1]));"
 
 
@@ -56,6 +57,9 @@ FAULTS = {
     "a remainder by zero": ("division by zero", "y[t] = 5u % (t * n);"),
     "an address": ("an address", "y[t] = x[((int*)a)[t] & 7];"),
     "a branch": ("branches", "if (a[t] > 0) y[t] = 1;"),
+    "a loop that only computes": ("branches", "float v = a[t];\nwhile (fabsf(v) > 1) v /= 3;\nb[t] = v;" + VALID),
+    "a branch around a library function": ("branches", "b[t] = 0;\nif (a[t] > 0) b[t] = powf(a[t], x[3]);" + VALID),
+    "a library function's result": ("shared array a", "y[t] = fmaxf(powf(a[t], x[3]), 0);"),
 }
 
 
@@ -92,6 +96,92 @@ HARMLESS = {
 def test_a_harmless_undefined_value_is_legal(run, name):
     statements, expected = HARMLESS[name]
     np.testing.assert_array_equal(run(statements)[:64], expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (
+            "tanhf(v) + expf(-v) + logf(v) + sqrtf(v) + 1 / v",
+            lambda v: np.tanh(v) + np.exp(-v) + np.log(v) + v**0.5 + 1 / v,
+        ),
+        ("powf(v, x[3]) + fmodf(v, x[3])", lambda v: v**3 + v % 3),
+        ("sinf(v) + erfcf(v + 9) + pow(double(v), 1.5)", lambda v: np.sin(v) + v**1.5),
+        ("(long long)v / (n + 2ll)", lambda v: v // 3),
+    ],
+)
+def test_a_library_function_may_branch_on_an_undefined_value_whose_result_is_dropped(run, call, expected):
+    y = run(f"float v = a[t] + 1;\nb[t] = {call};{VALID}")
+    np.testing.assert_allclose(y[:32], expected(32.0 - np.arange(32)), rtol=1e-5)
+
+
+STRUCTS = """struct alignas(8) Best { float value; short index; };
+__global__ void keep(Best* y, float* plain, int n) {
+  __shared__ Best found[32];
+  int t = threadIdx.x;
+  found[t].value = t, found[t].index = n;
+  __syncthreads();
+  STATEMENTS
+}"""
+
+
+def keep(statements):
+    arrays = np.zeros(64, np.float32), np.zeros(64, np.float32)
+    gpt2lab.emulate(STRUCTS.replace("STATEMENTS", statements), "keep", 1, 32, [*arrays, 1])
+    return sum(arrays)[::2]
+
+
+@pytest.mark.parametrize("target", ["y", "((Best*)plain)", "reinterpret_cast<Best*>(plain)"])
+def test_a_struct_is_copied_with_its_padding(target):
+    np.testing.assert_array_equal(keep(f"{target}[t] = found[31 - t];"), np.arange(32)[::-1])
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "((float2*)plain)[t] = ((float2*)found)[31 - t];",
+        "y[t].value = fmaxf(((float*)found)[t], 0);",
+        "y[t] = found[31 - t]; __syncthreads(); plain[t] = ((float*)y)[t];",
+    ],
+    ids=["to an array of floats", "computed with", "read back"],
+)
+def test_padding_is_undefined_all_the_same(statements):
+    with pytest.raises(KernelFaultError, match="Undefined value"):
+        keep(statements)
+
+
+def run_own(statements, first_lines=""):
+    y, source = np.zeros(32, np.float32), f"{first_lines}\n__global__ void f(float* y, float* x) {{\n{statements}\n}}"
+    gpt2lab.emulate(source, "f", 1, 32, [y, np.arange(8, dtype=np.float32)])
+    return y
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "float sum; sum += x[0]; sum += x[1]; *y = sum;",
+        "int i, sum; for (i = 0; i < 4; ++i) sum += x[i]; *y = sum;",
+        "float most; for (int i = 0; i < 4; ++i) if (x[i] > most) most = x[i]; *y = most;",
+        "float v; if (threadIdx.x < 5) v = 2; y[threadIdx.x] = v;",
+        "float sums[2][2]; for (int i = 0; i < 8; ++i) sums[i % 2][i / 4] += x[i]; *y = sums[1][1];",
+    ],
+)
+def test_a_variable_that_was_never_set_is_found_where_the_compiler_would_fold_it_away(statements):
+    with pytest.raises(KernelFaultError, match=r"source.cu:3.*never set"):
+        run_own(statements)
+
+
+def test_so_it_is_in_a_helper_beside_host_code():
+    helper = "#include <vector>\ntemplate <class T> __device__ T total(T* x) { T sum; sum += *x; return sum; }"
+    with pytest.raises(KernelFaultError, match="never set"):
+        run_own("*y = total(x);", f"{helper}\nint main() {{ std::vector<int> v; int n; }}")
+
+
+def test_a_variable_may_be_set_late_or_in_part():
+    statements = """float last, pair[2]; SHARED tile[32]; int t = threadIdx.x;
+    for (int i = 0; i < 4; ++i) { if (i) pair[0] = last; last = x[i]; }
+    tile[t] = pair[0]; __syncthreads(); y[t] = tile[31 - t];"""
+    assert (run_own(statements, "#define SHARED __shared__ float") == 2).all()
 
 
 def test_a_read_that_comes_too_soon_is_named_as_the_race_that_it_is(run):

@@ -163,6 +163,10 @@ def test_an_answer_cannot_bring_its_own_exercise(grade):
         '#include "common/../../x"',
         r'#include "C:\x"',
         '#include "~/x"',
+        '#include ".. /x"',
+        '#include " /x"',
+        '#include "a/ ../x"',
+        '#include "a .. /x"',
         '#define X "/x"\n#include X',
         '%:include "/x"',
         '??=include "/x"',
@@ -186,6 +190,10 @@ def test_an_answer_cannot_bring_its_own_exercise(grade):
 def test_a_directive_that_could_reach_another_file_is_refused(text):
     with pytest.raises(gpt2lab.LabError, match=r"another file|without CUB"):
         confined(text, "a.cu")
+
+
+def test_a_headers_name_may_have_spaces():
+    assert confined('#include "my lab/utils (1).cuh"', "a.cu")[1] == ["my lab/utils (1).cuh"]
 
 
 def test_what_only_looks_like_a_directive_is_harmless():
@@ -296,6 +304,8 @@ def test_a_teacher_hands_out_a_starter_and_tries_an_answer(room, capsys):
         ("points = 2", "budget = { threads = 1 }\nat_least = { threads = 5 }", "can be at most 1"),
         ("points = 2", "at_least = { copied_percent = 750 }", "can be at most 100"),
         ("points = 2", 'budget = { "instructions:atomicAdd" = 0 }', "no count"),
+        ("points = 2", 'budget = { "instructions:shuffle" = 0 }', "no instruction"),
+        ("points = 2", 'budget = { "instructions:ld.gobal" = 0 }', "mean .global"),
         ('op = "', 'min_arch = 800\nop = "', "no card of sm_800"),
         ('op = "', 'includes = ["reduce.h"]\nop = "', "reduce.h is none"),
         ('op = "', 'like = "naive"\nsettings = { name = 1 }\nop = "', "name is none"),

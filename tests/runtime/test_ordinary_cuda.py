@@ -222,3 +222,26 @@ def test_an_idiom_compiles_and_gives_its_result(name):
     )
     gpt2lab.emulate(source, "kernel", 1, 1, [y, np.float32([1, 2, 3])])
     assert y == 6
+
+
+@pytest.mark.parametrize(
+    "one",
+    [
+        "#include <concepts>\ntemplate <std::floating_point T> __device__ T same(T x) { return x; }\n"
+        "#define ONE same(1.f)",
+        "#include <cstdio>\nstruct Box { Box() = default; float concept; };\n#define ONE Box{1}.concept",
+        "#include <thrust/functional.h>\nstruct Same : thrust::unary_function<float, float> {\n"
+        "  __device__ result_type operator()(argument_type x) { return x; } };\n#define ONE Same()(1)",
+    ],
+    ids=["C++20", "C++17 alone", "a Thrust functor"],
+)
+def test_older_and_newer_cpp_compiles(one):
+    gpt2lab.emulate(f"{one}\n__global__ void f(float* y) {{ *y = ONE; }}", "f", 1, 1, [y := np.zeros(1, np.float32)])
+    assert y[0] == 1
+
+
+def test_special_registers_describe_the_card_and_the_launch():
+    source = """#define READ(name, to) asm("mov.u32 %0, %%" #name ";" : "=r"(y[3 * blockIdx.x + to]))
+    __global__ void f(int* y) { READ(smid, 0); READ(nsmid, 1); READ(dynamic_smem_size, 2); }"""
+    gpt2lab.emulate(source, "f", 110, 1, [y := np.zeros((110, 3), np.int32)], shared_bytes=48)
+    assert y.tolist() == [[block % 108, 108, 48] for block in range(110)]

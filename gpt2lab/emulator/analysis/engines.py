@@ -83,6 +83,7 @@ class Engines:
         self.wgmmas, self._stores = Groups(), Groups()
         self._warpgroups = self.actors("warpgroup", self._threads // WARPGROUP)
         self._storers = np.zeros_like(self._threads)  # the engine of each thread that has started a store
+        self._writers = np.zeros_like(self._threads)  # and the one that stands for its writes to global memory
         self._fenced = np.zeros(ordering.shape, np.int32)  # up to when each thread's stores have met a proxy fence
         self._last_waits: dict[int, Instruction] = {}  # by the engine of an mbarrier
         # What each block must outlive: the latest mark in its shared memory of each actor and rank.
@@ -159,6 +160,15 @@ class Engines:
     def wait_for_groups(self, mask: np.ndarray, groups_left: int, of_wgmmas: bool) -> None:
         groups, actors = (self.wgmmas, self._warpgroups) if of_wgmmas else (self._stores, self._storers)
         self._ordering.by_team.learn_of(actors, self._ordering.ranks, groups.wait(mask, groups_left) * (actors > 0))
+
+    def writers_of(self, pieces: Pieces) -> Engine:
+        """Of a bulk store's target. A wait with .read vouches only for its source."""
+        self._writers.put(pieces.threads, actors := self.actors("writes", pieces.threads))
+        return Engine(actors, pieces.blocks % self._ordering.cluster)
+
+    def wait_for_writes(self, mask: np.ndarray, groups_left: int) -> None:
+        times = self._stores.wait(mask, groups_left) * (self._writers > 0)
+        self._ordering.by_team.learn_of(self._writers, self._ordering.ranks, times)
 
     def note_wait(self, barrier: int, instruction: Instruction) -> None:
         self._last_waits[barrier] = instruction

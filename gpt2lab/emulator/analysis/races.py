@@ -13,12 +13,16 @@ from gpt2lab.emulator.analysis.conflicts import Conflicts, LaunchRecord
 from gpt2lab.emulator.analysis.engines import ENGINES, Engines
 from gpt2lab.emulator.analysis.flags import Flags
 from gpt2lab.emulator.analysis.history import BLOCK_SHIFT, COPIER, THREAD, Event, History, actors_of
+from gpt2lab.emulator.analysis.in_flight import InFlight
 from gpt2lab.emulator.analysis.ordering import Ordering
+from gpt2lab.emulator.analysis.stale_reads import StaleReads
 from gpt2lab.emulator.faults import Finding, Site
 from gpt2lab.emulator.lanes import EVERYONE, WARP, any_along, compact, first_of, spread, uniform
 from gpt2lab.emulator.ptx.dataflow import Role
 from gpt2lab.emulator.ptx.syntax import Instruction
 from gpt2lab.emulator.regions import RESERVED_SHARED, Access, Pieces, Pointer, Region
+
+_NOBODY = uniform(0, np.int64)
 
 
 class CopiesInFlight:
@@ -68,14 +72,24 @@ class RaceDetector:
     """
 
     def __init__(
-        self, launch: LaunchRecord, blocks: range, warps: int, has_teams: bool, has_engines: bool, cluster: int
+        self,
+        launch: LaunchRecord,
+        blocks: range,
+        warps: int,
+        has_teams: bool,
+        has_engines: bool,
+        cluster: int,
+        storing: list[InFlight],
     ) -> None:
         self._launch, self._first_block, self._has_teams = launch, blocks.start, has_teams
         self._ordering = Ordering((len(blocks), warps, WARP), cluster, ENGINES * has_engines)
         self._flags = Flags(launch.graph, self._ordering, blocks.start) if launch.dataflow.acquiring else None
         self._conflicts = Conflicts(launch, self._ordering, blocks.start)
         self.engines = Engines(launch, self._ordering, self._conflicts, blocks.start) if has_engines else None
-        self._copies = CopiesInFlight()
+        self._copies = CopiesInFlight()  # the writes of cp.async, and its reads of arrays that may be written
+        self._in_flight = InFlight(launch, self._ordering, blocks.start, storing)
+        self._bulk_source: tuple[History, Event] | None = None  # of the copy that is starting
+        self._stale_reads = StaleReads(launch, self._ordering, blocks.start)
         self._shared: dict[Region, tuple[History, int]] = {}
         self._actors = actors_of(blocks, warps)
         self._is_early = np.ones((len(blocks), 1, 1), bool)  # none of the block's threads has run griddepcontrol.wait
@@ -101,8 +115,14 @@ class RaceDetector:
         event = Event(access, role, region, start, pointer, pointer.mask, self._actors, first, end, self._now, value)
         if self.engines and region.space == "shared":
             self.engines.check_thread(event)
+        if region.space == "global":
+            self._in_flight.check(history, event)
         if access.kind == "copy":
             self._copies.start(event)
+        elif region.space == "global":
+            if access.instruction.name == "cp":
+                self._copies.start(event)
+                self._in_flight.note(history, event, _NOBODY, _NOBODY)
         else:
             for copy in self._copies.near(event):
                 self._conflicts.check_against_copy(history, event, copy)
@@ -113,6 +133,7 @@ class RaceDetector:
             return
         if history.is_written_near(event):
             self._conflicts.check(history, event)
+            self._stale_reads.check(history, event)
         history.add_read(event)
 
     def record_pieces(self, pieces: Pieces, values: np.ndarray | None) -> None:
@@ -122,19 +143,25 @@ class RaceDetector:
             starters = pieces.blocks + self._first_block << BLOCK_SHIFT | pieces.threads
             self._check_not_early(access, region, starters, EVERYONE)
         history, start = self._history_of(region)
+        source, self._bulk_source = self._bulk_source, None
         if history is None or self.engines is None:
             return
         if region.space == "shared":
             self.engines.record(pieces, history, self._copies.near(pieces))
+            if source and len(source[1].actors) == len(pieces.blocks):  # but for a multicast that differs by block
+                self._in_flight.note(*source, *self.engines.engine_of(pieces), self._now)
             return
         self._launch.accesses.append(access)
         role = {"load": Role.READ, "store": Role.WRITE, "atomic": Role.ATOMIC}[access.kind]
         actors = spread(pieces.blocks + self._first_block << BLOCK_SHIFT | pieces.threads, pointer.relative.shape)
         first, end = pointer.lowest - start, pointer.lowest - start + pointer.span + access.width
         event = Event(access, role, region, start, pointer, pointer.mask, actors, first, end, self._now, values)
+        self._in_flight.check(history, event)
         if role is not Role.READ:
             self._write(history, event)
+            self._in_flight.note(history, event, *self.engines.writers_of(pieces), self._now)
             return
+        self._bulk_source = history, event
         if history.is_written_near(event):
             self._conflicts.check(history, event)
             self._conflicts.check_proxy_fence(history, event)
@@ -142,6 +169,7 @@ class RaceDetector:
 
     def block_barrier(self, blocks: np.ndarray) -> None:
         self._ordering.block_barrier(blocks, self._now)
+        self._stale_reads.pass_barrier(blocks)
         if not self._has_teams and blocks.all():  # in shared memory, nothing before it can race with anything after it
             for history, _ in self._shared.values():
                 history.clear()
@@ -159,6 +187,7 @@ class RaceDetector:
 
     def pass_counted_barrier(self, number: int, mask: np.ndarray) -> None:
         self._ordering.pass_counted_barrier(("counted", number), mask)
+        self._stale_reads.pass_barrier(mask)
 
     def arrive(self, instruction: Instruction, barrier: int, mask: np.ndarray, rank: int | None = None) -> None:
         """At an mbarrier of the threads' own block, or of the block of that rank."""
@@ -166,6 +195,8 @@ class RaceDetector:
         if for_copies := instruction.name == "cp" and engine is None:
             self._land(self._copies.hand_over(mask), COPIER)
         self._ordering.arrive(barrier, mask, self._now, for_copies, rank, engine)
+        if rank is not None:
+            self._stale_reads.release(mask)
 
     def end_phase(self, barrier: int, blocks: np.ndarray) -> None:
         self._ordering.end_phase(barrier, blocks)
@@ -175,11 +206,16 @@ class RaceDetector:
         if self.engines:
             self.engines.note_wait(barrier, instruction)
 
-    def arrive_in_cluster(self, mask: np.ndarray) -> None:
+    def arrive_in_cluster(self, mask: np.ndarray, is_relaxed: bool) -> None:
+        if is_relaxed:
+            self._stale_reads.arrive_relaxed()
+        else:
+            self._stale_reads.release(mask)
         self._ordering.arrive_in_cluster(mask, self._now)
 
     def pass_cluster_barrier(self, mask: np.ndarray) -> None:
         self._ordering.pass_cluster_barrier(mask)
+        self._stale_reads.acquire(mask)
         if self.engines:
             self.engines.note_cluster_barrier(mask)
 
@@ -193,8 +229,14 @@ class RaceDetector:
         if self.engines:
             self.engines.leave(alive)
 
-    def fence(self, mask: np.ndarray, whole_gpu: bool) -> None:
-        if self._flags:
+    def fence(self, mask: np.ndarray, instruction: Instruction) -> None:
+        """Also that of an access which releases."""
+        whole_gpu = not instruction.has("cta")
+        if whole_gpu and not instruction.has("release"):
+            self._stale_reads.acquire(mask)
+        if whole_gpu and not instruction.has("acquire"):
+            self._stale_reads.release(mask)
+        if self._flags and not instruction.has("acquire"):
             self._flags.fence(mask, self._now, whole_gpu)
 
     def commit_copies(self, mask: np.ndarray) -> None:
@@ -233,10 +275,18 @@ class RaceDetector:
             self._conflicts.check_among_themselves(history, event)
 
     def _land(self, copies: list[Event], copier: int) -> None:
-        """A cp.async writes at some moment between its start and its wait, so it counts as a write at both."""
+        """A cp.async reads and writes at some moment between its start and its wait, so it counts at both."""
         for copy in copies:
             self._launch.accesses.append(copy.access)
-            self._write(self._shared[copy.region][0], replace(copy, time=self._now), copier)
+            if copy.region.space == "shared":
+                self._write(self._shared[copy.region][0], replace(copy, time=self._now), copier)
+                continue
+            history, ranks = self._launch.histories[copy.region][0], self._ordering.ranks.reshape(-1, 1, 1)
+            if copier:
+                self._in_flight.note(history, copy, (copy.actors & THREAD) + self._ordering.threads, ranks, self._now)
+            else:
+                self._in_flight.note(history, copy, _NOBODY, _NOBODY, 0)
+                history.add_read(replace(copy, time=self._now))
 
     def _use_flag(self, flags: Flags, history: History, event: Event) -> None:
         instruction = event.access.instruction
@@ -246,8 +296,12 @@ class RaceDetector:
             nodes = history.marks[words]
         else:
             if instruction.has("release", "acq_rel"):
-                flags.fence(event.mask, event.time, whole_gpu=not instruction.has("cta"))
+                self.fence(event.mask, instruction)
             nodes = flags.write(history.marks, words, blocks, event.mask, event.time, event.access.kind == "atomic")
         if instruction in self._launch.dataflow.acquiring:
             history.is_flag[words] = True
             flags.read(nodes, blocks, event.mask)
+            if instruction.has("acquire", "acq_rel") and not instruction.has("cta"):
+                self._stale_reads.acquire(event.mask)
+            elif instruction in self._launch.dataflow.waits:
+                self._stale_reads.wait_for_flag(event.mask)

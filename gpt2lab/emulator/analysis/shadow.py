@@ -17,6 +17,7 @@ class Origin(NamedTuple):
 
     what: str  # completes "It comes from"
     instruction: Instruction | None
+    is_copy: bool = False  # it has only been moved since, as a struct's padding is
 
 
 class Shadow:
@@ -32,7 +33,8 @@ class Shadow:
         self._version = object()  # changes when bits become undefined
 
     def origin(self, load: Instruction) -> Origin:
-        return self._stored or Origin(f"{self._bits.space} array {self._bits.name}, where nothing was written", load)
+        what = f"{self._bits.space} array {self._bits.name}, where nothing was written"
+        return self._stored or Origin(what, load, is_copy=True)
 
     def read(self, access: Access, pointer: Pointer, offset: int) -> np.ndarray:
         if pointer.owners is not None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpt2lab.emulator.analysis.conflicts import LaunchRecord
 from gpt2lab.emulator.analysis.history import actors_of
+from gpt2lab.emulator.analysis.in_flight import InFlight
 from gpt2lab.emulator.analysis.races import RaceDetector
 from gpt2lab.emulator.analysis.racy_reads import RacyShadow
 from gpt2lab.emulator.analysis.shadow import Shadow
@@ -28,14 +29,14 @@ _LONGEST_WITH_STRAGGLER = 3000  # instructions. A late block takes as long as al
 class Checker:
     """For the launches of one kernel."""
 
-    def __init__(self, steps: list[Step], cluster: int, most_registers: int | None) -> None:
+    def __init__(self, steps: list[Step], cluster: int, most_registers: int | None, sources: Mapping[str, str]) -> None:
         code = [step.instruction for step in steps]
         self._dataflow = Dataflow(code)
         self._cluster = cluster
         self._has_engines = cluster > 1 or any(each.name == "wgmma" or each.has("bulk") for each in code)
         self._has_teams = self._has_engines or any(each.is_counted_barrier or each.name == "mbarrier" for each in code)
         self._has_straggler = self._dataflow.waits_for_other_blocks and len(code) <= _LONGEST_WITH_STRAGGLER
-        tracked = with_wgmma_fences(with_unfinished_sums(with_tracking(steps)), self._dataflow)
+        tracked = with_wgmma_fences(with_unfinished_sums(with_tracking(steps, sources)), self._dataflow)
         self._steps, self._never_set = with_register_counts(tracked, most_registers), never_set(steps)
 
     def run(
@@ -46,6 +47,7 @@ class Checker:
         symbols, layout = self._dataflow.written_symbols, grid.layout
         written = [region for name, region in layout.targets.items() if symbols is None or name in symbols]
         record = LaunchRecord(self._dataflow, layout.regions, written, awaited)
+        storing: list[InFlight] = []
         before = {region: region.data.copy() for region in record.histories if region.data.flags.writeable}
 
         def memory_for(regions: list[Region], blocks: range) -> Memory:
@@ -54,7 +56,9 @@ class Checker:
                 for each in regions
                 if each.starts_undefined or each in undefined
             }
-            detector = RaceDetector(record, blocks, grid.warps, self._has_teams, self._has_engines, self._cluster)
+            detector = RaceDetector(
+                record, blocks, grid.warps, self._has_teams, self._has_engines, self._cluster, storing
+            )
             return Memory(regions, blocks, traffic, detector, shadows, record.findings, cluster=self._cluster)
 
         ending = grid.run(self._steps, memory_for, self._never_set, self._block_bytes(grid))

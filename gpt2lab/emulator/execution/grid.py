@@ -101,6 +101,7 @@ class Grid:
     layout: Layout
     register_count: int
     patience: float
+    multiprocessors: int
     cluster: Triple = LONE_BLOCKS
     # The last block starts only when the others can go no further. In step, a wait that ends too soon would not show.
     has_straggler: bool = False
@@ -132,7 +133,8 @@ class Grid:
 
         def start(part: range) -> Scheduler:
             shape = len(part), self.warps, WARP
-            symbols = self.layout.addresses | special_registers(self.grid, self.block, part, self.cluster)
+            special = special_registers(self.grid, self.block, part, self.cluster, self.multiprocessors)
+            symbols = self.layout.addresses | special
             batch = Batch(shape, self.register_count, symbols, memory_for(self.layout.regions_for(shape), part))
             batch.undefined |= undefined or {}
             return Scheduler(steps, batch, existing, watchdog.check_loop)

@@ -1,13 +1,13 @@
 """Gives a launch's arguments and variables their places in the address space."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from gpt2lab.emulator.lanes import uniform
 from gpt2lab.emulator.ptx.syntax import Variable
-from gpt2lab.emulator.regions import WIDEST_ACCESS, Region, slot_start
+from gpt2lab.emulator.regions import DYNAMIC_SHARED_BYTES, WIDEST_ACCESS, Region, slot_start
 from gpt2lab.emulator.tiles import MAP_BYTES, MappedArray
 from gpt2lab.errors import KernelError
 from gpt2lab.limits import owner_of
@@ -33,7 +33,13 @@ class Layout:
         self.addresses: dict[str, np.ndarray] = {}
         self.targets: dict[str, Region] = {}  # the array that each pointer parameter, or variable, leads to
 
-    def add_arguments(self, parameters: list[Variable], arguments: Sequence[Argument], names: Sequence[str]) -> None:
+    def add_arguments(
+        self,
+        parameters: list[Variable],
+        arguments: Sequence[Argument],
+        names: Sequence[str],
+        structs: Collection[int] = (),
+    ) -> None:
         if len(arguments) != len(parameters):
             raise KernelError(f"The kernel takes {len(parameters)} arguments, but {len(arguments)} were given.")
         arrays: dict[tuple[int, int, bool], Region] = {}
@@ -50,7 +56,8 @@ class Layout:
                     data = argument.reshape(-1).view(np.uint8)
                     name = names[number] if names else f"argument {number}"
                     offset = (argument.ctypes.data - owner_of(argument).ctypes.data) % _ALLOCATION_ALIGNMENT
-                    arrays[identity] = self._add(name, "global", data, offset)
+                    region = replace(self._add(name, "global", data, offset), holds_structs=number in structs)
+                    arrays[identity] = self.regions[-1] = region
                 self.targets[parameter.name] = arrays[identity]
                 value = np.uint64(arrays[identity].start)
             given = "a pointer" if value is not argument else f"a {value.dtype}"
@@ -88,6 +95,7 @@ class Layout:
                 f"A block asks for {static_bytes + dynamic_bytes:,} bytes of shared memory. "
                 f"The most is {_MOST_SHARED_BYTES:,}."
             )
+        self.addresses[DYNAMIC_SHARED_BYTES] = uniform(dynamic_bytes, np.uint32)
         dynamic_start = None  # every extern __shared__ array names the same memory
         for variable in variables:
             if variable.size:

@@ -10,6 +10,7 @@ from functools import reduce
 import numpy as np
 
 from gpt2lab.emulator.execution.counted_barriers import passing_counted_barriers
+from gpt2lab.emulator.execution.scattered_lanes import meeting_lanes
 from gpt2lab.emulator.faults import FaultError
 from gpt2lab.emulator.instructions.batch import UNSET, Batch
 from gpt2lab.emulator.instructions.clusters import passing_barrier
@@ -24,13 +25,13 @@ from gpt2lab.emulator.lanes import (
     compact,
     first_of,
     spread,
-    uniform,
 )
 from gpt2lab.emulator.ptx.syntax import Instruction
 
 _Groups = dict[int, np.ndarray]  # position in the code -> the threads that are there
 _TimeCheck = Callable[["Scheduler", np.ndarray], None]
-_WHOLE_WARPGROUP = "a wgmma needs all 128 threads of a warpgroup: four whole warps, from a multiple of four."
+_OF_WARPGROUPS = "wgmma", "setmaxnreg"
+_WHOLE_WARPGROUP = "a {} needs all 128 threads of a warpgroup: four whole warps, from a multiple of four."
 _LAPS_BETWEEN_LOOKS_AT_THE_CLOCK = 16
 _LAPS_BETWEEN_TURNS = 1024  # for a loop that may be polling several addresses in turn
 
@@ -123,6 +124,10 @@ class Scheduler:
 
     def _control(self, step: Step, position: int, mask: np.ndarray) -> int | None:
         """Run a step that may split the group or hold it up. Gives where it goes on, or None if it is queued."""
+        if step.bypass and self.batch.undefined and (bypassing := step.bypass(self.batch)):
+            _join(self.ready, *bypassing)
+            _join(self.ready, position, compact(mask & ~bypassing[1]))
+            return None
         taking, skipping = _split(mask, step.guard(self.batch)) if step.guard else (mask, None)
         if taking is None:
             return position + 1
@@ -196,13 +201,13 @@ class Scheduler:
             raise FaultError("lane outside its mask", detail, outside)
 
     def _check_warps_are_whole(self, step: Step, mask: np.ndarray) -> None:
-        if step.instruction.name != "wgmma" and (short := mask & (ballot(self.alive) != ALL_LANES)).any():
+        if step.instruction.name not in _OF_WARPGROUPS and (short := mask & (ballot(self.alive) != ALL_LANES)).any():
             detail = f"{step.instruction.name} needs all 32 lanes of its warp, and some have returned or do not exist."
             raise FaultError("divergent barrier", detail, short)
 
     def _complete(self, step: Step, mask: np.ndarray) -> np.ndarray:
         """The threads for which every lane that they name has arrived or ended. If that is all, the mask itself."""
-        if step.instruction.name == "wgmma":
+        if step.instruction.name in _OF_WARPGROUPS:
             return self._complete_warpgroups(step, mask)
         if mask.shape[2] == 1 or mask is self.alive:
             return mask
@@ -213,7 +218,9 @@ class Scheduler:
     def _complete_warpgroups(self, step: Step, mask: np.ndarray) -> np.ndarray:
         complete = whole_warpgroups(mask, self.batch.shape)
         if complete is not mask and (short := mask & ~whole_warpgroups(self.alive, self.batch.shape)).any():
-            raise FaultError("divergent barrier", _WHOLE_WARPGROUP, short, step.instruction)
+            raise FaultError(
+                "divergent barrier", _WHOLE_WARPGROUP.format(step.instruction.name), short, step.instruction
+            )
         return complete
 
     def _pass_barrier(self, position: int, mask: np.ndarray, blocks: np.ndarray) -> None:
@@ -251,19 +258,10 @@ class Scheduler:
         return bool(self.ready)
 
     def _release_scattered_lanes(self) -> bool:
-        """Lanes meet at any __syncwarp with their mask, also in two branches of an `if`."""
-        groups = {at: mask for at, mask in self.at_warp_barrier.items() if self.steps[at].instruction.has("warp")}
-        waiting, members = ~EVERYONE, uniform(0, np.uint32)
-        for at, mask in groups.items():
-            read_members = self.steps[at].operand
-            assert read_members is not None
-            waiting, members = waiting | mask, np.where(mask, read_members(self.batch), members)
-        meeting = waiting & (ballot(self.alive & ~waiting) & members == 0)
-        if meeting.any() and self.batch.memory.races:
-            self.batch.memory.races.warp_barrier(meeting, members)
-        for at, mask in groups.items():
-            _join(self.ready, at + 1, compact(mask & meeting))
-            _join(self.at_warp_barrier, at, self.at_warp_barrier.pop(at) & ~meeting)
+        for groups in meeting_lanes(self.steps, self.at_warp_barrier, self.alive, self.batch):
+            for position, mask in groups.items():
+                _join(self.ready, position + 1, mask)
+                _join(self.at_warp_barrier, position, self.at_warp_barrier.pop(position) & ~mask)
         return bool(self.ready)
 
     def _release_clusters(self, position: int, mask: np.ndarray) -> None:
@@ -287,8 +285,8 @@ class Scheduler:
         """Every thread waits at some barrier, and not all at the same."""
         position, mask = next(iter((self.at_warp_barrier or self.at_barrier).items()))
         instruction = self.steps[position].instruction
-        if instruction.name == "wgmma":
-            return FaultError("divergent barrier", _WHOLE_WARPGROUP, mask, instruction)
+        if instruction.name in _OF_WARPGROUPS:
+            return FaultError("divergent barrier", _WHOLE_WARPGROUP.format(instruction.name), mask, instruction)
         if instruction.is_counted_barrier or instruction.has("cluster"):
             detail = "it waits here for more threads than will ever come."
             return FaultError("divergent barrier", detail, mask, instruction)

@@ -9,8 +9,9 @@ bits is run twice more, with the undefined bits as zeros and as ones: where the 
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -23,29 +24,48 @@ from gpt2lab.emulator.instructions.steps import Step
 from gpt2lab.emulator.instructions.transfers import address_of, space_of
 from gpt2lab.emulator.instructions.warps import lanes_without_source
 from gpt2lab.emulator.lanes import compact, uniform
+from gpt2lab.emulator.ptx.library_code import Computation, computation_from
 from gpt2lab.emulator.ptx.syntax import TYPES, Address, Instruction, Register, leaves
 from gpt2lab.emulator.regions import Access, Pieces, element_type
 
 _LOADS = {"ld", "ldu", "ldmatrix", "wmma", "cp", "atom", "red", "wgmma"}
 _RUN_TWICE = {*_LOADS, "st", "mov", "cvta", "selp", "and", "or", "not", "shl", "shr", "shf", "prmt", "bfe", "bfi"}
 _RUN_TWICE |= {"shfl", "vote", "match", "redux", "bar", "barrier", "mma", "movmatrix", "stmatrix"}
-_NEVER_SET = Origin("a variable that was never set", None)
+_COPIES = {"ld", "st", "mov", "prmt"}
+_NEVER_SET = Origin("a variable that was never set", None, is_copy=True)
 
 _Bits = dict[Register, np.ndarray]
 
 
-def with_tracking(steps: list[Step]) -> list[Step]:
+def with_tracking(steps: list[Step], sources: Mapping[str, str]) -> list[Step]:
     """The same steps, for a batch whose `undefined` starts as `never_set` gives it."""
-    return [
-        replace(step, action=_Tracked(step).run, guard=step.guard and _checked_guard(step.guard, step.instruction))
-        for step in steps
-    ]
+    code, successors = [step.instruction for step in steps], [step.successors for step in steps]
+    computation_at = cache(partial(computation_from, code=code, successors=successors, sources=sources))
+    tracked = [replace(step, action=_Tracked(step).run) for step in steps]
+    for position, step in enumerate(tracked):
+        if step.guard and (guard := step.instruction.guard):
+            step.guard = _checked_guard(step.guard, step.instruction)
+            if step.instruction.name == "bra":
+                step.bypass = partial(_bypass, guard, partial(computation_at, position))
+    return tracked
 
 
 def never_set(steps: list[Step]) -> dict[int, Undefined]:
     """The registers that some path reads before anything has written them."""
     registers = {each for step in steps for each in step.instruction.read if steps[0].live >> each.index & 1}
     return {each.index: Undefined(_all_bits(each), _NEVER_SET) for each in registers}
+
+
+def _bypass(guard: Register, find: Callable[[], Computation | None], batch: Batch) -> tuple[int, np.ndarray] | None:
+    """A library function that would branch on an undefined value is skipped, and its results are undefined."""
+    threads = _threads_with_undefined(batch, guard)
+    if threads is None or (computation := find()) is None:
+        return None
+    origin = batch.undefined[guard.index].origin._replace(is_copy=False)
+    batch.mask, batch.protected = compact(threads), ~0
+    for register in computation.results:
+        set_undefined(batch, register, _all_bits(register), origin)
+    return computation.end, batch.mask
 
 
 def _checked_guard(read: Reader, instruction: Instruction) -> Reader:
@@ -90,13 +110,15 @@ class _Tracked:
         if is_clean and origin is None and arising is None:
             return
         origin = origin or next((batch.undefined[each.index].origin for each in self._held(batch, self._inputs)), None)
+        if origin and instruction.name not in _COPIES and not _converts_integers(instruction):
+            origin = origin._replace(is_copy=False)
         results = self._spread(batch, values, origin) if origin else {}
         if arising:
             threads, origin = arising
             result = instruction.written[0]
             results[result] = _all_bits(result) * threads | results.get(result, False)
         for register in instruction.written:
-            _set(batch, register, results.get(register), origin)
+            set_undefined(batch, register, results.get(register), origin)
 
     def _held(self, batch: Batch, registers: list[Register]) -> list[Register]:
         return [each for each in registers if _threads_with_undefined(batch, each) is not None]
@@ -108,9 +130,7 @@ class _Tracked:
             return {}
         if instruction.name in ("atom", "red"):
             return self._through_atomic(batch, values, origin)
-        if instruction.name in _RUN_TWICE or (
-            instruction.name == "cvt" and all(t[0] in "su" for t in instruction.types)
-        ):
+        if instruction.name in _RUN_TWICE or _converts_integers(instruction):
             return self._by_running_twice(batch, values, origin)
         inputs = [batch.undefined[each.index].bits for each in self._held(batch, self._inputs)]
         results = instruction.written
@@ -131,9 +151,13 @@ class _Tracked:
         (zeros, stores), (ones, other_stores) = (self._run_aside(batch, values, fill) for fill in (False, True))
         for (access, base, offset, mask, vector), (*_, other) in zip(stores, other_stores, strict=False):
             _store(batch, access, base, offset, mask, vector.view(np.uint8) ^ other.view(np.uint8), origin)
-        return {
+        results = {
             each: _bits(zeros[each.index], each) ^ _bits(ones[each.index], each) for each in self._instruction.written
         }
+        if self._instruction.name == "selp":  # the two runs have tried each side with only one filling
+            first, second, choice = (_bits_of(batch, each) for each in self._instruction.operands[1:])
+            return {each: bits | (first | second) * (choice != 0) for each, bits in results.items()}
+        return results
 
     def _run_aside(self, batch: Batch, values: dict[int, np.ndarray], fill: bool) -> tuple[dict, list[tuple]]:
         """The registers and the stores of one more run, which leaves the batch as it is."""
@@ -185,6 +209,10 @@ class _MemoryAside:
         self.stores.append(store)
 
 
+def _converts_integers(instruction: Instruction) -> bool:
+    return instruction.name == "cvt" and all(kind[0] in "su" for kind in instruction.types)
+
+
 def _source_of_undefined(instruction: Instruction) -> Callable[[Batch], tuple[np.ndarray, Origin] | None] | None:
     """For an instruction that can make an undefined value from defined ones: a function that says in which threads."""
     if instruction.name == "shfl" and instruction.written:
@@ -215,7 +243,7 @@ def _store(
         )
 
 
-def _set(batch: Batch, register: Register, bits: np.ndarray | None, origin: Origin | None) -> None:
+def set_undefined(batch: Batch, register: Register, bits: np.ndarray | None, origin: Origin | None) -> None:
     """As `Batch.write` sets the value."""
     old = batch.undefined.pop(register.index, None)
     kept = old.bits * ~batch.mask if old and batch.protected >> register.index & 1 else None

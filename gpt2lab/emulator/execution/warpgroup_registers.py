@@ -18,7 +18,8 @@ _COUNTS = range(24, 257, 8)
 def with_wgmma_fences(steps: list[Step], dataflow: Dataflow) -> list[Step]:
     """A fence must come before a thread's first wgmma, and after other instructions have set a wgmma's registers.
 
-    The compiler may move such an instruction past the fence. So any fence since the thread's last wait will do.
+    The compiler may move such an instruction past the fence. So any fence since the thread's last wait will do, unless
+    the source too has the instruction between that fence and the wgmma.
     """
     products = [step.instruction for step in steps if step.instruction.has("mma_async")]
     if not products:
@@ -27,12 +28,13 @@ def with_wgmma_fences(steps: list[Step], dataflow: Dataflow) -> list[Step]:
     all_setters = set[Instruction]().union(*setters.values())
 
     def note_setter(batch: Batch, instruction: Instruction) -> None:
-        batch.set_since_wait[instruction] = batch.mask
+        batch.set_since_wait[instruction] = batch.set_since_fence[instruction] = batch.mask
 
     def check(batch: Batch, instruction: Instruction) -> None:
         if instruction.has("fence"):
             batch.never_fenced = compact(batch.never_fenced & ~batch.mask)
             batch.unfenced = compact(batch.unfenced & ~batch.mask)
+            batch.set_since_fence, batch.last_fence = {}, instruction
         elif instruction.has("wait_group"):
             batch.unfenced, batch.set_since_wait = compact(batch.unfenced | batch.mask), {}
         elif instruction in setters and (unfenced := batch.mask & batch.unfenced).any():
@@ -42,6 +44,12 @@ def with_wgmma_fences(steps: list[Step], dataflow: Dataflow) -> list[Step]:
                 if setter in setters[instruction] and (late := unfenced & threads).any():
                     detail = "its wgmma takes registers that were set since the last wait. Put a wgmma.fence between."
                     raise FaultError("missing wgmma fence", detail, late, also=("They are set at:", setter))
+        elif instruction in setters and batch.last_fence:
+            for setter, threads in batch.set_since_fence.items():
+                is_late = setter in setters[instruction] and _lies_between(batch.last_fence, setter, instruction)
+                if is_late and (late := batch.mask & threads).any():
+                    detail = "its wgmma takes registers that were set after the wgmma.fence. Set them before it."
+                    raise FaultError("missing wgmma fence", detail, late, also=("They are set at:", setter))
 
     def watched(step: Step) -> Step:
         if step.instruction.name == "wgmma":
@@ -49,6 +57,12 @@ def with_wgmma_fences(steps: list[Step], dataflow: Dataflow) -> list[Step]:
         return _preceded(step, note_setter) if step.instruction in all_setters else step
 
     return list(map(watched, steps))
+
+
+def _lies_between(fence: Instruction, setter: Instruction, product: Instruction) -> bool:
+    """By their lines, from the outermost caller in. A constant has no line of its own."""
+    first, middle, last = ([(at.file, at.line) for at in reversed(each.locations)] for each in (fence, setter, product))
+    return setter.has_own_line and setter.name != "mov" and first < middle < last
 
 
 def _setters(product: Instruction, dataflow: Dataflow) -> set[Instruction]:

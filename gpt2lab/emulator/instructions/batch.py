@@ -14,6 +14,7 @@ from gpt2lab.emulator.ptx.syntax import TYPES, Instruction, Operand, Register, S
 from gpt2lab.emulator.regions import Pieces, Region
 
 UNSET = uniform(0, np.uint64)
+_MOST_WARPS = 64  # of a multiprocessor
 
 
 class Undefined(NamedTuple):
@@ -53,6 +54,8 @@ class Batch:
         # With no wgmma.fence at all, and with none since their last wait; see warpgroup_registers.py.
         self.never_fenced = self.unfenced = EVERYONE
         self.set_since_wait: dict[Instruction, np.ndarray] = {}  # the threads that have run each
+        self.set_since_fence: dict[Instruction, np.ndarray] = {}
+        self.last_fence: Instruction | None = None
         self.owed: dict[Region, np.ndarray] = {}  # see mbarriers.py
         self.promises: dict[int, Instruction] = {}  # by an mbarrier's address, the last to tell it of bytes
         # For each wait that has just failed: given the threads that are stuck for good, it says why, if it can.
@@ -115,15 +118,20 @@ def raw_reader(operand: Operand, dtype: np.dtype) -> Reader:
 
 
 def special_registers(
-    grid: tuple[int, ...], block: tuple[int, ...], blocks: range, cluster: tuple[int, ...] = (1, 1, 1)
+    grid: tuple[int, ...],
+    block: tuple[int, ...],
+    blocks: range,
+    cluster: tuple[int, ...] = (1, 1, 1),
+    multiprocessors: int = 0,
 ) -> dict[str, np.ndarray]:
-    """Blocks are numbered cluster by cluster."""
+    """Blocks are numbered cluster by cluster, and go to the multiprocessors in turn, if those are known."""
     threads = np.arange(-(-np.prod(block) // WARP) * WARP).reshape(1, -1, WARP)
     lane = LANE.astype(np.int64)
     below, own = (1 << lane) - 1, 1 << lane
     values = {
         "%laneid": lane,
         "%warpid": threads[..., :1] // WARP,
+        "%nwarpid": uniform(_MOST_WARPS, np.int64),
         "WARP_SZ": uniform(WARP, np.int64),
         "%lanemask_eq": own,
         "%lanemask_lt": below,
@@ -131,6 +139,9 @@ def special_registers(
         "%lanemask_ge": ~below,
         "%lanemask_gt": ~(below | own),
     }
+    if multiprocessors:
+        values["%smid"] = compact(np.array(blocks).reshape(-1, 1, 1) % multiprocessors)
+        values["%nsmid"] = uniform(multiprocessors, np.int64)
     numbers, ranks = np.divmod(np.array(blocks).reshape(-1, 1, 1), np.prod(cluster))
     clusters = tuple(extent // size for extent, size in zip(grid, cluster, strict=True))
     values["%cluster_ctarank"], values["%cluster_nctarank"] = compact(ranks), uniform(np.prod(cluster), np.int64)
@@ -170,6 +181,10 @@ class Decoders:
 
     def __contains__(self, instruction: Instruction) -> bool:
         return instruction.name in self._by_name
+
+    def modifiers_of(self, name: str) -> set[str]:
+        """None at all if the instruction is of another family."""
+        return self._by_name[name][1] if name in self._by_name else set()
 
     def decode(self, instruction: Instruction) -> Action:
         decoder, understood = self._by_name[instruction.name]

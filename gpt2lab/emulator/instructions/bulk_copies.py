@@ -60,6 +60,8 @@ def commit_or_wait(instruction: Instruction) -> Action:
                 engines.close_group(batch.mask, of_wgmmas)
             else:
                 engines.wait_for_groups(batch.mask, groups_left, of_wgmmas)
+                if not of_wgmmas and not instruction.has("read"):
+                    engines.wait_for_writes(batch.mask, groups_left)
 
     return run
 

@@ -36,12 +36,12 @@ def _rank_of_address(instruction: Instruction) -> Action:
     return rank
 
 
-def arrive(batch: Batch) -> None:
+def arrive(batch: Batch, is_relaxed: bool) -> None:
     if (again := batch.mask & (batch.cluster_arrivals > batch.cluster_waits)).any():
         raise FaultError("divergent barrier", "it arrives at the cluster's barrier twice, with no wait between.", again)
     batch.cluster_arrivals = compact(batch.cluster_arrivals + batch.mask)
     if batch.memory.races:
-        batch.memory.races.arrive_in_cluster(batch.mask)
+        batch.memory.races.arrive_in_cluster(batch.mask, is_relaxed)
 
 
 def passing_barrier(batch: Batch, waiting: np.ndarray, alive: np.ndarray) -> np.ndarray:

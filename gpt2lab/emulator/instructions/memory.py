@@ -119,10 +119,10 @@ class Memory:
             if not threads.any():
                 if shadow:
                     shadow.define(access, pointer, offset)
-            elif region.is_private and isinstance(shadow, Shadow):
-                shadow.undefine(pointer, offset, bits.view(element_type(access.width))[..., 0], origin)
-            elif not region.is_private:
+            elif not region.is_private and not (region.holds_structs and origin.is_copy):
                 escaped.append((region, threads))
+            elif isinstance(shadow, Shadow):
+                shadow.undefine(pointer, offset, bits.view(element_type(access.width))[..., 0], origin)
         return escaped
 
     def pieces(

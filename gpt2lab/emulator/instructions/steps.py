@@ -1,7 +1,11 @@
 """Prepares a parsed kernel for the scheduler, and refuses it if the emulator lacks one of its instructions."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from gpt2lab.emulator.faults import place
 from gpt2lab.emulator.instructions import (
@@ -16,20 +20,23 @@ from gpt2lab.emulator.instructions import (
     warps,
     wgmma,
 )
-from gpt2lab.emulator.instructions.batch import Action, Reader, reader, special_registers
+from gpt2lab.emulator.instructions.batch import Action, Batch, Reader, reader, special_registers
 from gpt2lab.emulator.ptx.dataflow import Dataflow
 from gpt2lab.emulator.ptx.flow import barriers_before, in_reconverging_order, live_registers, successors_of
 from gpt2lab.emulator.ptx.syntax import TYPES, Function, Instruction, Symbol, UnsupportedError, leaves
+from gpt2lab.emulator.regions import DYNAMIC_SHARED_BYTES
 from gpt2lab.errors import NotEmulatedError
 
 _FAMILIES = [
     each.decoders for each in (arithmetic, bits, transfers, mbarriers, warps, tensor, wgmma, clusters, debugging)
 ]
+_BARRIER_MODIFIERS = {"sync", "arrive", "wait", "red", "popc", "and", "or", "pred", "u32", "aligned"}
+_BARRIER_MODIFIERS |= {"warp", "cta", "cluster", "relaxed", "release", "acquire"}
 _CLOCKS = {"%clock", "%clock64"}
 _HOPPER_ONLY = {"wgmma", "setmaxnreg"}
 _FROM_HOPPER_ON = {"stmatrix", "elect", "mapa", "griddepcontrol", "bulk", "cluster", "try_wait", "expect_tx"}
 GRID_WORKSPACE = "%envreg1", "%envreg2"  # the halves of the address at which grid.sync() counts its blocks
-_SPECIAL_REGISTERS = set(special_registers((1, 1, 1), (1, 1, 1), range(1)))
+_SPECIAL_REGISTERS = {*special_registers((1, 1, 1), (1, 1, 1), range(1), multiprocessors=1), DYNAMIC_SHARED_BYTES}
 
 
 @dataclass(slots=True)
@@ -45,6 +52,8 @@ class Step:
     live: int  # a bit for each register that is needed on arrival
     dying: tuple[int, ...]  # the registers that nothing after it needs
     barriers: frozenset[int]  # for a store, the barriers that come before it in the source
+    # For a branch: the threads that take neither side, if any, and where they go on. See execution/undefined.py.
+    bypass: Callable[[Batch], tuple[int, np.ndarray] | None] | None = None
 
 
 def prepare(function: Function) -> list[Step]:
@@ -109,6 +118,14 @@ def symbols_in(instruction: Instruction) -> set[str]:
     return {leaf.name for leaf in leaves(instruction.operands) if isinstance(leaf, Symbol)}
 
 
+def modifiers_of(name: str) -> set[str]:
+    """All that the emulator takes with an instruction of this name. None for a branch, an exit or an unknown name."""
+    known = (
+        _BARRIER_MODIFIERS if name in ("bar", "barrier") else {"mbarrier", "arrive", "noinc"} if name == "cp" else ()
+    )
+    return set(known).union(*(family.modifiers_of(name) for family in (*_FAMILIES, bulk_copies.decoders)))
+
+
 def decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
     name, operands = instruction.name, instruction.operands
     if name in ("bra", "brx"):
@@ -136,9 +153,9 @@ def decode(instruction: Instruction) -> tuple[str, Action, Reader | None]:
 def _decode_barrier(instruction: Instruction) -> tuple[str, Action, Reader | None]:
     operands = instruction.operands
     if instruction.has("cluster"):
-        return (
-            ("plain", clusters.arrive, None) if instruction.has("arrive") else ("barrier", clusters.pass_barrier, None)
-        )
+        if instruction.has("arrive"):
+            return "plain", partial(clusters.arrive, is_relaxed=instruction.has("relaxed")), None
+        return "barrier", clusters.pass_barrier, None
     if instruction.has("warp"):
         return "warp", warps.warp_barrier(instruction), reader(operands[0], TYPES["u32"])
     if instruction.has("sync", "arrive"):

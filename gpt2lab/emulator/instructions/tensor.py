@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from gpt2lab.emulator.faults import FaultError
+from gpt2lab.emulator.instructions import exact_wmma
 from gpt2lab.emulator.instructions.batch import Action, Batch, Decoders, as_type, raw_reader, reader
 from gpt2lab.emulator.instructions.floats import halves, narrow, widen
 from gpt2lab.emulator.instructions.transfers import address_of, space_of
@@ -21,7 +22,7 @@ from gpt2lab.emulator.regions import Access
 
 decoders = Decoders()
 _WORD = TYPES["u32"]
-_WMMA_SHAPES = "m16n16k16 m16n16k8 m32n8k16 m8n32k16"
+_WMMA_SHAPES = "m16n16k16 m16n16k8 m32n8k16 m8n32k16 m8n8k4"
 _MATRICES_KEPT = {"a": 8, "b": 16, "c": 64}
 
 
@@ -157,13 +158,18 @@ def _mma(instruction: Instruction) -> Action:
     return _multiply(d, a, b, c, instruction.types)
 
 
-@decoders.register("wmma", "load store mma a b c d sync aligned row col global shared shared::cta " + _WMMA_SHAPES)
+@decoders.register(
+    "wmma", f"load store mma a b c d sync aligned row col rn satfinite global shared shared::cta {_WMMA_SHAPES}"
+)
 def _wmma(instruction: Instruction) -> Action:
     """A result is two of mma's: side by side for 16 x 16, and one above the other for 32 x 8. 8 x 32 is its transpose.
 
     An f16 operand has eight registers, of which those that it does not need repeat the others.
     """
-    if set(instruction.types) - {"f16", "bf16", "tf32", "f32"}:
+    if exact_wmma.EXACT_TYPES.issuperset(instruction.types):
+        is_product = instruction.has("mma")
+        return exact_wmma.multiply(instruction) if is_product else exact_wmma.move(instruction, _rows(instruction))
+    if set(instruction.types) - {"f16", "bf16", "tf32", "f32"} or instruction.has("satfinite"):
         raise UnsupportedError
     if not instruction.has("mma"):
         return _move_fragment(instruction)
@@ -219,24 +225,34 @@ def _pieces(instruction: Instruction) -> tuple[list[Callable[[np.ndarray], np.nd
     return [at(*place) for place in places], words, is_16_bit and not along_rows
 
 
-def _move_fragment(instruction: Instruction) -> Action:
-    is_store, size = instruction.has("store"), instruction.dtype.itemsize
-    fragment, address = instruction.operands[1::-1] if is_store else instruction.operands[:2]
+def _rows(instruction: Instruction) -> Callable[[Batch], tuple[np.ndarray, np.ndarray]]:
+    """A reader of the address of a wmma tile's first row, and of its stride in elements."""
     if len(instruction.operands) < 3:
         raise UnsupportedError
-    registers = leaves(fragment)
-    readers = [reader(register, _WORD) for register in registers]
-    (read_base, offset), read_stride = address_of(address), reader(instruction.operands[2], TYPES["s32"])
-    pieces, words, is_transposed = _pieces(instruction)
-    access = Access(instruction, "store" if is_store else "load", space_of(instruction), 4 * words)
+    read_base, offset = address_of(instruction.operands[not instruction.has("store")])
+    read_stride, size = reader(instruction.operands[2], TYPES["s32"]), instruction.dtype.itemsize
 
-    def move(batch: Batch) -> None:
+    def read(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         base, stride = read_base(batch).astype(np.int64) + offset, read_stride(batch)
         misaligned = batch.mask & ((base | stride * size) % 16 != 0)
         if misaligned.any():
             raise FaultError(
                 "misaligned access", "each row of a wmma tile must start at a multiple of 16 bytes.", misaligned
             )
+        return base, stride
+
+    return read
+
+
+def _move_fragment(instruction: Instruction) -> Action:
+    is_store, size, read_rows = instruction.has("store"), instruction.dtype.itemsize, _rows(instruction)
+    registers = leaves(instruction.operands[is_store])
+    readers = [reader(register, _WORD) for register in registers]
+    pieces, words, is_transposed = _pieces(instruction)
+    access = Access(instruction, "store" if is_store else "load", space_of(instruction), 4 * words)
+
+    def move(batch: Batch) -> None:
+        base, stride = read_rows(batch)
         for index, piece in enumerate(pieces):
             addresses = base + piece(stride) * size
             if is_store:

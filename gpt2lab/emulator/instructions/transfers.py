@@ -226,8 +226,8 @@ def _fence(instruction: Instruction) -> Action:
         races = batch.memory.races
         if races and instruction.has("async"):
             races.proxy_fence(batch.mask, space_of(instruction))
-        elif races and not instruction.has("acquire", "mbarrier_init", "proxy"):
-            races.fence(batch.mask, whole_gpu=not instruction.has("cta"))
+        elif races and not instruction.has("mbarrier_init", "proxy"):
+            races.fence(batch.mask, instruction)
 
     return fence
 

@@ -1,11 +1,13 @@
 """What a kernel's code says, before it runs, about its accesses: which arrays it may write, and which are flags."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 
 from gpt2lab.emulator.ptx.flow import successors_of
 from gpt2lab.emulator.ptx.syntax import Address, Instruction, Operand, Register, Symbol, leaves
+
+_INDICES = "%tid.", "%ntid.", "%ctaid.", "%nctaid."
 
 
 class Role(Enum):
@@ -37,14 +39,30 @@ class Dataflow:
         self.roles = dict.fromkeys(self._polls(code), Role.POLL)
         self.roles |= {each: role for each in code if (role := _role_of_write(each))}
         # These learn what the writer of a flag knew. An atomic whose result is unused tells its thread nothing.
-        self.acquiring = {each for each, role in self.roles.items() if role is Role.POLL or self._users_of([each])}
+        self.acquiring = {each for each, role in self.roles.items() if role is Role.POLL or self._is_used(each, code)}
         # A volatile load stays in the code though nothing uses its value, and then it races with nothing.
         self.unused_loads = {each for each in code if each.name == "ld" and not self._users_of([each])}
         self.unused_loads -= self.acquiring
         self.written_symbols = self._written_symbols(code)
         flags = [each for each in self.acquiring if not each.has("shared", "shared::cta", "shared::cluster")]
         loops = _loops(code) if flags else []
-        self.waits_for_other_blocks = any(self._ends_loop(each, loops) for each in flags)
+        waits = {each for each in flags if self._ends_loop(each, loops)}
+        lines = {each.locations for each in waits if each.locations}  # the compiler may copy a first lap out
+        self.waits = waits | {each for each in flags if each.locations in lines}
+        self.waits_for_other_blocks = bool(waits)
+
+    def _is_used(self, atomic: Instruction, code: list[Instruction]) -> bool:
+        """A result that is only stored, in a global array that the kernel never loads, is of no use to the kernel."""
+        reached = self._reached_from(atomic)
+        stores = [each for each in reached if each.name == "st" and each.has("global") and not each.guard]
+        if any(not each.written or each.name in ("ld", "atom") for each in reached.difference(stores)):
+            return True
+        if not stores:
+            return False
+        targets = [each.operands[0] for each in stores]
+        arrays = self._arrays_behind(targets)
+        loaded = self._arrays_behind([each.operands[1] for each in code if each.name == "ld" and not each.has("param")])
+        return atomic in self.sources(targets) or arrays is None or loaded is None or not arrays.isdisjoint(loaded)
 
     def _polls(self, code: list[Instruction]) -> set[Instruction]:
         """`volatile` alone makes no flag: a tree of sums in volatile memory races like any other."""
@@ -86,11 +104,16 @@ class Dataflow:
         addresses = [operand for each in writes for operand in each.operands if isinstance(operand, Address)]
         bulk_targets = (each.operands[0] for each in code if each.has("bulk_group"))
         addresses += [Address(each.base, 0) for each in bulk_targets if isinstance(each, Address)]
+        return self._arrays_behind(addresses)
+
+    def _arrays_behind(self, addresses: Sequence[Operand]) -> set[str] | None:
         sources = self.sources(addresses)
         if any(each.name in ("ld", "atom") and each.dtype.itemsize == 8 and not _is_argument(each) for each in sources):
             return None
-        operands = leaves((*addresses, *(each.operands for each in sources)))
-        return {operand.name for operand in operands if isinstance(operand, Symbol)}
+        operands = leaves(
+            (*addresses, *(each.operands for each in sources if not (each.has("param") and each.dtype.itemsize < 8)))
+        )
+        return {each.name for each in operands if isinstance(each, Symbol) and each.name[:-1] not in _INDICES}
 
     def _users_of(self, instructions: Iterable[Instruction]) -> set[Instruction]:
         return {user for each in instructions for register in each.written for user in self._users[register.index]}
