@@ -90,12 +90,16 @@ class Kernel:
     @cached_property
     def waits_for_previous(self) -> bool:
         """Whether it waits by itself for the kernel before it, and so may start early."""
-        return "griddepcontrol.wait" in self.ptx
+        return self._holds("griddepcontrol.wait", f".entry {self.entry}(")
 
     @cached_property
     def syncs_grid(self) -> bool:
         """Whether it calls grid.sync(), which needs a cooperative launch."""
-        return "%envreg1" in self.ptx
+        return self._holds("%envreg1", f".entry {self.entry}(", ".func")
+
+    def _holds(self, text: str, *starts: str) -> bool:
+        """Within the PTX's functions that start so. The source's other kernels are in it too."""
+        return any(text in each for each in re.split(r"(?=\.(?:entry|func)\b)", self.ptx) if each.startswith(starts))
 
     def uses_parameter(self, index: int) -> bool:
         """Whether the code does anything with that parameter, beyond declaring it."""

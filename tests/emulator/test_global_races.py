@@ -109,13 +109,10 @@ FAULTS = {
             "!if (t == 0 && b == last) { __threadfence(); *y = data[0]; }",
         ],
     ),
-    "no fence after a wait": (
+    "a lock that is taken with no fence": (
         FENCE,
-        "before the wait has ended",
-        [
-            "?if (i == 0) { data[5] = n; __threadfence(); *flag = 1; }",
-            "!if (b == last) { while (!*flag); y[i] = data[5]; }",
-        ],
+        "L1 may have kept",
+        ["!if (t == 0) { while (atomicCAS(flags, 0, 1)); *y += 1; __threadfence(); atomicExch(flags, 0); }"],
     ),
     "no fence before a second read": (
         FENCE,
@@ -193,7 +190,7 @@ SOUND = {
     ],
     "a volatile flag": [
         "if (b == last && t == 0) { data[5] = n; __threadfence(); *flag = 1; }",
-        "if (b == 0) { while (!*flag); __threadfence(); y[i] = data[5]; }",
+        "if (b == 0) { while (!*flag); y[i] = data[5]; }",
     ],
     "loads that pass L1 by": [
         "if (i == 0) { data[5] = n; __threadfence(); *flag = 1; }",
@@ -209,7 +206,7 @@ SOUND = {
         "if (b > 0) { while (!acquire(*flags)); y[i] = data[5]; }",
     ],
     "a chain of blocks": [
-        "if (t == 0) { if (b) while (!flag[b - 1]); __threadfence();",
+        "if (t == 0) { if (b) while (!flag[b - 1]);",
         "data[b + 1] = data[b] + data[1] * !!b; __threadfence(); flag[b] = 1; }",
     ],
     "a lock": [

@@ -89,3 +89,15 @@ def test_an_error_names_the_line_and_nothing_of_the_probe(build):
 def test_a_missing_kernel_is_named(build):
     with pytest.raises(KernelError, match="no __global__ function named 'fill'"):
         build(SOURCE.replace("fill", "other"))
+
+
+def test_a_kernel_neither_waits_nor_cooperates_for_its_neighbours():
+    source = """
+    #include <cooperative_groups.h>
+    extern "C" __global__ void waits(int* y) { asm volatile("griddepcontrol.wait;" ::: "memory"); *y = 1; }
+    extern "C" __global__ void syncs(int* y) { cooperative_groups::this_grid().sync(); *y = 1; }
+    extern "C" __global__ void plain(int* y) { *y = 1; }
+    """
+    kernels = [compile_kernel(source, name, "compute_90", "three.cu", {}) for name in ("waits", "syncs", "plain")]
+    assert [each.waits_for_previous for each in kernels] == [True, False, False]
+    assert [each.syncs_grid for each in kernels] == [False, True, False]

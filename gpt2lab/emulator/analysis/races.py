@@ -169,7 +169,6 @@ class RaceDetector:
 
     def block_barrier(self, blocks: np.ndarray) -> None:
         self._ordering.block_barrier(blocks, self._now)
-        self._stale_reads.pass_barrier(blocks)
         if not self._has_teams and blocks.all():  # in shared memory, nothing before it can race with anything after it
             for history, _ in self._shared.values():
                 history.clear()
@@ -187,7 +186,6 @@ class RaceDetector:
 
     def pass_counted_barrier(self, number: int, mask: np.ndarray) -> None:
         self._ordering.pass_counted_barrier(("counted", number), mask)
-        self._stale_reads.pass_barrier(mask)
 
     def arrive(self, instruction: Instruction, barrier: int, mask: np.ndarray, rank: int | None = None) -> None:
         """At an mbarrier of the threads' own block, or of the block of that rank."""
@@ -303,5 +301,3 @@ class RaceDetector:
             flags.read(nodes, blocks, event.mask)
             if instruction.has("acquire", "acq_rel") and not instruction.has("cta"):
                 self._stale_reads.acquire(event.mask)
-            elif instruction in self._launch.dataflow.waits:
-                self._stale_reads.wait_for_flag(event.mask)

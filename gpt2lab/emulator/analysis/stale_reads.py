@@ -1,8 +1,7 @@
 """Loads that come after another block's store, and may still miss it.
 
-A flag needs a fence on its reader's side too. Without one, a plain load of the data can give an old value in two ways:
-L1 has kept it from an earlier load, or the load has been moved above a wait that no barrier follows. Other loads with
-no such fence get the new value on a card, and NVIDIA's own threadFenceReduction relies on that.
+A flag needs a fence on its reader's side too. Without one, a plain load of the data can give an old value that L1
+has kept from an earlier load. A first load gets the new value on a card, as NVIDIA's threadFenceReduction expects.
 
 A relaxed arrival at the cluster's barrier says only that a thread has got there. It publishes none of its stores.
 """
@@ -14,15 +13,16 @@ from gpt2lab.emulator.analysis.flags import Reach
 from gpt2lab.emulator.analysis.history import ACTOR, BLOCK_SHIFT, THREAD, TIME_SHIFT, Event, History
 from gpt2lab.emulator.analysis.ordering import Ordering
 from gpt2lab.emulator.faults import Finding, Site
-from gpt2lab.emulator.lanes import EVERYONE, WARP, any_along, compact, spread
+from gpt2lab.emulator.lanes import WARP, any_along, spread
 from gpt2lab.emulator.ptx.dataflow import Role
 from gpt2lab.emulator.ptx.syntax import Instruction
 from gpt2lab.emulator.regions import select
 
 _WRITES = Role.WRITE, Role.VOLATILE, Role.ATOMIC
 _UNFENCED = (
-    "another block has handed over by a flag. The load may give an old value, as {}. Put __threadfence() after the "
-    "read of the flag, read the flag with an acquire, or load the data with __ldcg."
+    "another block has handed over by a flag. The load may give an old value, as L1 may have kept one from an "
+    "earlier load. Put __threadfence() after the read of the flag, read the flag with an acquire, or load the "
+    "data with __ldcg."
 )
 _RELAXED = (
     "another block has written, with only a relaxed arrival at the cluster's barrier since. That publishes no stores. "
@@ -36,7 +36,6 @@ class StaleReads:
     def __init__(self, launch: LaunchRecord, ordering: Ordering, first_block: int) -> None:
         self._launch, self._ordering, self._first_block = launch, ordering, first_block
         self._fenced = np.zeros(ordering.shape[0], np.int32)  # of each block, the node of flags.py that it has fenced
-        self._has_waited = ~EVERYONE  # the threads that have waited for a flag, and met no barrier since
         self._released = np.zeros(ordering.shape[0], np.int32)  # when each block last had a fence or a release
         self._has_arrived_relaxed = False
 
@@ -50,13 +49,6 @@ class StaleReads:
 
     def arrive_relaxed(self) -> None:
         self._has_arrived_relaxed = True
-
-    def wait_for_flag(self, mask: np.ndarray) -> None:
-        self._has_waited = compact(self._has_waited | mask)
-
-    def pass_barrier(self, mask: np.ndarray) -> None:
-        if self._has_waited.any():
-            self._has_waited = compact(self._has_waited & ~mask)
 
     def check(self, history: History, load: Event) -> None:
         """The load has been found to race with no write."""
@@ -73,7 +65,7 @@ class StaleReads:
             if not is_foreign.any():
                 continue
             cells, actors, stamps = select(is_foreign, all_cells, all_actors, stamps)
-            faults = self._unfenced(history, cells, actors, stamps) if lacks_fence else {}
+            faults = {_UNFENCED: self._unfenced(history, cells, actors, stamps)} if lacks_fence else {}
             if self._has_arrived_relaxed and role is Role.WRITE:
                 faults[_RELAXED] = self._unreleased(actors, stamps)
             for why, late in faults.items():
@@ -84,9 +76,7 @@ class StaleReads:
                     here, there = (Site((each & ACTOR) >> BLOCK_SHIFT, each & THREAD, where) for each, where in sites)
                     raise Finding("missing fence", detail, here, there)
 
-    def _unfenced(
-        self, history: History, cells: np.ndarray, actors: np.ndarray, stamps: np.ndarray
-    ) -> dict[str, np.ndarray]:
+    def _unfenced(self, history: History, cells: np.ndarray, actors: np.ndarray, stamps: np.ndarray) -> np.ndarray:
         blocks, threads, graph = _blocks(actors) - self._first_block, actors & THREAD, self._launch.graph
         at, shape = (blocks, threads // WARP, threads % WARP), self._ordering.shape
         store = _blocks(stamps), stamps & THREAD, stamps >> TIME_SHIFT
@@ -98,11 +88,7 @@ class StaleReads:
             earlier = late & (reads != 0) & (reads < stamps) & (_blocks(reads) != _blocks(stamps))
             for time in np.unique(reads[earlier] >> TIME_SHIFT).tolist():
                 is_kept |= earlier & (reads >> TIME_SHIFT == time) & _is_cached(self._instruction(time << TIME_SHIFT))
-        is_movable = late & spread(self._has_waited, shape)[at]
-        return {
-            _UNFENCED.format("L1 may have kept one from an earlier load"): is_kept,
-            _UNFENCED.format("nothing keeps it from running before the wait has ended"): is_movable,
-        }
+        return is_kept
 
     def _unreleased(self, actors: np.ndarray, stamps: np.ndarray) -> np.ndarray:
         """A load from beyond the cluster that gets this far has a race whose value may yet be dropped."""

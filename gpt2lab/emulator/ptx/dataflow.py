@@ -46,10 +46,7 @@ class Dataflow:
         self.written_symbols = self._written_symbols(code)
         flags = [each for each in self.acquiring if not each.has("shared", "shared::cta", "shared::cluster")]
         loops = _loops(code) if flags else []
-        waits = {each for each in flags if self._ends_loop(each, loops)}
-        lines = {each.locations for each in waits if each.locations}  # the compiler may copy a first lap out
-        self.waits = waits | {each for each in flags if each.locations in lines}
-        self.waits_for_other_blocks = bool(waits)
+        self.waits_for_other_blocks = any(self._ends_loop(each, loops) for each in flags)
 
     def _is_used(self, atomic: Instruction, code: list[Instruction]) -> bool:
         """A result that is only stored, in a global array that the kernel never loads, is of no use to the kernel."""
