@@ -127,7 +127,7 @@ def _limits(estimate: Estimate) -> str:
 
 def _row(tag: str, cells: list[str], marked: bool) -> str:
     style = "background:#fff3cf;font-weight:bold" if marked else "background:#fff"
-    css = "padding:2px 10px" + ";white-space:nowrap" * (tag == "td")
+    css = "padding:2px 8px" + ";white-space:nowrap" * (tag == "td")
     markup = "".join(
         f'<{tag} style="text-align:{"right" if index else "left"};{css}">{html.escape(cell)}</{tag}>'
         for index, cell in enumerate(cells)
