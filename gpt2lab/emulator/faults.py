@@ -8,7 +8,7 @@ import numpy as np
 
 from gpt2lab.emulator.cluster import LONE_BLOCKS, coordinates
 from gpt2lab.emulator.lanes import WARP
-from gpt2lab.emulator.ptx.syntax import Instruction, Location
+from gpt2lab.emulator.ptx.syntax import Instruction, Location, line_of
 from gpt2lab.errors import KernelError
 from gpt2lab.limits import Triple
 
@@ -119,6 +119,6 @@ def place(instruction: Instruction) -> str:
 def quoted(instruction: Instruction, sources: Mapping[str, str]) -> list[str]:
     lines = []
     for location in instruction.locations:
-        text = "".join(sources[location.file].split("\n")[location.line - 1 : location.line])
+        text = line_of(sources[location.file], location.line)
         lines.append(f"  {location.file}:{location.line}: {text.strip()}")
     return lines or [f"  {instruction.opcode}"]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpt2lab.emulator.ptx.syntax import Instruction, Register, Symbol, leaves
+from gpt2lab.emulator.ptx.syntax import Instruction, Register, Symbol, leaves, line_of
 
 _STATEMENT = re.compile(r"\b(?:if|for|while|switch)\b")
 _CALL_IN_ITS_BODY = re.compile(r"[);].*[\w>]\(")
@@ -28,7 +28,7 @@ def computation_from(
     if not branch.locations:
         return None
     place = branch.locations[0]
-    line = "".join(sources[place.file].split("\n")[place.line - 1 : place.line]).partition("//")[0]
+    line = line_of(sources[place.file], place.line).partition("//")[0]
     if _STATEMENT.search(line) and not _CALL_IN_ITS_BODY.search(line):
         return None
     inside, ahead = {start}, set(successors[start])

@@ -138,3 +138,8 @@ def leaves(operand: Operand) -> list[Operand]:
     if isinstance(operand, tuple):
         return [leaf for item in operand for leaf in ((item,) if type(item) is Register else leaves(item))]
     return [operand.base, *operand.coordinates] if isinstance(operand, Address) else [operand]
+
+
+def line_of(source: str, number: int) -> str:
+    """Counted from 1, as locations are. It is empty if the source has no such line."""
+    return "".join(source.split("\n")[number - 1 : number])

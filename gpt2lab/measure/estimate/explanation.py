@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from gpt2lab.emulator.lanes import WARP
-from gpt2lab.emulator.ptx.syntax import Instruction, Location
+from gpt2lab.emulator.ptx.syntax import Instruction, Location, line_of
 from gpt2lab.measure.estimate import bounds, demands
 from gpt2lab.measure.estimate.demands import Demands
 from gpt2lab.measure.estimate.rates import Rates
@@ -85,7 +85,12 @@ def line_shares(causes: Counter[Instruction], kernel: Kernel) -> tuple[LineShare
             by_line[places[0]] += amount
     total = causes.total()
     return tuple(
-        LineShare(file=at.file, line=at.line, text=_text(kernel.sources[at.file], at.line), share=float(amount / total))
+        LineShare(
+            file=at.file,
+            line=at.line,
+            text=line_of(kernel.sources[at.file], at.line).strip(),
+            share=float(amount / total),
+        )
         for at, amount in by_line.most_common(_MOST_LINES)
         if amount > _LEAST_SHARE * total
     )
@@ -99,7 +104,3 @@ def known_error(rates: Rates) -> str:
     if _CHECKED_CARD in rates.gpu:
         return error
     return f"Estimates for this card are unchecked, and rest on {rates.origin} figures. {error}"
-
-
-def _text(source: str, line: int) -> str:
-    return "".join(source.split("\n")[line - 1 : line]).strip()

@@ -62,8 +62,8 @@ class Playground(Live):
             ),
             "seed": widgets.IntText(0, **_labelled("Seed", width="190px")),
         }
-        self._preset = _toggles("Preset", tuple(self._models), preset)
-        self._decoder = _toggles("Decoder", _decoders_on_offer(model), model.plan.decoder)
+        self._preset = toggles(options=tuple(self._models), value=preset, **_labelled("Preset"))
+        self._decoder = toggles(options=_decoders_on_offer(model), value=model.plan.decoder, **_labelled("Decoder"))
         self._run_both = widgets.Checkbox(True, description="Run both with and without the KV cache", indent=False)
         self._generate = widgets.Button(description="Generate", icon="play", button_style="primary")
         self._stop = widgets.Button(description="Stop", icon="stop", disabled=True)
@@ -183,7 +183,3 @@ def _decoders_on_offer(model: Model) -> tuple[str, ...]:
 
 def _labelled(description: str, width: str = "96%") -> dict[str, Any]:
     return {"description": description, "style": {"description_width": "90px"}, "layout": {"width": width}}
-
-
-def _toggles(description: str, options: tuple[str, ...], value: str) -> widgets.ToggleButtons:
-    return toggles(options=options, value=value, **_labelled(description))
