@@ -2,7 +2,8 @@
 
 Usage: .venv/bin/python -m scripts.estimate_errors [--time-learners]
 
-With --time-learners, on a GPU, it only times the kernels of tests/learners, and keeps their times beside them.
+With --time-learners, on a GPU, it only times the kernels of tests/learners, and keeps their times beside them. On a
+card other than the shipped recording's, it times the shipped variants too.
 """
 
 import argparse
@@ -20,13 +21,14 @@ from gpt2lab.course.kernel_files import load_variants
 from gpt2lab.files import file_name
 from gpt2lab.measure.estimate.estimator import estimate_case
 from gpt2lab.measure.kernel.benchmark import time_unchecked
-from gpt2lab.measure.kernel.case import Case, case_for, compile_ahead
+from gpt2lab.measure.kernel.case import Case, case_for, compile_ahead, shipped
 from gpt2lab.measure.kernel.check import run_case
 from gpt2lab.measure.progress import with_progress
 from gpt2lab.measure.recorded.evidence import ladder
 from gpt2lab.measure.recorded.recording import read_recording
 from gpt2lab.measure.sources import rates_for
 from gpt2lab.measure.sweeping import gpu_is_lost
+from gpt2lab.ops.call import why_not_on
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.report.document import Table, markdown
 from gpt2lab.runtime.detection import gpu
@@ -61,11 +63,15 @@ def errors_of(pairs: Sequence[Pair]) -> Errors:
     return Errors(statistics.median(factors), float(np.percentile(factors, 90)), statistics.mean(orders))
 
 
+def shipped_cases() -> list[Case]:
+    """Every variant with a source, at each of its op's real shapes that a recording has."""
+    return [case for op in OPS.values() for case in ladder(op) if case.variant.source]
+
+
 def shipped_pairs() -> list[Pair]:
-    """Every variant with a source, at each of its op's real shapes that the shipped recording has."""
     recording = read_recording(shipped_recording())
-    cases = [case for op in OPS.values() for case in ladder(op) if case.variant.source]
-    timed = [(case, found) for case in cases if (found := recording.find("benchmark", case)) and not found.stale]
+    found = [(case, recording.find("benchmark", case)) for case in shipped_cases()]
+    timed = [(case, benchmark) for case, benchmark in found if benchmark and not benchmark.stale]
     rates = rates_for("H100")
     return [Pair(case, found.microseconds, estimate_case(case, rates).microseconds) for case, found in timed]
 
@@ -79,33 +85,35 @@ def is_held_out(case: Case) -> bool:
     return zlib.crc32(case.variant.name.encode()) % 2 == 0
 
 
-def learners_pairs() -> Iterator[tuple[str, list[Pair]]]:
-    """Those that are held out, for each card that has timed them."""
+def kept_pairs() -> Iterator[tuple[str, list[Pair]]]:
+    """For each card that has timed them: the shipped variants, and the learners' kernels that are held out."""
+    groups = {"Shipped": shipped_cases(), "Learners', held out": [*filter(is_held_out, learners_cases())]}
     for path in sorted(LEARNERS.glob("*.json")):
         stored = json.loads(path.read_bytes())
         times, rates = stored["microseconds"], rates_for(stored["gpu"])
-        cases = [each for each in learners_cases() if is_held_out(each) and each.variant.name in times]
-        yield (
-            stored["gpu"],
-            [Pair(each, times[each.variant.name], estimate_case(each, rates).microseconds) for each in cases],
-        )
+        for name, cases in groups.items():
+            if timed := [case for case in cases if str(case) in times]:
+                pairs = [Pair(case, times[str(case)], estimate_case(case, rates).microseconds) for case in timed]
+                yield f"{name}, {stored['gpu']}", pairs
 
 
 def time_learners() -> int:
-    """Each is checked at its timed shape, on the GPU alone and in this process, as the tests emulate them all.
+    """A learner's is checked at its timed shape, on the GPU alone and in this process, as the tests emulate them all.
 
     A wrong one gets no time, and the others keep theirs. Returns the exit status.
     """
-    device, times = gpu(), dict[str, float]()
-    cases = sorted(learners_cases(), key=lambda case: (case.op.name, case.precision))  # neighbours share a reference
+    device, times, cases = gpu(), dict[str, float](), learners_cases()
+    if device.description != read_recording(shipped_recording()).gpu:
+        cases += [case for case in shipped_cases() if not why_not_on(case.variant, device)]
+    cases.sort(key=lambda case: (case.op.name, case.op.describe(case.shape), case.precision))  # to share references
     compile_ahead(cases, progress=True)
     for case in with_progress(cases, "timing", True):
-        if failure := run_case(device, case).failure:
+        if not shipped(case.variant) and (failure := run_case(device, case).failure):
             print(f"{case} gets no time: {failure}", file=sys.stderr)
             if gpu_is_lost():
                 break
             continue
-        times[case.variant.name] = round(time_unchecked(case).microseconds, 2)
+        times[str(case)] = round(time_unchecked(case).microseconds, 2)
         stored = json.dumps({"gpu": device.description, "microseconds": times}, indent=1)
         (LEARNERS / file_name(device.description)).write_text(stored + "\n", encoding="utf-8")
     return int(len(times) < len(cases))
@@ -151,7 +159,7 @@ def main() -> None:
     if parser.parse_args().time_learners:
         sys.exit(time_learners())
     groups = {f"Shipped, {read_recording(shipped_recording()).gpu}": shipped_pairs()}
-    groups |= {f"Learners', held out, {name}": pairs for name, pairs in learners_pairs()}
+    groups |= dict(kept_pairs())
     text = BLOCK.sub(lambda block: f"{block[1]}\n{table(groups)}\n\n{block[3]}", PAGE.read_text(encoding="utf-8"))
     PAGE.write_text(text, encoding="utf-8", newline="\n")
     PLOT.write_bytes(plot(groups))

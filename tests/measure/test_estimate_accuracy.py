@@ -54,7 +54,7 @@ def test_every_learner_s_kernel_is_estimated_in_time_and_near_any_time_that_was_
         began = time.process_time()
         assert 1 < estimate_case(case, PUBLISHED["H100"]).microseconds < 1e6, case
         assert time.process_time() - began < 20, case
-    for gpu, pairs in estimate_errors.learners_pairs():
+    for gpu, pairs in estimate_errors.kept_pairs():
         errors = estimate_errors.errors_of(pairs)
         assert errors.median <= 1.25 and errors.nine_in_ten <= 2 and errors.in_order >= 0.9, gpu
 
@@ -66,6 +66,7 @@ def test_a_wrong_kernel_gets_no_time_and_the_other_learners_keep_theirs(monkeypa
     stand_ins = {
         "LEARNERS": tmp_path,
         "learners_cases": lambda: [case_for(each, {"N": 64}) for each in (wrong, right)],
+        "shipped_cases": list,
         "gpu": Emulator,
         "gpu_is_lost": lambda: False,
         "time_unchecked": lambda case: SimpleNamespace(microseconds=3.0),
@@ -75,4 +76,4 @@ def test_a_wrong_kernel_gets_no_time_and_the_other_learners_keep_theirs(monkeypa
     assert estimate_errors.time_learners() == 1
     assert "gelu/wrong" in capsys.readouterr().err
     (kept,) = tmp_path.iterdir()
-    assert json.loads(kept.read_bytes())["microseconds"] == {"naive": 3.0}
+    assert json.loads(kept.read_bytes())["microseconds"] == {"gelu/naive in float16 at N=64": 3.0}

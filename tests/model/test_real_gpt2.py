@@ -126,7 +126,7 @@ def assert_steps_agree(model, text, batch, steps=128):
     prompts = [text[row % 4, : 450 - 25 * row] for row in range(batch)]
     running = start_decoder(model.weights, model.planner, prompts, 450 + steps, temperature=1.0)
     logits = [running.advance(1) and running.slots.logits.get()[:, :50257] for _ in range(steps)]
-    uncached = model.using(precision="float32").logits(running.slots.tokens.get())
+    uncached = model.using(precision="float32", decoder=None).logits(running.slots.tokens.get())
     expected = [uncached[row, len(prompt) - 1 :][:steps] for row, prompt in enumerate(prompts)]
     assert_within_tolerance(np.stack(logits, axis=1), np.stack(expected), model.precision)
 

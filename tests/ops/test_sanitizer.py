@@ -13,22 +13,26 @@ RUN_EVERY_VARIANT = """
 import sys
 import cupy
 import gpt2lab
-from gpt2lab.measure.kernel.case import Case
+from gpt2lab.measure.kernel.case import Case, compile_ahead
 from gpt2lab.ops.call import why_not_at, why_not_on
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.runtime.detection import gpu
 from gpt2lab.runtime.program import Program
 
 cupy.cuda.set_allocator(None)
-for variant in gpt2lab.variants():
-    op = OPS[variant.op]
-    for shape in map(op.shape, op.awkward_shapes):
-        if variant.source and not (why_not_on(variant, gpu()) or why_not_at(variant, shape)):
-            for precision in variant.precisions:
-                program = Program(gpu())
-                Case(variant, shape, precision).add_to(program)
-                program.run()
-                gpu().synchronize()
+cases = [
+    Case(variant, shape, precision)
+    for variant in gpt2lab.variants()
+    for shape in map(OPS[variant.op].shape, OPS[variant.op].awkward_shapes)
+    if variant.source and not (why_not_on(variant, gpu()) or why_not_at(variant, shape))
+    for precision in variant.precisions
+]
+compile_ahead(cases)
+for case in cases:
+    program = Program(gpu())
+    case.add_to(program)
+    program.run()
+    gpu().synchronize()
 
 # wgmma's blocks with several tiles each, and the epilogues that only a model uses.
 wgmma = gpt2lab.variant("matmul", "wgmma")
