@@ -13,6 +13,7 @@ from gpt2lab.measure.estimate.rates import Rates, published_for
 from gpt2lab.measure.kernel.benchmark import time_case
 from gpt2lab.measure.kernel.case import Case, compile_ahead, dry_run
 from gpt2lab.measure.kernel.check import check
+from gpt2lab.measure.kernel.isolated import is_edited, run_ahead
 from gpt2lab.measure.kernel.resources import footprint
 from gpt2lab.measure.progress import with_progress
 from gpt2lab.measure.results import Grid, Sweep, SweepRow
@@ -49,6 +50,9 @@ def sweep_case(case: Case, grid: Sequence[dict[str, int]], *, progress: bool) ->
     rates = published_for(device.description) or live_rates()
     cases = [case.with_settings(settings) for settings in grid]
     compiled = compile_ahead(cases, progress=progress)
+    if is_edited(variant):
+        with suppress(LabError):  # it comes again in the row that has it
+            run_ahead([each for each, got in zip(cases, compiled, strict=True) if isinstance(got, list)], "cuda")
     rows: list[SweepRow] = []
     lost = False
     for each, launches in with_progress(list(zip(cases, compiled, strict=True)), "timing", progress):

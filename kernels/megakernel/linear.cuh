@@ -2,10 +2,12 @@
 // inputs. While those are on their way, the weights move from the ring into registers. When they arrive, all that is
 // left to do is a few mma instructions, one barrier, and the epilogue warp's sum over the consumers.
 #pragma once
-#include "megakernel/state.cuh"
+#include "megakernel/tile.cuh"
+#if BITS < 16
+#include "megakernel/codes.cuh"
+#endif
 
-// A consumer owns CHUNKS adjacent chunks of 32 columns in every segment. Its lanes fetch those inputs in packs of four.
-constexpr int CHUNKS = ceil_div(C, 32 * CONSUMERS);
+// A consumer's lanes fetch the inputs of its chunks in packs of four.
 constexpr int SEGMENT_PACKS = ceil_div(8 * CHUNKS, 32);
 
 // The inputs that one lane fetches. The epilogue warp's lanes have none.
@@ -48,84 +50,29 @@ __device__ inline auto received(const Mailbox<K>& mailbox, WarpState& state) {
   };
 }
 
-// A lane loads its part of each of its warp's chunks from `segment`, or zeros past the segment's end.
-template <int WEIGHT_BITS = 16, class Part>
-__device__ inline void load_chunks(Part (&chunks)[CHUNKS], const half* segment) {
-#pragma unroll
-  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-    int column = 32 * (CHUNKS * warp() + chunk) + lane() % 4 * 8;
-    bool exists = 32 * CHUNKS * CONSUMERS == C || column < C;
-    if constexpr (WEIGHT_BITS == 16) {
-      chunks[chunk] = exists ? *reinterpret_cast<const Part*>(segment + column) : Part{};
-    } else {
-      chunks[chunk] = load_eight<WEIGHT_BITS>(segment, CHUNKS * warp() + chunk, exists);
-    }
-  }
-}
-
-// A consumer's part of a tile, in registers. Four adjacent lanes share a segment. Neighbouring groups of four read
-// different halves of the slot, which lie in different banks.
-template <int WEIGHT_BITS>
-struct Tile {
-  uint4 chunks[CHUNKS];
-
-  // 8-bit codes are read by half a warp at a time. It takes every second segment, as neighbours overlap in the banks.
-  __device__ static int segment() {
-    return lane() / 4 % 2 * 4 + (WEIGHT_BITS == 8 ? lane() / 8 % 2 * 2 + lane() / 16 : lane() / 8);
-  }
-
-  __device__ void read(const half* slot) {
-    load_chunks<WEIGHT_BITS>(chunks, slot + segment() / 4 * SLOT_HALF + segment() % 4 * SEGMENT(WEIGHT_BITS));
-  }
-};
-
-// The inputs, as mma's second operand. mma multiplies 16 rows of 16 weights by 8 columns of inputs.
-// A chunk is 8 segments of 32 weights, so a lane's pairs 1 and 3 are treated as a row 8 further down, with a column of
-// their own. That leaves room for four segments of inputs at once, which is what the MLP's second matrix needs.
-template <int SEGMENTS>
-struct Operands {
-  uint2 chunks[CHUNKS];
-
-  __device__ Operands(const half (&shared)[MAX_SEGMENTS][INPUT_STRIDE]) {
-    load_chunks(chunks, &shared[lane() / 8 % SEGMENTS][lane() / 4 % 2 * 4]);
-  }
-
-  // Lane 4 i + j gets its segment of weights times segment j of the inputs, and keeps the sum if those belong together.
-  template <class Tile>
-  __device__ void multiply(float* sums, const Tile& tile) const {
-    float sum = -0.0f;
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      uint4 weights = tile.chunks[chunk];
-      float results[4] = {};
-      mma(results, {weights.x, weights.y, weights.z, weights.w}, chunks[chunk].x, chunks[chunk].y);
-      sum += results[0] + results[3];
-    }
-    if (lane() % 4 == Tile::segment() % SEGMENTS) {
-      sums[Tile::segment()] = sum;
-    }
-  }
-};
-
 // The consumers run this once the inputs are there. The first EARLY tiles are already in registers.
-template <int SEGMENTS, int TILES, int EARLY, class Tile>
-__device__ inline void multiply_tiles(const Tile* early, WarpState& state) {
+template <int SEGMENTS, int TILES, int EARLY, int WEIGHT_BITS>
+__device__ inline void multiply_tiles(const Tile<WEIGHT_BITS>* early, WarpState& state) {
   Operands<SEGMENTS> inputs(state.shared.inputs);
   float* sums = state.next_scratch().sums[warp()];
 #pragma unroll
   for (int tile = 0; tile < EARLY; ++tile) {
     inputs.multiply(sums + 8 * tile, early[tile]);
   }
+#if BITS < 16
+  multiply_codes<SEGMENTS, TILES, EARLY, WEIGHT_BITS>(sums, state);
+#else
 #pragma unroll 1
   for (int tile = EARLY; tile < TILES; ++tile) {
     if (tile > 0 && tile % BAND_TILES == 0) {
       sync_with_epilogue();  // the band's sums are all there before the epilogue warp adds them up
       sums = state.next_scratch().sums[warp()];
     }
-    Tile late;
+    Tile<WEIGHT_BITS> late;
     state.ring.take<1>([&](int, const half* slot) { late.read(slot); }, state.spin);
     inputs.multiply(sums + 8 * (tile % BAND_TILES), late);
   }
+#endif
   sync_with_epilogue();  // the last band's sums are all there before they are added up
 }
 

@@ -3,7 +3,7 @@
 import pytest
 
 import gpt2lab
-from gpt2lab.measure.kernel.case import teaching_case
+from gpt2lab.measure.kernel.case import compile_ahead, teaching_case
 from gpt2lab.measure.kernel.nsight import NoCountersError
 from gpt2lab.measure.kernel.traffic import emulated_traffic, traffic_many
 from gpt2lab.ops.call import why_not_on
@@ -22,6 +22,7 @@ def counted():
     cases = {name: teaching_case(each) for name, each in EMULATED.items() if not why_not_on(each, gpu())}
     for name, variant in TEXTBOOK.items():
         cases[name] = teaching_case(EMULATED[variant].replace(TILE=32), precision="float32")
+    compile_ahead(list(cases.values()))
     try:
         results = traffic_many(list(cases.values()))
     except NoCountersError as error:
@@ -36,16 +37,12 @@ def test_sectors_are_exact_and_wavefronts_within_a_tenth(counted, name):
     case, real = counted[name]
     emulated = emulated_traffic(case, gpu().card)
     both = f"\n{emulated}\n{real}"
-    # From Hopper on, staged's weights come by the copy engine. The counters see only what warps load and store.
-    copied = 2 * case.shape["N"] * case.shape["K"] if name == "matvec/staged" and gpu().capability >= 90 else 0
     assert emulated.launches == real.launches, both
-    assert emulated.global_load_sectors - copied // 32 == real.global_load_sectors, both
+    assert emulated.global_load_sectors == real.global_load_sectors, both
     assert emulated.global_store_sectors == real.global_store_sectors, both
     assert emulated.global_atomic_sectors == real.global_atomic_sectors, both
     assert emulated.shared_load_wavefronts == pytest.approx(real.shared_load_wavefronts, rel=0.1), both
-    assert emulated.shared_store_wavefronts - copied // 128 == pytest.approx(real.shared_store_wavefronts, rel=0.1), (
-        both
-    )
+    assert emulated.shared_store_wavefronts == pytest.approx(real.shared_store_wavefronts, rel=0.1), both
 
 
 def test_padding_removes_the_textbook_conflicts(counted):

@@ -17,7 +17,7 @@ from gpt2lab.measure import instruments, sources
 from gpt2lab.measure.kernel import nsight, traffic
 from gpt2lab.measure.kernel.case import teaching_case
 from gpt2lab.measure.kernel.nsight import NoCountersError, figures_from, metrics_for, parse_csv
-from gpt2lab.measure.kernel.nsight_sass import hot_loop, parse_source_page
+from gpt2lab.measure.kernel.nsight_sass import hot_loop, parse_code
 from gpt2lab.measure.recorded.entries import entry_for
 from gpt2lab.runtime.shapes import ShapeDevice
 
@@ -36,18 +36,19 @@ import pickle, sys
 from pathlib import Path
 option = lambda name: sys.argv[sys.argv.index(name) + 1]
 if "--import" in sys.argv:
-    print(Path(option("--import")).read_text())
+    print(Path(option("--import")).read_text().split("@")[-(option("--page") == "raw")])
     sys.exit()
 log, job = Path(option("--log-file")), Path(sys.argv[-1])
 """
 COUNTING = """
-rows, code = ['"ID","Stream","Metric Name","Metric Value"'], []
+rows, code, counts = ['"ID","Stream","Metric Name","Metric Value"'], [], ['@"ID","inst_executed"', '"","inst"']
 for index, case in enumerate(pickle.loads(job.read_bytes())):
     tile = case.variant.settings["TILE"]
     rows += [f'"{index}","{13 + index}","{metric}","{tile}"' for metric in option("--metrics").split(",")]
-    code += ['"Kernel Name","matmul",', '"Address","Source","Instructions Executed"', f'"0x70","EXIT","{tile}"']
+    code += ['"Kernel Name","matmul",', '"Address","Source"', '"0x70","EXIT"']
+    counts.append(f'"{index}","{tile} (0x70: {tile})"')
 log.write_text("\\n".join(rows))
-Path(option("--export")).write_text("\\n".join(code))
+Path(option("--export")).write_text("\\n".join(code + counts))
 """
 REFUSING = 'log.write_text("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission"); sys.exit(1)'
 EXPORTING = 'Path(option("--export")).write_text((Path(option("--source-folders")) / "matmul/naive.cu").read_text())'
@@ -100,24 +101,27 @@ def test_counts_add_over_launches_and_rates_are_weighted():
     assert "dram_write_bytes" not in figures
 
 
-def source_page(*rows):
-    lines = ['"Kernel Name","f(int, float *)",', '"Address","Source","# Samples","Instructions Executed"']
-    lines += [f'"{0x7F14A3250000 + 16 * at:#x}","{text}","{n}","{runs}"' for at, (text, n, runs) in enumerate(rows)]
-    return "\n".join(lines) + "\n"
+def code_of(*kernels):
+    """From the two pages as Nsight Compute prints them for a report with no sections."""
+    source, raw = [], ['"ID","Kernel Name","inst_executed","smsp__pcsamp_sample_count"', '"","","inst",""']
+    for number, rows in enumerate(kernels):
+        placed = [(f"{0x7F14A3250000 + 16 * at:#x}", *row) for at, row in enumerate(rows)]
+        source += ['"Kernel Name","f(int, float *)",', '"Address","Source"', *(f'"{r[0]}","{r[1]}"' for r in placed)]
+        runs = "; ".join(f"{at}: {count}" for at, _, _, count in placed)
+        samples = "; ".join(f"{int(at, 16)}: {count}" for at, _, count, _ in placed if count)
+        raw.append(f'"{number}","f(int, float *)","0 ({runs})","0 ({samples})"')
+    return parse_code("\n".join(source), "\n".join(raw))
 
 
 def test_the_hot_loop_is_the_one_that_runs_most_instructions():
     loop = [("      LDG.E R4, [R2.64]", 3, "1,000"), ("@P1   CALL 0x20", 0, 0), ("@P0   BRA 0x7f14a3250010", 90, 1000)]
-    page = source_page(("MOV R1, 0x18", 500, 10), *loop, ("SPIN", 0, 1500), ("EXIT", 0, 10)) + source_page(
-        ("NOP", 0, 0)
-    )
-    first, second = parse_source_page(page)
+    first, second = code_of([("MOV R1, 0x18", 500, 10), *loop, ("SPIN", 0, 1500), ("EXIT", 0, 10)], [("NOP", 0, 0)])
     assert hot_loop(first) == ((0x10, "LDG.E R4, [R2.64]", 1000, 3), (0x30, "@P0 BRA 0x10", 1000, 90))
     assert hot_loop(second) is None
 
 
 def test_of_a_long_loop_the_stretch_that_waits_is_kept():
-    [code] = parse_source_page(source_page(*(("FFMA", 7 * (index in (150, 190)), 5) for index in range(300))))
+    [code] = code_of([("FFMA", 7 * (index in (150, 190)), 5) for index in range(9000)])
     assert (len(hot_loop(code)), sum(line.samples for line in hot_loop(code))) == (64, 14)
 
 

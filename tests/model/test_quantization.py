@@ -110,6 +110,14 @@ def test_the_megakernel_converts_them(kernel_device, weights, rows, monkeypatch)
     assert_steps(model, gpt2lab.random_model(WIDE, device="cpu").using(weights=weights), rows, steps=1)
 
 
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_it_multiplies_bare_codes_in_whole_and_ragged_bands(kernel_device, weights):
+    """A block has 8, 3 and 11 tiles of the matrices, and the ring holds fewer than a band."""
+    decoder = MEGAKERNEL.replace(MOST_BLOCKS=15, EARLY_CHUNKS=0, MOST_SLOTS=3)
+    model = gpt2lab.random_model(WIDE, device=kernel_device).using(weights=weights, decoder=decoder)
+    assert_steps(model, gpt2lab.random_model(WIDE, device="cpu").using(weights=weights), 1, steps=1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("weights", "rows"), [("int4", 1), ("int8", 3)])
 def test_so_does_its_form_for_hopper(weights, rows):

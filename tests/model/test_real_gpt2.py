@@ -44,10 +44,11 @@ def peer_logits(peer, text):
 
 def assert_within_tolerance(logits, expected, precision):
     torch = pytest.importorskip("torch")
+    where = "cuda" if torch.cuda.is_available() else "cpu"
     got, right = (torch.as_tensor(each).reshape(-1, 50257) for each in (logits, expected))
     divergence = 0.0
     for q, p in zip(got.split(256), right.split(256), strict=True):
-        q, p = q.double().log_softmax(1), p.double().log_softmax(1)
+        q, p = (each.to(where).double().log_softmax(1) for each in (q, p))
         divergence += (p.exp() * (p - q)).sum().item() / len(got)
     agreement = (got.argmax(1) == right.argmax(1)).double().mean().item()
     print(f"mean KL {divergence:.1e}, top-1 agreement {agreement:.2%}")

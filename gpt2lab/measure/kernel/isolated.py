@@ -57,6 +57,12 @@ def run_isolated(cases: Sequence[Case], device: str) -> list[Outcome]:
     return outcomes
 
 
+def run_ahead(cases: Sequence[Case], device: str) -> None:
+    """Remember the outcomes of a sweep's cases. They share a process, and so their reference, up to each failure."""
+    while cases:
+        cases = cases[len(run_isolated(cases, device)) :]
+
+
 def _run_worker(cases: list[Case], device: str) -> list[Outcome]:
     name = f"{cases[0].variant.op}/{cases[0].variant.name}"
     # The worker imports what this process does.

@@ -153,15 +153,20 @@ def count(cases: Sequence[Case], capability: int) -> list[dict[str, Any]]:
 
 def _machine_code(report: Path, launches: int) -> list[list[SassLine]]:
     """Of each launch in the report. The counters hold without it, so a failure here only warns."""
-    command = [find_ncu(), "--import", str(report), "--page", "source", "--print-source", "sass", *_AS_CSV]
-    finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-    codes = nsight_sass.parse_source_page(finished.stdout)
-    if len(codes) == launches:
-        return codes
-    said = error_summary(f"{finished.stdout}\n{finished.stderr}")
-    problem = f"Nsight Compute listed the code of {len(codes)} of {launches} launches, so no hot loop is kept. {said}"
-    warnings.warn(problem.strip(), stacklevel=2)
-    return [[] for _ in range(launches)]
+
+    def page(*options: str) -> str:
+        command = [find_ncu(), "--import", str(report), *_AS_CSV, "--page", *options]
+        finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+        return f"{finished.stdout}\n{finished.stderr}"
+
+    source = page("source", "--print-source", "sass")
+    raw = page("raw", "--metrics", ",".join(nsight_sass.METRICS), "--print-metric-instances", "details")
+    codes = nsight_sass.parse_code(source, raw)
+    counted = sum(any(line.executed for line in code) for code in codes)
+    if counted < launches:
+        problem = f"Nsight Compute counted the code of {counted} of {launches} launches, so the rest have no hot loop."
+        warnings.warn(f"{problem} {error_summary(source + raw)}".strip(), stacklevel=2)
+    return codes if len(codes) == launches else [[] for _ in range(launches)]
 
 
 def parse_csv(output: str) -> list[list[Counters]]:

@@ -1,50 +1,54 @@
-"""Finds a launch's hot loop on the source page of an Nsight Compute report, which lists its machine code."""
+"""Finds a launch's hot loop in an Nsight Compute report, which lists its machine code."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
 
 from gpt2lab.measure.results import SassLine
 
-METRICS = "inst_executed", "smsp__pcsamp_sample_count"  # the page's columns "Instructions Executed" and "# Samples"
+METRICS = "inst_executed", "smsp__pcsamp_sample_count"  # each has a value for every address
 _MOST_LINES = 64
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
+_INSTANCE = re.compile(r"(0x[0-9a-f]+|[1-9]\d*): ([^;)]*)")  # as in "96 (0x7f00: 32; 0x7f10: 64)", or in decimal
 
 
-def parse_source_page(output: str) -> list[list[SassLine]]:
-    """The code of each launch, in the report's order. A table is a row with the kernel's name, a header, and code."""
-    tables: list[list[dict[str, str]]] = []
-    header: list[str] = []
-    for row in csv.reader(line for line in output.splitlines() if line.startswith('"')):
-        if row[0] == "Kernel Name":
-            tables.append([])
-        elif "Address" in row:
-            header = row
-        elif tables:
-            tables[-1].append(dict(zip(header, row, strict=False)))
-    return [_code([row for row in table if _ADDRESS.fullmatch(row.get("Address", ""))]) for table in tables]
+def parse_code(source_page: str, raw_page: str) -> list[list[SassLine]]:
+    """The code of each launch, in the report's order.
+
+    The source page has a table for each: a row with the kernel's name, a header, and code. It has counts only where a
+    section has asked for them, so they come from the raw page, which has a row for each launch.
+    """
+    tables: list[dict[str, str]] = []
+    for first, second, *_ in _rows(source_page):
+        if first == "Kernel Name":
+            tables.append({})
+        elif tables and _ADDRESS.fullmatch(first):
+            tables[-1][first] = second
+    header, *rows = _rows(raw_page) or [[]]
+    launches = [dict(zip(header, row, strict=False)) for row in rows if row[0]]  # the row of units has no ID
+    return [_code(table, launch) for table, launch in zip(tables, launches, strict=False)]
 
 
-def _code(rows: list[dict[str, str]]) -> list[SassLine]:
+def _rows(page: str) -> list[list[str]]:
+    """Every field is quoted. A long kernel's counts make a longer field than the module csv takes."""
+    return [row.split('","') for row in re.findall(r'^"(.*",".*)",?\r?$', page, re.MULTILINE)]
+
+
+def _code(texts: dict[str, str], launch: dict[str, str]) -> list[SassLine]:
     """Addresses differ from run to run, so they become offsets into the kernel, also where a branch names one."""
-    start = int(rows[0]["Address"], 16) if rows else 0
-    offsets = {row["Address"]: int(row["Address"], 16) - start for row in rows}
+    start = int(next(iter(texts), "0"), 16)
+    offsets = {address: int(address, 16) - start for address in texts}
+    executed, samples = (
+        {hex(int(at, 0)): int(re.sub(r"\D", "", text) or 0) for at, text in _INSTANCE.findall(launch.get(metric, ""))}
+        for metric in METRICS
+    )
 
     def relative(found: re.Match[str]) -> str:
         return hex(offsets[found[0]]) if found[0] in offsets else found[0]
 
-    def count(row: dict[str, str], column: str) -> int:
-        return int(re.sub(r"\D", "", row.get(column, "")) or 0)
-
     return [
-        SassLine(
-            offsets[row["Address"]],
-            _ADDRESS.sub(relative, " ".join(row["Source"].split())),
-            count(row, "Instructions Executed"),
-            count(row, "# Samples"),
-        )
-        for row in rows
+        SassLine(offsets[at], _ADDRESS.sub(relative, " ".join(text.split())), executed.get(at, 0), samples.get(at, 0))
+        for at, text in texts.items()
     ]
 
 
