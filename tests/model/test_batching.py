@@ -5,6 +5,7 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -176,6 +177,30 @@ def test_what_is_kept_is_bounded_is_given_back_and_goes_with_its_model(monkeypat
         assert not kept.release(device)
     finally:
         gc.enable() if gc_was_on else None
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_memory_has_stopped_growing_after_ten_thousand_calls():
+    import cupy
+
+    model, rng = gpt2lab.random_model(gpt2lab.Config(), device="cuda"), np.random.default_rng(0)
+
+    def bytes_after(calls):
+        for call in range(calls):
+            prompts = [rng.integers(50257, size=rng.integers(1, 1000)) for _ in range(rng.choice([1, 1, 1, 2, 5]))]
+            if call % 10 == 0:
+                model.forward(prompts[0])
+            elif call % 10 == 1:
+                model.score([[1, 2]] * len(prompts), prompts)
+            else:
+                model.generate(prompts, int(rng.integers(1, 5)), seed=call)
+        gc.collect()
+        return cupy.get_default_memory_pool().total_bytes(), psutil.Process().memory_info().rss
+
+    (card, host), (later_card, later_host) = bytes_after(5000), bytes_after(5000)
+    print(f"MB on the card: {card >> 20}, then {later_card >> 20}. On the host: {host >> 20}, then {later_host >> 20}")
+    assert later_card <= 1.02 * card and later_host <= host + (32 << 20)
 
 
 @pytest.mark.gpu

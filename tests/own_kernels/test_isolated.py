@@ -40,6 +40,15 @@ def test_it_stops_at_the_first_failure_and_remembers(monkeypatch):
     assert run_isolated(cases(edited("index < N", "true").replace(THREADS=32), 64), "emulator") == [right]
 
 
+def test_a_sweep_shares_a_process_up_to_each_failure(monkeypatch):
+    unguarded, workers, run_worker = edited("index < N", "1"), [], isolated._run_worker
+    monkeypatch.setattr(isolated, "_run_worker", lambda *job: workers.append(job) or run_worker(*job))
+    swept = [case_for(unguarded.replace(THREADS=threads), (96,)) for threads in (32, 64, 96, 48)]
+    isolated.run_ahead(swept, "emulator")
+    assert [run_isolated([each], "emulator")[0].failure is None for each in swept] == [True, False, True, True]
+    assert len(workers) == 2
+
+
 def test_an_endless_kernel_is_stopped(monkeypatch):
     monkeypatch.setattr(isolated, "KERNEL_SECONDS", 0.5)
     (outcome,) = run_isolated(cases(edited("float value", ENDLESS + "float value"), 7), "emulator")

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpt2lab.emulator.analysis.traffic import SECTOR
 from gpt2lab.emulator.ptx.syntax import Instruction
+from gpt2lab.emulator.sampling.watch import LINE
 from gpt2lab.measure.estimate.caches import chance_of_miss
 from gpt2lab.measure.estimate.chain import Chain, Timing
 from gpt2lab.measure.estimate.demands import Demands
@@ -70,14 +71,16 @@ def bounds_of(demands: Demands, first_missed: float) -> Bounds:
         BLOCK_STARTS: demands.blocks * rates.block_nanoseconds / 1e3,
     }
     times = [*(unevenness * each for each in units.values()), *others.values(), in_step]
-    limits = {**units, **others, LATENCY: latency, LAUNCH: rates.launch_microseconds}
+    # Unlike an empty kernel, it fetches its code and its constants from L2, and waits for its last stores to get there.
+    launch = rates.launch_microseconds + 3 * rates.l2_latency / microsecond
+    limits = {**units, **others, LATENCY: latency, LAUNCH: launch}
     top = max(units, key=units.__getitem__)
     if unevenness > _UNEVEN:
         limits[LAST_WAVE], causes[LAST_WAVE] = unevenness * units[top], causes[top]
     # The units are idle while the first loads are on their way, and memory is while the last ones are used.
     trips = 2 * (rates.dram_latency if dram.sum() else rates.l2_latency) / microsecond
     ramp = min(trips, latency, max(times[:-1]))
-    total = rates.launch_microseconds + ramp + sum(each**OVERLAP for each in times) ** (1 / OVERLAP)
+    total = launch + ramp + sum(each**OVERLAP for each in times) ** (1 / OVERLAP)
     return Bounds(microseconds=total, limits=limits, causes=causes, busiest_unit=top)
 
 
@@ -129,14 +132,14 @@ def _with_ring(demands: Demands, alone: np.ndarray, timing: Callable[[Instructio
 
 
 def _turns(demands: Demands) -> dict[Instruction, float]:
-    """How many of each atomic's updates fall on one sector of global memory, where they take turns."""
-    sample, turns = demands.sample, {}
+    """Updates to one cache line take turns in L2. Only the lines of the blocks that run together work side by side."""
+    sample, touches, turns = demands.sample, demands.sample.of_grid, {}
+    in_first_wave = touches.blocks < demands.resident * demands.rates.card.multiprocessors
     for at, (site, tally) in enumerate(zip(sample.sites, sample.tallies, strict=True)):
         if site.kind == "atomic" and site.space == "global":
-            scouted = np.unique(sample.of_grid.sectors[sample.of_grid.sites == at]).size
-            most = sample.array_bytes[site.array] / SECTOR
-            sectors = min(most, scouted * sample.stands_for[at] if scouted > 1 else sample.widening[at])
-            turns[site.instruction] = demands.site_runs[at] * max(tally.sectors, tally.turns) / max(sectors, 1)
+            scouted = np.unique(touches.sectors[in_first_wave & (touches.sites == at)] // (LINE // SECTOR)).size
+            lines = min(sample.array_bytes[site.array] / LINE, max(scouted, 1) * sample.widening[at])
+            turns[site.instruction] = demands.site_runs[at] * max(tally.sectors, tally.turns) / max(lines, 1)
     return turns
 
 

@@ -55,7 +55,8 @@ class Chain:
                 continue
             blocks = [block for block, runs in zip(sample.code[at : ends[at] + 1], ran[at:], strict=False) if runs]
             code = [each for block in blocks for each in block if each.name != "bra" or block is blocks[-1]]
-            copies = _UNROLL if is_unrolled and at in sample.successors[ends[at]] and len(code) < _SHORT_LOOP else 1
+            is_short_loop = at in sample.successors[ends[at]] and len(code) < _SHORT_LOOP
+            copies = _UNROLL if is_unrolled and is_short_loop and _has_fixed_step(code) else 1
             visits[at].append(_mean([self._visit(code[:-1] * (copies - 1) + code)], copies))
         self.durations: Mapping[int, Duration] = {
             at: _mean(each[len(each) // 2 :], len(each) - len(each) // 2) for at, each in visits.items()
@@ -130,6 +131,14 @@ def _straightened(sample: Sample) -> dict[int, int]:
             ends[first] = at
             first = at = at + 1
     return ends
+
+
+def _has_fixed_step(loop: list[Instruction]) -> bool:
+    """A loop that steps by a variable, such as blockDim.x, would need a division to count its laps. It stays rolled."""
+    makers = {register.index: each for each in loop for register in each.written}
+    tests = [makers[each.index] for each in loop[-1].read if each.index in makers]
+    steps = [makers[each.index] for test in tests for each in test.read if each.index in makers]
+    return not any(each.name == "add" and not isinstance(each.operands[2], int) for each in steps)
 
 
 def _is_fence(instruction: Instruction) -> bool:

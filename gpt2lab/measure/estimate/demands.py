@@ -26,6 +26,7 @@ _LOGIC_LANES, _SPECIAL_LANES = 64, 16
 _PORT_BYTES = 64  # a cycle, between one multiprocessor and L2
 _LEAST_GLOBAL_CYCLES = 1.5  # of L1, for a warp's access to global memory
 _WRITE_CYCLES = 3  # for each line that it writes, which goes through to L2
+_RETRY_CYCLES = 12  # for one lane's atomic on a shared float, with the other warps' attempts that it spoils
 _CONSTANT_CYCLES = 1.5  # for each different address of a warp
 _BARRIER_LATENCY, _BRANCH_LATENCY = 30, 10
 
@@ -140,7 +141,7 @@ def _l1_cycles(site: Site, tally: Tally) -> float:
     """L1 and shared memory are one unit, which serves one cache line or one wavefront a cycle."""
     if site.space == "shared":
         if site.kind == "atomic":
-            return max(tally.wavefronts, tally.turns) * (4 if _is_retried(site) else 2)
+            return max(tally.wavefronts, tally.turns) * (_RETRY_CYCLES if _is_retried(site) else 2)
         return 0 if site.kind == "copy" else tally.wavefronts
     lines = tally.lines if site.space == "global" else tally.addresses  # local memory gives each offset a line
     return max(

@@ -53,28 +53,33 @@ _AMPERE = Rates(
     l1_latency=38,
     l2_latency=260,
     dram_latency=570,
-    atomic_cycles=2,
-    launch_microseconds=1.5,
+    atomic_cycles=3.5,
+    launch_microseconds=1.0,
     block_nanoseconds=0.8,
 )
 _CONSUMER = replace(_AMPERE, float32_lanes=128, float64_lanes=2, mma_flops=1024)
-_HOPPER = replace(
-    _AMPERE,
-    gpu="H100",
+# As `probes.live_rates` measured them.
+_H200 = Rates(
+    gpu="H200",
     card=CARDS["sm_90a"],
     gigahertz=1.98,
-    l2_bytes=50 * _MIB,
-    dram_gigabytes_per_second=3000,
-    l2_gigabytes_per_second=9500,
-    float32_lanes=128,
+    l2_bytes=60 * _MIB,
+    dram_gigabytes_per_second=4193,
+    l2_gigabytes_per_second=9363,
+    float32_lanes=123.9,
     float64_lanes=64,
-    mma_flops=2400,
-    wgmma_flops=3100,
-    l2_latency=280,
-    dram_latency=700,
-    launch_microseconds=1.0,
-    block_nanoseconds=0.58,
+    mma_flops=2412,
+    wgmma_flops=2810,
+    shared_latency=29.2,
+    l1_latency=40,
+    l2_latency=285,
+    dram_latency=671,
+    atomic_cycles=3.47,
+    launch_microseconds=0.598,
+    block_nanoseconds=0.605,
+    origin="recorded",
 )
+_H100 = replace(_H200, gpu="H100", l2_bytes=50 * _MIB, dram_gigabytes_per_second=3000)
 
 
 def _consumer(gpu: str, gigahertz: float, l2_mebibytes: int, dram: float, l2: float, **more: Any) -> Rates:
@@ -82,8 +87,8 @@ def _consumer(gpu: str, gigahertz: float, l2_mebibytes: int, dram: float, l2: fl
     return replace(_CONSUMER, gpu=gpu, card=card_named(gpu), gigahertz=gigahertz, l2_bytes=l2_mebibytes * _MIB, **rates)
 
 
-# Clocks, sizes and lanes are the data sheets', and DRAM gives nine tenths of its sheet's rate. The others are round
-# figures, chosen to fit the H100's recorded times as a whole.
+# But for Hopper's, clocks, sizes and lanes are the data sheets', DRAM gives nine tenths of its sheet's rate, and the
+# others are round figures near the H100's.
 PUBLISHED = {
     rates.gpu: rates
     for rates in (
@@ -91,8 +96,8 @@ PUBLISHED = {
         _AMPERE,
         _consumer("A40", 1.74, 6, 630, 2400),
         _consumer("RTX 4090", 2.52, 72, 910, 5000, mma_flops=512, block_nanoseconds=0.5),
-        _HOPPER,
-        replace(_HOPPER, gpu="H200", dram_gigabytes_per_second=4300),
+        _H100,
+        _H200,
         _consumer("RTX 5090", 2.41, 96, 1610, 7000, mma_flops=512, block_nanoseconds=0.5),
     )
 }
