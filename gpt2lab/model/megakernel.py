@@ -94,12 +94,24 @@ class BatchSteps(CachedSteps):
 
 
 def add_batch_step(
-    program: Program, decoder: Decoder, slots: Slots, rows: range, logits: Array, starts: Array | None = None
+    program: Program,
+    decoder: Decoder,
+    slots: Slots,
+    rows: range,
+    logits: Array,
+    starts: Array | None = None,
+    runners_up: int = 0,
 ) -> None:
     """With several rows of `logits` for each slot, a slot takes that many tokens, from its position or start on."""
     planner, S, weights = slots.planner, slots.capacity, _weights(slots)
     sizing = BatchSizing(
-        decoder, planner.config, slots.device, len(rows), len(logits) // len(rows), bits=planner.precision.bits
+        decoder,
+        planner.config,
+        slots.device,
+        len(rows),
+        len(logits) // len(rows),
+        runners_up,
+        bits=planner.precision.bits,
     )
     mailboxes = program.buffer(f"mailboxes {rows.start}", (sizing.mailbox_words,), np.uint32, zeroed=True)
     starts = slots.table.positions[rows.start :] if starts is None else starts

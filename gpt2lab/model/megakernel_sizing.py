@@ -155,10 +155,11 @@ class Sizing:
 
 @dataclasses.dataclass(frozen=True)
 class BatchSizing(Sizing):
-    """The kernel for a few rows, each with `new_tokens` tokens in a step."""
+    """The kernel for a few rows, each with `new_tokens` tokens in a step, the last of them `runners_up`."""
 
     rows: int
     new_tokens: int = 1
+    runners_up: int = 0
 
     threads: ClassVar[int] = 32 * (_CONSUMER_WARPS + 4)
 
@@ -185,7 +186,8 @@ class BatchSizing(Sizing):
         return 8 * self._octets * (9 * self.config.width + self.config.mlp_width) // 2 + 4
 
     def compile(self, layer_bytes: int) -> Kernel:
-        sizes = {"VOCABULARY": self.config.padded_vocabulary, "OCTETS": self._octets, "NEW_TOKENS": self.new_tokens}
+        sizes = {"VOCABULARY": self.config.padded_vocabulary, "OCTETS": self._octets}
+        sizes |= {"NEW_TOKENS": self.new_tokens, "RUNNERS_UP": self.runners_up}
         return self.device.compile(_BATCH_SOURCE, KERNEL, BATCH_FILE, self._defines(layer_bytes) | sizes)
 
     @property

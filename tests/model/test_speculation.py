@@ -192,6 +192,27 @@ def test_megakernels_draft_and_check(device):
     assert assert_same(drafted, model, PROMPT, 9, seed=0).accepted == 6
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 0}, {"temperature": 0.3, "seed": 1, "repetition_penalty": 1.1, "logprobs": True}],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "device", [pytest.param("emulator:H100", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_runner_up_may_take_the_proposals_place(device, options, monkeypatch):
+    """The draft is the model with a blurred head. Its rounds go on to the end of the context, under a window."""
+    config, promoted = gpt2lab.Config(layers=2, heads=2, width=128, context=24, vocabulary=61), []
+    monkeypatch.setattr(Tuner, "count", lambda self: 1)
+    monkeypatch.setattr(Tuner, "saw_rounds", lambda self, *seen: promoted.append(seen[-1]))
+    model = gpt2lab.random_model(config, device=device).using(decoder=MEGAKERNEL.replace(MOST_BLOCKS=4), window=6)
+    monkeypatch.setattr(model.weights.device, "_races", True, raising=False)
+    head = model.checkpoint.tensors["wte"] + np.random.default_rng(0).normal(0, 0.04, (61, 128)).astype(np.float32)
+    drafted = model.using(draft=made(config, model.weights.device, head=head).using(window=6))
+    result = assert_same(drafted, model, [5, 9, 31], 30, **options)
+    assert result.finish_reason == "context" and 0 < sum(promoted) < result.accepted
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("decoder", [None, "graph"])
 def test_on_a_gpu_real_text_differs_only_at_near_ties(decoder):

@@ -14,6 +14,7 @@ import sys
 import cupy
 import gpt2lab
 from gpt2lab.measure.kernel.case import Case, compile_ahead
+from gpt2lab.model.speculation.tuner import Tuner
 from gpt2lab.ops.call import why_not_at, why_not_on
 from gpt2lab.ops.catalogue import OPS
 from gpt2lab.runtime.detection import gpu
@@ -54,6 +55,8 @@ if sys.argv[1] == "memcheck":
             small = model.using(decoder=decoder, weights=weights)
             small.generate([list(range(94))] * 3, 2)
             small.using(draft=small, draft_tokens=3).generate(list(range(94)), 12)
+    Tuner.count = lambda self: 1  # with runners-up, where there is a megakernel
+    model.using(draft=model.using(weights="int4")).generate(list(range(94)), 30, seed=0)
 print("ran them all")
 """
 

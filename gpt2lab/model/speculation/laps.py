@@ -5,12 +5,17 @@ import numpy as np
 from gpt2lab.model.forward import Pass
 from gpt2lab.model.inputs import Sampling
 from gpt2lab.model.megakernel import add_batch_step, takes_together
+from gpt2lab.model.planner import Planner
 from gpt2lab.model.sampling import has_own_sampler, sampling_program
 from gpt2lab.model.slots import Slots
 from gpt2lab.runtime.device import Action, Array
 from gpt2lab.runtime.program import Program
 
 _KEPT_REPLAYS = 16
+
+
+def is_one_launch(planner: Planner, tokens: int) -> bool:
+    return planner.decoder(tokens).persistent and takes_together(planner.decoder(tokens), planner, tokens)
 
 
 class Laps:
@@ -37,21 +42,20 @@ class Laps:
         if key not in self._replays:
             if len(self._replays) == _KEPT_REPLAYS:
                 del self._replays[next(iter(self._replays))]
-            if tokens not in self._passes:
-                self._passes[tokens] = self._cached_pass(tokens)
-            run, decoder = self._with_draws(*self._passes[tokens], draws, sampling).run, planner.decoder(tokens)
-            as_graph = decoder.replays_graph or (decoder.persistent and not self._is_one_launch(tokens))
+            run, decoder = self._with_draws(*self.cached_pass(tokens), draws, sampling).run, planner.decoder(tokens)
+            as_graph = decoder.replays_graph or (decoder.persistent and not is_one_launch(planner, tokens))
             self._replays[key] = slots.device.capture(run) if as_graph else run
         return self._replays[key]
 
-    def _is_one_launch(self, tokens: int) -> bool:
-        planner = self._slots.planner
-        return planner.decoder(tokens).persistent and takes_together(planner.decoder(tokens), planner, tokens)
+    def cached_pass(self, tokens: int) -> tuple[Program, Array]:
+        if tokens not in self._passes:
+            self._passes[tokens] = self._lay_out(tokens)
+        return self._passes[tokens]
 
-    def _cached_pass(self, tokens: int) -> tuple[Program, Array]:
+    def _lay_out(self, tokens: int) -> tuple[Program, Array]:
         slots, planner = self._slots, self._slots.planner
         work = Pass(slots.weights, planner, decoding=True)
-        if self._is_one_launch(tokens):
+        if is_one_launch(planner, tokens):
             logits = work.program.buffer("logits", (tokens, slots.logits.shape[1]), np.float32)
             add_batch_step(work.program, planner.decoder(tokens), slots, range(1), logits, self._start)
         else:

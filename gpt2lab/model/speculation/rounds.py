@@ -16,6 +16,7 @@ from gpt2lab.errors import LaunchRefusedError
 from gpt2lab.model.decoders import Decoding, Run
 from gpt2lab.model.routines import add_routine
 from gpt2lab.model.speculation.laps import Laps
+from gpt2lab.model.speculation.runners_up import WideLap
 from gpt2lab.runtime.device import Action, Download
 from gpt2lab.runtime.kept import Kept
 from gpt2lab.runtime.program import Program
@@ -29,7 +30,7 @@ class DraftRefusedError(LaunchRefusedError):
 
 class StartedRounds(NamedTuple):
     run: Run  # its `steps` are the most tokens that it can make
-    proposals: Download  # by position
+    proposals: Download  # by position, and then how many of them were runners-up
 
 
 class Rounds:
@@ -38,15 +39,17 @@ class Rounds:
     def __init__(self, model: Decoding, draft: Decoding, kept: Kept) -> None:
         self._model, self._draft, self.kept, self._device = model, draft, kept, model.device
         self._before = self._device.upload(np.zeros(1, np.int32))  # the position before the row's last token
-        self._proposals = self._device.upload(np.full(model.slots.capacity, NO_PROPOSAL, np.int32))
+        self._proposals = self._device.upload(np.full(model.slots.capacity + 1, NO_PROPOSAL, np.int32))
         self._checks = Laps(model.slots, model.slots.table.positions[:1])
         self._openings = Laps(draft.slots, self._before)
         self._books: dict[int, tuple[Program, Program]] = {}
         self._later_steps: dict[int, Action] = {}  # by count. They may hold the seed
+        self._wide: WideLap | None = None
 
     @property
     def nbytes(self) -> int:
-        return self._draft.slots.nbytes + self._draft.nbytes + self._checks.nbytes + self._openings.nbytes
+        parts = self._draft.slots, self._draft, self._checks, self._openings, self._wide
+        return sum(part.nbytes for part in parts if part)
 
     def catch_up(self, ids: np.ndarray, seed: int) -> None:
         """Let the draft read the row. It must, before the first round and after any plain step."""
@@ -55,8 +58,11 @@ class Rounds:
         with _of_the_draft():
             self._draft.slots.admit(self.kept, [0], [ids], [seed])
 
-    def start(self, count: int, rounds: int) -> StartedRounds:
-        """Both rows need room for `count` + 1 tokens a round. Only with a KV cache in both can there be several."""
+    def start(self, count: int, rounds: int, has_runners_up: bool) -> StartedRounds:
+        """Both rows need room for `count` + 1 tokens a round. Only with a KV cache in both can there be several.
+
+        Runners-up go with a `count` of 1, and need room too.
+        """
         model, draft, position = self._model, self._draft, int(self._model.slots.host.positions[0])
         # If the last round's proposals were all right, the draft has not yet read the last of them. So its first step
         # always takes two tokens, which costs little more than one, and no launch depends on what was accepted.
@@ -64,10 +70,14 @@ class Rounds:
             opening = self._openings.prepared(position - 1, 2, 1, draft.sampling)
             if count not in self._later_steps:
                 self._later_steps[count] = draft.stepper(count - 1) if count > 1 else lambda: None
-        check = self._checks.prepared(position, count + 1, count + 1, model.sampling)
         if count not in self._books:
             self._books[count] = self._bookkeeping(count)
         propose, accept = self._books[count]
+        checking: list[Action]
+        if has_runners_up:
+            checking = [self._wide_lap().program(model.sampling).run]
+        else:
+            checking = [propose.run, self._checks.prepared(position, count + 1, count + 1, model.sampling)]
 
         def run() -> None:
             for _ in range(rounds):
@@ -75,14 +85,20 @@ class Rounds:
                     opening()
                     draft.slots.count_steps(1, 1)
                     self._later_steps[count]()
-                propose.run()
-                check()
-                accept.run()
+                for action in *checking, accept.run:
+                    action()
 
         draft.slots.host.positions[0] = position
         draft.slots.send_table()
         self._device.write(self._before, np.array([position - 1], np.int32))
+        self._device.fill_bytes(self._proposals[-1:], 0)
         return StartedRounds(model.start(rounds * (count + 1), run), self._device.start_download(self._proposals))
+
+    def _wide_lap(self) -> WideLap:
+        if self._wide is None:
+            _, logits = self._openings.cached_pass(2)
+            self._wide = WideLap(self._model.slots, self._draft.slots, logits[1], self._before, self._proposals[-1:])
+        return self._wide
 
     def _bookkeeping(self, count: int) -> tuple[Program, Program]:
         model, draft, before = self._model.slots, self._draft.slots, self._before

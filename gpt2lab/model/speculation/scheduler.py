@@ -9,7 +9,9 @@ from gpt2lab.model.inputs import Request
 from gpt2lab.model.scheduler import Batch, Clock, Scheduler, Started
 from gpt2lab.model.slots import Slots
 from gpt2lab.model.speculation.draft import DraftModel
+from gpt2lab.model.speculation.laps import is_one_launch
 from gpt2lab.model.speculation.rounds import NO_PROPOSAL, Rounds, StartedRounds
+from gpt2lab.model.speculation.runners_up import RUNNERS_UP
 from gpt2lab.model.workspace import Workspace
 from gpt2lab.runtime.kept import Kept
 
@@ -56,6 +58,8 @@ class DraftingScheduler(Scheduler):
         self._caught_up: Rounds | None = None  # as long as the draft has read the whole row
         self._running: tuple[StartedRounds, int, int] | None = None  # with their count, and how many they are
         self._row.expect_proposals()
+        is_wide = is_one_launch(workspace.planner, 2 + RUNNERS_UP) and draft.workspace.planner.decoder(1).keeps_cache
+        self._runners_up = RUNNERS_UP if is_wide and not draft.count else 0  # in a round with one proposal
 
     def _start_run(self, streaming: bool) -> bool:
         if not (count := self._count()):
@@ -67,8 +71,9 @@ class DraftingScheduler(Scheduler):
             self._caught_up = self._batch.rounds(self._draft.workspace)
             self._caught_up.catch_up(self._row.ids, self._row.seed)
         rounds = self._rounds_in_run(count, streaming)
-        self._running, self._runs_ahead = (self._caught_up.start(count, rounds), count, rounds), False
-        self._started.append(Started(self._running[0].run, self._rows.copy(), is_ahead=False))
+        running = self._caught_up.start(count, rounds, has_runners_up=count == 1 and self._runners_up > 0)
+        self._running, self._runs_ahead = (running, count, rounds), False
+        self._started.append(Started(running.run, self._rows.copy(), is_ahead=False))
         return True
 
     def _count(self) -> int:
@@ -80,7 +85,7 @@ class DraftingScheduler(Scheduler):
 
     @property
     def _room(self) -> int:
-        return self._last_position - int(self._slots.host.positions[0])
+        return self._last_position - self._runners_up - int(self._slots.host.positions[0])
 
     def _rounds_in_run(self, count: int, streaming: bool) -> int:
         """They fit even if every proposal is right. About half are, so they make what a plain run does."""
@@ -123,4 +128,5 @@ class DraftingScheduler(Scheduler):
         if made - accepted < rounds:  # one was void. Plain steps find out whether the text itself overflows
             self._last_position = 0
         elif not self._draft.count:
-            self._draft.tuner.saw_rounds(count, rounds, running.run.device_seconds(), accepted, proposed)
+            seconds, promoted = running.run.device_seconds(), int(running.proposals.values[-1])
+            self._draft.tuner.saw_rounds(count, rounds, seconds, accepted - promoted, proposed, promoted)

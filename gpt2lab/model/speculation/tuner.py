@@ -23,6 +23,7 @@ class Tuner:
         self._share = draft_share  # a first guess at a draft's step, as a part of the model's
         self._times: dict[int, tuple[float, ...]] = dict.fromkeys((0, *COUNTS), ())  # of a round; at 0, of a plain step
         self._accepted, self._proposed = 1.0, 2.0
+        self._promoted, self._missed = 1, 2  # of the rounds with one proposal: the misses that a runner-up made good
         self._trial, self._pause, self._rested = _TRIAL_ROUNDS, _FIRST_PAUSE, 0
 
     @property
@@ -53,8 +54,12 @@ class Tuner:
             self._trial, self._rested, self._pause = _TRIAL_ROUNDS, 0, min(2 * self._pause, _LONGEST_PAUSE)
             self._fade(_TRIAL_MEMORY)
 
-    def saw_rounds(self, count: int, rounds: int, seconds: float, accepted: int, proposed: int) -> None:
+    def saw_rounds(
+        self, count: int, rounds: int, seconds: float, accepted: int, proposed: int, promoted: int = 0
+    ) -> None:
         self._note_time(count, seconds / rounds)
+        if count == 1:
+            self._promoted, self._missed = self._promoted + promoted, self._missed + proposed - accepted
         self._accepted, self._proposed = self._accepted + accepted, self._proposed + proposed
         self._fade(_MEMORY)
         self._trial, self._rested = max(self._trial - rounds, 0), 0
@@ -64,7 +69,8 @@ class Tuner:
             self._pause = _FIRST_PAUSE
 
     def _gain(self, count: int) -> float:
-        return tokens_a_round(self.acceptance, count) * min(self._times[0]) / self._seconds(count)
+        made_good = (1 - self.acceptance) * self._promoted / self._missed if count == 1 else 0
+        return tokens_a_round(self.acceptance + made_good, count) * min(self._times[0]) / self._seconds(count)
 
     def _seconds(self, count: int) -> float:
         """Of a round. A count that has not been timed is guessed from the nearest that has."""

@@ -13,6 +13,15 @@
 constexpr int TILES_AT_ONCE = 3;
 constexpr float SCORE_SCALE = 1.4426950409f / 8.0f;  // scores are in powers of 2, and sqrt(D) is 8
 
+// A row's new tokens follow one another, but for the last RUNNERS_UP, which are other guesses at the token before them.
+// Those have its position, and do not see it or each other. In the cache, every new token has a place of its own.
+constexpr int DEPTH = NEW_TOKENS - RUNNERS_UP;
+
+// How many new tokens of its row this one follows.
+__device__ inline int depth_of(int token) {
+  return RUNNERS_UP ? min(token % NEW_TOKENS, DEPTH - 1) : token % NEW_TOKENS;
+}
+
 // One head of one of the step's tokens.
 struct Head {
   int token;
@@ -41,7 +50,7 @@ struct Cache {
     for (int index = blockIdx.x; index < tokens * H; index += BLOCKS) {
       int token = index / H;
       int position = __shfl_sync(ALL_LANES, own_position, token);
-      int old_keys = position - token % NEW_TOKENS;
+      int old_keys = position - depth_of(token);
       size_t offset = layer * layer_stride + size_t(token / NEW_TOKENS * H + index % H) * S * D;
       VisibleKeys tiles = visible_tiles(old_keys, old_keys, window, sinks, KEYS);
       int tile_count = tiles.count - (old_keys % KEYS == 0);
@@ -200,25 +209,27 @@ __device__ inline void finish_head(const BatchMailbox& mixed, const BatchMailbox
   Timer timer;
   timer.restart();
   timer.wait(own.token * H + own.head < BLOCKS ? PAUSE_QUERY : 0);
-  int earlier = own.token % NEW_TOKENS;
-  Pack<2, unsigned> words[1][1 + 2 * NEW_TOKENS];  // the query, then keys and values from this token's backwards
+  int earlier = depth_of(own.token);
+  int ahead = own.token % NEW_TOKENS - earlier;  // of its position, as a runner-up is
+  Pack<2, unsigned> words[1][1 + 2 * DEPTH];     // the query, then keys and values from this token's backwards
   auto address_of = [&](int, int p) {
-    return qkv.words + index_in_qkv(own.token - min(max(p - 1, 0) / 2, earlier), p == 0 ? 0 : 2 - p % 2, own.head);
+    int token = p <= 2 ? own.token : own.token - ahead - min((p - 1) / 2, earlier);
+    return qkv.words + index_in_qkv(token, p == 0 ? 0 : 2 - p % 2, own.head);
   };
   qkv.receive(words, address_of, spin);
   auto pair = [&](int p) { return float2{__uint_as_float(words[0][p].at[0]), __uint_as_float(words[0][p].at[1])}; };
 
-  float scores[NEW_TOKENS];
+  float scores[DEPTH];
   float highest = INITIAL_MAXIMUM;
 #pragma unroll
-  for (int back = 0; back < NEW_TOKENS; ++back) {
+  for (int back = 0; back < DEPTH; ++back) {
     float product = warp_sum(pair(0).x * pair(1 + 2 * back).x + pair(0).y * pair(1 + 2 * back).y);
     bool is_seen = back <= earlier && is_visible(own.position - back, own.position, cache.window, cache.sinks);
     scores[back] = is_seen ? product * SCORE_SCALE : MINUS_INFINITY;
     highest = fmaxf(highest, scores[back]);
   }
-  if (own.position < cache.S) {
-    int place = own.position * D + 2 * lane();
+  if (own.position + ahead < cache.S) {
+    int place = (own.position + ahead) * D + 2 * lane();
     *reinterpret_cast<unsigned*>(own.keys + place) =
         pack_halves(overflow_as_nan(pair(1).x), overflow_as_nan(pair(1).y));
     *reinterpret_cast<unsigned*>(own.values + place) = pack_halves(pair(2).x, pair(2).y);
@@ -237,7 +248,7 @@ __device__ inline void finish_head(const BatchMailbox& mixed, const BatchMailbox
     y = {y.x + shrink * values.x, y.y + shrink * values.y};
   };
 #pragma unroll
-  for (int back = 0; back < NEW_TOKENS; ++back) {
+  for (int back = 0; back < DEPTH; ++back) {
     add(scores[back], 1.0f, pair(2 + 2 * back));
   }
 #pragma unroll

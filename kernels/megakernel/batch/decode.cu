@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(32 * (CONSUMERS + 4), 1)
   int count = B * NEW_TOKENS;
   auto wait_for_cache = [&] {
     wait_for_previous_kernel();  // which writes the tokens and the positions
-    int own_position = lane() < count ? positions[lane() / NEW_TOKENS] + lane() % NEW_TOKENS : 0;
+    int own_position = lane() < count ? positions[lane() / NEW_TOKENS] + depth_of(lane()) : 0;
     return Cache{keys, values, layer_stride, count, S, window, sinks, own_position};
   };
 
@@ -97,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(32 * (CONSUMERS + 4), 1)
   int position = min(__shfl_sync(ALL_LANES, cache.own_position, own.token), S - 1);
   float2 x = {};
   if (own.exists) {
-    int token = tokens[size_t(own.token / NEW_TOKENS) * S + position];
+    int ahead = own.token % NEW_TOKENS - depth_of(own.token);
+    int token = tokens[size_t(own.token / NEW_TOKENS) * S + position + ahead];
     float2 of_token = __half22float2(*reinterpret_cast<const half2*>(wte + size_t(token) * C + own.column));
     float2 of_position = *reinterpret_cast<const float2*>(wpe + size_t(min(position, CONTEXT - 1)) * C + own.column);
     x = {of_token.x + of_position.x, of_token.y + of_position.y};
