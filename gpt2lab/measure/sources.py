@@ -15,7 +15,7 @@ from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
 from gpt2lab.measure.estimate.estimator import checked_estimate, why_no_estimate
 from gpt2lab.measure.estimate.probes import live_rates
-from gpt2lab.measure.estimate.rates import PUBLISHED, Rates, published
+from gpt2lab.measure.estimate.rates import PUBLISHED, Rates, published, published_for
 from gpt2lab.measure.kernel.benchmark import live_ceilings, time_case
 from gpt2lab.measure.kernel.case import Case, shipped
 from gpt2lab.measure.kernel.traffic import traffic_many
@@ -220,7 +220,7 @@ def rates_for(gpu_name: str) -> Rates:
     if found := next((each for each in _recorded_rates() if names_it(each.gpu)), None):
         return found
     is_own = gpu_name not in PUBLISHED and not why_no_gpu() and names_it(gpu().description)
-    return live_rates() if is_own else published(gpu_name)
+    return live_rates() if is_own else published_for(gpu_name) or published(gpu_name)
 
 
 def comparable_times(models: Sequence[Model], batch: int, tokens: int, position: int) -> dict[str, list[PhaseTime]]:
