@@ -183,54 +183,67 @@ __device__ inline void attend(PartialMailbox& partials, const QkvMailbox& qkv, c
   state.stopwatch.record(OUTPUTS_SENT);
 }
 
-// A source of inputs: the tiles' partial results, merged as in the online softmax. It waits for AT_ONCE tiles at a
-// time.
+// Four dimensions of the online softmax over the tiles' partial results.
+struct Merger {
+  float highest = INITIAL_MAXIMUM;
+  float sum = 0.0f;
+  Pack<4, float> weighted = {};
+
+  // Adds COUNT of the polled tiles, from `first` on, of which the first `existing` exist. The others are all zeros.
+  template <int COUNT, class Values, class Weights>
+  __device__ void add(const Values& values, const Weights& weights, int first, int existing) {
+    float before = highest;
+    for (int t = 0; t < COUNT; ++t) {
+      highest = fmaxf(highest, t < existing ? weights.value(first + t, 0) : INITIAL_MAXIMUM);
+    }
+    float rescale = fast_exp2(before - highest);
+    sum *= rescale;
+    for (float& value : weighted.at) {
+      value *= rescale;
+    }
+    for (int t = first; t < first + COUNT; ++t) {
+      rescale = fast_exp2(fminf(weights.value(t, 0) - highest, 0.0f));
+      sum += rescale * weights.value(t, 1);
+      for (int i = 0; i < 4; ++i) {
+        weighted.at[i] += rescale * values.value(t, i);
+      }
+    }
+  }
+};
+
+// A source of inputs: the tiles' partial results, merged. It waits for AT_ONCE tiles at a time, for all a lane's packs.
 __device__ inline auto merged(const PartialMailbox& partials, VisibleKeys tiles, WarpState& state) {
   return [&partials, tiles, &state](Inputs<C>& inputs) {
     constexpr int AT_ONCE = 4;
+    constexpr int POLLS = SEGMENT_PACKS * AT_ONCE;
+    Merger mergers[SEGMENT_PACKS];
+    for (int first = 0; first < tiles.count; first += AT_ONCE) {
+      int of_values[POLLS];
+      int of_weights[POLLS];
 #pragma unroll
-    for (int p = 0; p < SEGMENT_PACKS; ++p) {
-      int column = inputs.columns[p];
-      float highest = INITIAL_MAXIMUM;
-      float sum = 0.0f;
-      Pack<4, float> weighted = {};
-      for (int first = 0; first < tiles.count; first += AT_ONCE) {
-        int of_values[AT_ONCE];
-        int of_weights[AT_ONCE];
-        for (int t = 0; t < AT_ONCE; ++t) {
-          bool exists = column != NO_INDEX && first + t < tiles.count;
-          of_values[t] = exists ? tiles[first + t] * PARTIAL_WORDS + column : NO_INDEX;
-          of_weights[t] = exists ? tiles[first + t] * PARTIAL_WORDS + C + column / D * 4 : NO_INDEX;
-        }
-        Poll<AT_ONCE, 4> values(partials, of_values);
-        Poll<AT_ONCE, 2> weights(partials, of_weights);
-        state.wait_before_polling();
-        state.spin.wait_until([&] {
-          values.load();
-          weights.load();
-          return values.has_arrived() & weights.has_arrived();
-        });
-
-        float before = highest;
-        for (int t = 0; t < AT_ONCE; ++t) {
-          highest = fmaxf(highest, first + t < tiles.count ? weights.value(t, 0) : INITIAL_MAXIMUM);
-        }
-        float rescale = fast_exp2(before - highest);
-        sum *= rescale;
-        for (float& value : weighted.at) {
-          value *= rescale;
-        }
-        for (int t = 0; t < AT_ONCE; ++t) {
-          rescale = fast_exp2(fminf(weights.value(t, 0) - highest, 0.0f));  // a tile that does not exist is all zeros
-          sum += rescale * weights.value(t, 1);
-          for (int i = 0; i < 4; ++i) {
-            weighted.at[i] += rescale * values.value(t, i);
-          }
-        }
+      for (int i = 0; i < POLLS; ++i) {
+        int column = inputs.columns[i / AT_ONCE];
+        int tile = first + i % AT_ONCE;
+        bool exists = column != NO_INDEX && tile < tiles.count;
+        of_values[i] = exists ? tiles[tile] * PARTIAL_WORDS + column : NO_INDEX;
+        of_weights[i] = exists ? tiles[tile] * PARTIAL_WORDS + C + column / D * 4 : NO_INDEX;
       }
-      for (int i = 0; i < 4; ++i) {
-        inputs.values[p].at[i] = __fdividef(weighted.at[i], sum);
+      Poll<POLLS, 4> values(partials, of_values);
+      Poll<POLLS, 2> weights(partials, of_weights);
+      state.wait_before_polling();
+      state.spin.wait_until([&] {
+        values.load();
+        weights.load();
+        return values.has_arrived() & weights.has_arrived();
+      });
+#pragma unroll
+      for (int p = 0; p < SEGMENT_PACKS; ++p) {
+        mergers[p].add<AT_ONCE>(values, weights, p * AT_ONCE, tiles.count - first);
       }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * SEGMENT_PACKS; ++i) {
+      inputs.values[i / 4].at[i % 4] = __fdividef(mergers[i / 4].weighted.at[i % 4], mergers[i / 4].sum);
     }
   };
 }

@@ -1,5 +1,6 @@
-// Products with quantized tiles that are not converted first. A tile that is taken while the inputs are on their way
-// has time to become halves, but for a later one every instruction counts. A chunk is one group, so its sum is
+// Products with quantized tiles that stay codes. Where a block has many tiles of a matrix, they would not fit its
+// registers as halves, and converting them once the inputs are there would take too long. A chunk is one group, so its
+// sum is
 //   scale * (codes . inputs) + offset * (the sum of the inputs).
 // The tensor cores multiply the bare codes, and the factors are applied once to a chunk, not once to a weight.
 #pragma once
@@ -26,23 +27,44 @@ __device__ inline float dot(unsigned codes, uint2 inputs) {
   return results[0] + results[3] * (1.0f / 16);
 }
 
-// As `Operands`, with the sum of each chunk of inputs.
-template <int SEGMENTS, int WEIGHT_BITS>
-struct CodeOperands {
+// A warp whose chunks would reach past the row's end starts earlier, with inputs of zero for the chunks that are not
+// its own. So no load of a weight needs a condition.
+__device__ inline int first_chunk() {
+  return min(CHUNKS * warp(), C / 32 - CHUNKS);
+}
+
+// As `Tile`, in a half or three quarters of the registers.
+template <int WEIGHT_BITS>
+struct CodeTile {
   using Row = QuantizedRow<WEIGHT_BITS, C>;
+  typename Row::Eight codes[CHUNKS];
+  unsigned factors[CHUNKS];  // as words, since the compiler would give each half a register of its own
+
+  __device__ void read(const half* slot) {
+    auto& strip = reinterpret_cast<const Row*>(Tile<WEIGHT_BITS>::segment_in(slot))->strips[0];
+    auto* of_lane = reinterpret_cast<const typename Row::Eight*>(strip.words) + 4 * first_chunk() + lane() % 4;
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      codes[chunk] = of_lane[4 * chunk];
+      auto* of_group = strip.factors + first_chunk() + chunk;
+      factors[chunk] = WEIGHT_BITS == 8 ? *reinterpret_cast<const unsigned short*>(of_group)
+                                        : *reinterpret_cast<const unsigned*>(of_group);
+    }
+  }
+};
+
+// As `Operands`, with the sum of each chunk of inputs.
+template <int SEGMENTS>
+struct CodeOperands {
   uint2 chunks[CHUNKS];
   float totals[CHUNKS];
 
-  // A warp whose chunks would reach past the row's end starts earlier, with inputs of zero for the chunks that are not
-  // its own. So no load of a weight needs a condition.
-  int first = min(CHUNKS * warp(), C / 32 - CHUNKS);
-
   __device__ CodeOperands(const half (&shared)[MAX_SEGMENTS][INPUT_STRIDE]) {
-    const half* of_lane = &shared[lane() / 8 % SEGMENTS][32 * first + lane() % 4 * 8 + lane() / 4 % 2 * 4];
+    const half* of_lane = &shared[lane() / 8 % SEGMENTS][32 * first_chunk() + lane() % 4 * 8 + lane() / 4 % 2 * 4];
     unsigned ones = pack_halves(1.0f, 1.0f);
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      bool is_own = first + chunk >= CHUNKS * warp();
+      bool is_own = first_chunk() + chunk >= CHUNKS * warp();
       chunks[chunk] = is_own ? *reinterpret_cast<const uint2*>(of_lane + 32 * chunk) : uint2{};
       float results[4] = {};
       mma(results, {ones, ones, ones, ones}, chunks[chunk].x, chunks[chunk].y);
@@ -50,55 +72,81 @@ struct CodeOperands {
     }
   }
 
-  __device__ float times(const half* slot) const {
-    auto& strip = reinterpret_cast<const Row*>(Tile<WEIGHT_BITS>::segment_in(slot))->strips[0];
-    auto* codes = reinterpret_cast<const typename Row::Eight*>(strip.words) + 4 * first + lane() % 4;
+  template <int WEIGHT_BITS>
+  __device__ float times(const CodeTile<WEIGHT_BITS>& tile) const {
     float scaled = -0.0f;
     float offsets = -0.0f;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      auto factors = strip.factors[first + chunk];
-      float product = dot(codes[4 * chunk], chunks[chunk]);
+      auto [scale, offset] = __half22float2(reinterpret_cast<const half2&>(tile.factors[chunk]));
+      float product = dot(tile.codes[chunk], chunks[chunk]);
       if constexpr (WEIGHT_BITS == 8) {
         product -= Format<8>::ZERO * CODE_UNIT * totals[chunk];
       } else {
-        offsets += float(factors.offset()) * totals[chunk];
+        offsets += offset * totals[chunk];
       }
-      scaled += float(factors.scale) * product;
+      scaled += scale * product;
     }
     return scaled / CODE_UNIT + offsets;
   }
-
-  // Multiplies the ring's next COUNT tiles. They are taken together, so that their waits and their loads overlap.
-  template <int COUNT>
-  __device__ void multiply(float* sums, WarpState& state) const {
-    constexpr int NOW = smaller(COUNT, smaller(TOGETHER, SLOTS));
-    if constexpr (COUNT > 0) {
-      float results[NOW];
-      state.ring.take<NOW>([&](int tile, const half* slot) { results[tile] = times(slot); }, state.spin);
-#pragma unroll
-      for (int tile = 0; tile < NOW; ++tile) {
-        Tile<WEIGHT_BITS>::template keep<SEGMENTS>(sums + 8 * tile, results[tile]);
-      }
-      multiply<COUNT - NOW>(sums + 8 * NOW, state);
-    }
-  }
 };
 
-// The tiles from EARLY on, a band at a time. `sums` are the first band's.
-template <int SEGMENTS, int TILES, int EARLY, int WEIGHT_BITS>
-__device__ inline void multiply_codes(float* sums, WarpState& state) {
-  auto next_band = [&] {
-    sync_with_epilogue();  // the band's sums are all there before the epilogue warp adds them up
-    return state.next_scratch().sums[warp()];
-  };
-  CodeOperands<SEGMENTS, WEIGHT_BITS> inputs(state.shared.inputs);
-  inputs.template multiply<smaller(TILES, BAND_TILES) - EARLY>(sums + 8 * EARLY, state);
+// As `HalfTiles`. It works a band at a time, so that the tiles' loads and products overlap.
+template <int SEGMENTS, int TILES, int WEIGHT_BITS>
+struct CodeTiles {
+  using Codes = CodeTile<WEIGHT_BITS>;
+  static constexpr int EARLY = smaller(TILES, smaller(4 * EARLY_WORDS / sizeof(Codes), 2 * BAND_TILES));
+  Codes early[larger(EARLY, 1)];
+
+  __device__ void take_early(WarpState& state) {
+    take<0, EARLY>([&](int tile, const half* slot) { early[tile].read(slot); }, state);
+  }
+
+  __device__ void multiply(WarpState& state) const {
+    constexpr int EARLY_BANDS = larger(ceil_div(EARLY, BAND_TILES), 1);
+    CodeOperands<SEGMENTS> inputs(state.shared.inputs);
+    multiply_band<smaller(TILES, BAND_TILES), EARLY>(inputs, early, state);
+    if constexpr (EARLY_BANDS == 2) {
+      multiply_band<smaller(TILES - BAND_TILES, BAND_TILES), EARLY - BAND_TILES>(inputs, early + BAND_TILES, state);
+    }
 #pragma unroll 1
-  for (int band = 1; band < TILES / BAND_TILES; ++band) {
-    inputs.template multiply<BAND_TILES>(next_band(), state);
+    for (int band = EARLY_BANDS; band < TILES / BAND_TILES; ++band) {
+      multiply_band<BAND_TILES, 0>(inputs, nullptr, state);
+    }
+    if constexpr (TILES > EARLY_BANDS * BAND_TILES && TILES % BAND_TILES > 0) {
+      multiply_band<TILES % BAND_TILES, 0>(inputs, nullptr, state);
+    }
   }
-  if constexpr (TILES > BAND_TILES && TILES % BAND_TILES > 0) {
-    inputs.template multiply<TILES % BAND_TILES>(next_band(), state);
+
+  // Takes the tiles from FIRST up to END, as many at once as the ring allows.
+  template <int FIRST, int END, class Read>
+  __device__ static void take(Read read, WarpState& state) {
+    constexpr int NOW = smaller(END - FIRST, SLOTS);
+    if constexpr (NOW > 0) {
+      state.ring.take<NOW>([&](int i, const half* slot) { read(FIRST + i, slot); }, state.spin);
+      take<FIRST + NOW, END>(read, state);
+    }
   }
-}
+
+  // Of the band's COUNT tiles, the first HELD are in registers already.
+  template <int COUNT, int HELD>
+  __device__ static void multiply_band(const CodeOperands<SEGMENTS>& inputs, const Codes* held, WarpState& state) {
+    float results[COUNT];
+#pragma unroll
+    for (int tile = 0; tile < smaller(HELD, COUNT); ++tile) {
+      results[tile] = inputs.times(held[tile]);
+    }
+    auto multiply_late = [&](int tile, const half* slot) {
+      Codes late;
+      late.read(slot);
+      results[tile] = inputs.times(late);
+    };
+    take<HELD, COUNT>(multiply_late, state);
+    float* sums = state.next_scratch().sums[warp()];
+#pragma unroll
+    for (int tile = 0; tile < COUNT; ++tile) {
+      Tile<WEIGHT_BITS>::template keep<SEGMENTS>(sums + 8 * tile, results[tile]);
+    }
+    sync_with_epilogue();  // the band's sums are all there before the epilogue warp adds them up
+  }
+};

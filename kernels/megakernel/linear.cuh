@@ -2,10 +2,8 @@
 // inputs. While those are on their way, the weights move from the ring into registers. When they arrive, all that is
 // left to do is a few mma instructions, one barrier, and the epilogue warp's sum over the consumers.
 #pragma once
-#include "megakernel/tile.cuh"
-#if BITS < 16
 #include "megakernel/codes.cuh"
-#endif
+#include "megakernel/tile.cuh"
 
 // A consumer's lanes fetch the inputs of its chunks in packs of four.
 constexpr int SEGMENT_PACKS = ceil_div(8 * CHUNKS, 32);
@@ -50,32 +48,6 @@ __device__ inline auto received(const Mailbox<K>& mailbox, WarpState& state) {
   };
 }
 
-// The consumers run this once the inputs are there. The first EARLY tiles are already in registers.
-template <int SEGMENTS, int TILES, int EARLY, int WEIGHT_BITS>
-__device__ inline void multiply_tiles(const Tile<WEIGHT_BITS>* early, WarpState& state) {
-  Operands<SEGMENTS> inputs(state.shared.inputs);
-  float* sums = state.next_scratch().sums[warp()];
-#pragma unroll
-  for (int tile = 0; tile < EARLY; ++tile) {
-    inputs.multiply(sums + 8 * tile, early[tile]);
-  }
-#if BITS < 16
-  multiply_codes<SEGMENTS, TILES, EARLY, WEIGHT_BITS>(sums, state);
-#else
-#pragma unroll 1
-  for (int tile = EARLY; tile < TILES; ++tile) {
-    if (tile > 0 && tile % BAND_TILES == 0) {
-      sync_with_epilogue();  // the band's sums are all there before the epilogue warp adds them up
-      sums = state.next_scratch().sums[warp()];
-    }
-    Tile<WEIGHT_BITS> late;
-    state.ring.take<1>([&](int, const half* slot) { late.read(slot); }, state.spin);
-    inputs.multiply(sums + 8 * (tile % BAND_TILES), late);
-  }
-#endif
-  sync_with_epilogue();  // the last band's sums are all there before they are added up
-}
-
 // The epilogue warp runs this. A lane finishes one row of each band.
 template <int SEGMENTS, int TILES, class Bias, class Finish>
 __device__ inline void finish_rows(int count, float first_bias, Bias bias_of, Finish finish, WarpState& state) {
@@ -100,20 +72,31 @@ __device__ inline void finish_rows(int count, float first_bias, Bias bias_of, Fi
   }
 }
 
+// Quantized weights become halves if there is room and time for that before the inputs come.
+template <int SEGMENTS, int TILES, int WEIGHT_BITS>
+__device__ inline auto tiles_for() {
+  using Halves = HalfTiles<SEGMENTS, TILES, WEIGHT_BITS>;
+  if constexpr (WEIGHT_BITS == 16 || Halves::EARLY == TILES) {
+    return Halves();
+  } else {
+    return CodeTiles<SEGMENTS, TILES, WEIGHT_BITS>();
+  }
+}
+
 // `fetch` fills a lane's Inputs. `finish` is given each row's number, its number within the block, and its result.
 template <int N, int K, int WEIGHT_BITS = HEAD_BITS, class Fetch, class Finish>
 __device__ inline void product(const float* bias, Fetch fetch, Finish finish, WarpState& state) {
   constexpr int TILES = tiles_of<N, K>;
-  constexpr int EARLY = smaller(smaller(TILES, BAND_TILES), smaller(EARLY_CHUNKS / CHUNKS, SLOTS));
   OwnRows<N> rows;
   auto bias_of = [&](int row) { return bias && row < rows.count ? bias[rows.first + row] : 0.0f; };
 
-  Tile<WEIGHT_BITS> early[larger(EARLY, 1)];
+  decltype(tiles_for<K / C, TILES, WEIGHT_BITS>()) tiles;
   float first_bias = 0.0f;
   if (state.is_epilogue) {
     first_bias = bias_of(lane());
-  } else if constexpr (EARLY > 0) {
-    state.ring.take<EARLY>([&](int tile, const half* slot) { early[tile].read(slot); }, state.spin);
+    tiles = {};  // it never reads them, but unset registers would stay reserved through the whole loop
+  } else {
+    tiles.take_early(state);
   }
   state.stopwatch.record(WEIGHTS_READY);
 
@@ -126,7 +109,7 @@ __device__ inline void product(const float* bias, Fetch fetch, Finish finish, Wa
     finish_rows<K / C, TILES>(rows.count, first_bias, bias_of, finish_row, state);
   } else {
     inputs.share_with_warp(state.shared.inputs);
-    multiply_tiles<K / C, TILES, EARLY>(early, state);
+    tiles.multiply(state);
   }
   state.delay_next_poll(PAUSE);
   state.stopwatch.record(OUTPUTS_SENT);

@@ -24,12 +24,22 @@ __device__ constexpr int larger(int a, int b) {
   return a > b ? a : b;
 }
 
+// The compiler works out all that depends only on the thread before the loop over the layers, and keeps it in dozens of
+// registers. For one row of a wide model the tiles need those, so the thread's number is read afresh at each use.
+__device__ inline unsigned thread() {
+  unsigned number = threadIdx.x;
+#if WIDTH > 1024 && !defined(NEW_TOKENS)
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+#endif
+  return number;
+}
+
 __device__ inline int lane() {
-  return threadIdx.x % 32;
+  return thread() % 32;
 }
 
 __device__ inline int warp() {
-  return threadIdx.x / 32;
+  return thread() / 32;
 }
 
 // A segment is C adjacent weights: a whole row of most matrices, and a quarter of a row of the MLP's second. Copies and

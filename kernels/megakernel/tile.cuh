@@ -72,3 +72,36 @@ struct Operands {
     Tile::template keep<SEGMENTS>(sums, sum);
   }
 };
+
+// A consumer's part of a product. It takes the first EARLY tiles while the inputs are on their way.
+template <int SEGMENTS, int TILES, int WEIGHT_BITS>
+struct HalfTiles {
+  static constexpr int EARLY = smaller(smaller(TILES, BAND_TILES), smaller(EARLY_CHUNKS / CHUNKS, SLOTS));
+  Tile<WEIGHT_BITS> early[larger(EARLY, 1)];
+
+  __device__ void take_early(WarpState& state) {
+    if constexpr (EARLY > 0) {
+      state.ring.take<EARLY>([&](int tile, const half* slot) { early[tile].read(slot); }, state.spin);
+    }
+  }
+
+  __device__ void multiply(WarpState& state) const {
+    Operands<SEGMENTS> inputs(state.shared.inputs);
+    float* sums = state.next_scratch().sums[warp()];
+#pragma unroll
+    for (int tile = 0; tile < EARLY; ++tile) {
+      inputs.multiply(sums + 8 * tile, early[tile]);
+    }
+#pragma unroll 1
+    for (int tile = EARLY; tile < TILES; ++tile) {
+      if (tile > 0 && tile % BAND_TILES == 0) {
+        sync_with_epilogue();  // the band's sums are all there before the epilogue warp adds them up
+        sums = state.next_scratch().sums[warp()];
+      }
+      Tile<WEIGHT_BITS> late;
+      state.ring.take<1>([&](int, const half* slot) { late.read(slot); }, state.spin);
+      inputs.multiply(sums + 8 * (tile % BAND_TILES), late);
+    }
+    sync_with_epilogue();  // the last band's sums are all there before they are added up
+  }
+};

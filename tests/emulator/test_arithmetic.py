@@ -48,6 +48,8 @@ ON_WORDS = {
     "__funnelshift_l(a, b, c)": lambda a, b, c: (b << 32 | a) << (c & 31) >> 32,
     "__funnelshift_rc(a, b, c & 63)": lambda a, b, c: (b << 32 | a) >> min(c & 63, 32),
     "__usad(a, b, c)": lambda a, b, c: abs(a - b) + c,
+    "__dp2a_lo(a, b, c)": lambda a, b, c: c + (a & 0xFFFF) * (b & 255) + (a >> 16) * (b >> 8 & 255),
+    "__dp2a_hi(a, b, c)": lambda a, b, c: c + (a & 0xFFFF) * (b >> 16 & 255) + (a >> 16) * (b >> 24),
     "__dp4a(a, b, c)": lambda a, b, c: c + sum((a >> shift & 255) * (b >> shift & 255) for shift in (0, 8, 16, 24)),
     'PTX("lop3.b32 %0, %1, %2, %3, 0xE8;")': lambda a, b, c: a & b | a & c | b & c,
     'PTX("bfi.b32 %0, %1, %2, 4, 8;")': lambda a, b, c: b & ~0xFF0 | a << 4 & 0xFF0,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gpt2lab
-from gpt2lab.model.decoders import start_decoder
+from gpt2lab.model.decoders import at_position, start_decoder
 from gpt2lab.model.megakernel import MEGAKERNEL
 from gpt2lab.model.model import Model, shapes_only
 from gpt2lab.model.weights import Weights
@@ -110,12 +110,30 @@ def test_the_megakernel_converts_them(kernel_device, weights, rows, monkeypatch)
     assert_steps(model, gpt2lab.random_model(WIDE, device="cpu").using(weights=weights), rows, steps=1)
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_it_multiplies_bare_codes_in_whole_and_ragged_bands(kernel_device, weights):
-    """A block has 8, 3 and 11 tiles of the matrices, and the ring holds fewer than a band."""
-    decoder = MEGAKERNEL.replace(MOST_BLOCKS=15, EARLY_CHUNKS=0, MOST_SLOTS=3)
+@pytest.mark.parametrize(("weights", "early_words"), [("int8", 0), ("int8", 12), ("int4", 24)])
+def test_it_multiplies_bare_codes_in_whole_and_ragged_bands(kernel_device, weights, early_words):
+    """A block has 8, 3 and 11 tiles of the matrices, and takes none, 2 or 6 early. The ring holds fewer than a band."""
+    decoder = MEGAKERNEL.replace(MOST_BLOCKS=15, EARLY_CHUNKS=0, EARLY_WORDS=early_words, MOST_SLOTS=3)
     model = gpt2lab.random_model(WIDE, device=kernel_device).using(weights=weights, decoder=decoder)
     assert_steps(model, gpt2lab.random_model(WIDE, device="cpu").using(weights=weights), 1, steps=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+def test_so_does_the_widest_model_over_many_tiles_of_keys(kernel_device, weights):
+    config = gpt2lab.Config(layers=1, heads=25, width=1600, context=200, vocabulary=203)
+    decoder, ids = MEGAKERNEL.replace(KEYS=32), np.arange(170)
+    reference = gpt2lab.random_model(config, device="cpu").using(weights=weights)
+    model = gpt2lab.random_model(config, device=kernel_device).using(weights=weights, decoder=decoder)
+    running = at_position(model.weights, model.planner, 1, len(ids))
+    read = start_decoder(reference.weights, reference.planner, [ids], len(ids) + 1).slots
+    for name in "keys", "values":
+        filled = getattr(read.cache, name)
+        filled[..., len(ids) - 1 :, :] = 0
+        running.device.write(getattr(running.slots.cache, name), filled.astype(np.float16))
+    running.device.write(running.slots.tokens, read.tokens)
+    running.advance(1)
+    assert error(running.slots.download_logits()[0], reference.logits(ids)[-1]) < 3e-3
 
 
 @pytest.mark.slow

@@ -198,7 +198,7 @@ def test_megakernels_draft_and_check(device):
     ids=str,
 )
 @pytest.mark.parametrize(
-    "device", [pytest.param("emulator:H100", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+    "device", [pytest.param("emulator", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_a_runner_up_may_take_the_proposals_place(device, options, monkeypatch):
     """The draft is the model with a blurred head. Its rounds go on to the end of the context, under a window."""

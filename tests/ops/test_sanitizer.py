@@ -55,8 +55,8 @@ if sys.argv[1] == "memcheck":
             small = model.using(decoder=decoder, weights=weights)
             small.generate([list(range(94))] * 3, 2)
             small.using(draft=small, draft_tokens=3).generate(list(range(94)), 12)
-    Tuner.count = lambda self: 1  # with runners-up, where there is a megakernel
-    model.using(draft=model.using(weights="int4")).generate(list(range(94)), 30, seed=0)
+    Tuner.count = lambda self: int(self.has_timed(0))  # with runners-up, where there is a megakernel
+    model.using(draft=model.using(weights="int4")).generate(list(range(94)), 60, seed=0)
 print("ran them all")
 """
 

@@ -148,12 +148,16 @@ def _multiply_24_bits(instruction: Instruction) -> Action:
     return elementwise(instruction, multiply)
 
 
-@decoders.register("dp4a")
-def _dot_product_of_bytes(instruction: Instruction) -> Action:
-    kinds = [np.int8 if kind == "s32" else np.uint8 for kind in instruction.types]
+@decoders.register("dp4a", "dp2a")
+def _dot_product_with_bytes(instruction: Instruction) -> Action:
+    """dp2a takes the two halves of a, and the lower or the higher two bytes of b."""
+    first, second = ("i" if kind == "s32" else "u" for kind in instruction.types)
+    size, taken = (
+        (1, np.s_[:]) if instruction.name == "dp4a" else (2, np.s_[2:] if instruction.has("hi") else np.s_[:2])
+    )
 
     def dot(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-        products = a[..., None].view(kinds[0]).astype(np.int32) * b[..., None].view(kinds[1])
+        products = a[..., None].view(f"{first}{size}").astype(np.int32) * b[..., None].view(f"{second}1")[..., taken]
         return products.sum(axis=-1).astype(c.dtype) + c
 
     return elementwise(instruction, dot)

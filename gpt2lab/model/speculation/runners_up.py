@@ -15,7 +15,7 @@ from gpt2lab.ops.sample import inverse_temperature
 from gpt2lab.runtime.device import Array
 from gpt2lab.runtime.program import Program
 
-RUNNERS_UP = 2
+RUNNERS_UP = 3
 _THREADS, _PACK_BYTES = 256, 16
 
 
