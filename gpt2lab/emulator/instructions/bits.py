@@ -148,7 +148,7 @@ def _multiply_24_bits(instruction: Instruction) -> Action:
     return elementwise(instruction, multiply)
 
 
-@decoders.register("dp4a", "dp2a")
+@decoders.register("dp4a dp2a", "lo hi")
 def _dot_product_with_bytes(instruction: Instruction) -> Action:
     """dp2a takes the two halves of a, and the lower or the higher two bytes of b."""
     first, second = ("i" if kind == "s32" else "u" for kind in instruction.types)
