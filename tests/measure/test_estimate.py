@@ -125,7 +125,11 @@ def test_an_edit_gets_its_own_estimate_and_a_wrong_kernel_none(residual):
 @pytest.mark.parametrize("gpu", PUBLISHED)
 def test_every_card_gives_a_time_and_says_whether_it_was_checked(gpu):
     guess = estimate(variant("residual", "vector"), (1 << 27,), gpu=gpu.lower())
-    assert guess.gpu == gpu and guess.bottleneck == "DRAM" and ("unchecked" in guess.error) == (gpu != "H100")
+    assert (
+        guess.gpu == gpu
+        and guess.bottleneck == "DRAM"
+        and ("unchecked" in guess.error) == (gpu not in ("H100", "H200"))
+    )
     floor = guess.traffic.least_bytes / PUBLISHED[gpu].dram_gigabytes_per_second / 1e3
     assert floor <= guess.microseconds < 1.3 * floor
 

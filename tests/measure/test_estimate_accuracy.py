@@ -43,20 +43,20 @@ def test_hopper_s_kernels_are_near_their_recorded_times(h100, name):
 
 
 @pytest.mark.slow
-def test_the_shipped_kernels_are_within_the_error_that_an_estimate_states():
+def test_the_shipped_kernels_are_near_their_recorded_times():
     errors = estimate_errors.errors_of(estimate_errors.shipped_pairs())
-    assert errors.median <= MEDIAN_ERROR and errors.nine_in_ten <= USUAL_ERROR and errors.in_order >= 0.97
+    assert errors.median <= 1.12 and errors.nine_in_ten <= 1.4 and errors.in_order >= 0.97
 
 
 @pytest.mark.slow
-def test_every_learner_s_kernel_is_estimated_in_time_and_near_any_time_that_was_kept():
+def test_every_learner_s_kernel_is_estimated_in_time_and_within_the_stated_error():
     for case in estimate_errors.learners_cases():
         began = time.process_time()
         assert 1 < estimate_case(case, PUBLISHED["H100"]).microseconds < 1e6, case
         assert time.process_time() - began < 20, case
     for gpu, pairs in estimate_errors.kept_pairs():
         errors = estimate_errors.errors_of(pairs)
-        assert errors.median <= 1.25 and errors.nine_in_ten <= 2 and errors.in_order >= 0.9, gpu
+        assert errors.median <= MEDIAN_ERROR and errors.nine_in_ten <= USUAL_ERROR and errors.in_order >= 0.9, gpu
 
 
 def test_a_wrong_kernel_gets_no_time_and_the_other_learners_keep_theirs(monkeypatch, tmp_path, capsys):

@@ -12,8 +12,8 @@ from gpt2lab.measure.results import LineShare, Traffic
 from gpt2lab.runtime.compiler import Kernel
 
 _MOST_LINES, _LEAST_SHARE = 5, 0.03
-_CHECKED_CARD = "H100"
-MEDIAN_ERROR, USUAL_ERROR = 1.1, 1.4  # of half the shipped kernels' recorded times, and of nine in ten
+_CHECKED_CARDS = "H100", "H200"
+MEDIAN_ERROR, USUAL_ERROR = 1.2, 1.9  # of half the learners' kernels that were held out, and of nine in ten
 _CAUSES = {
     demands.ISSUE: "the number of its instructions: a multiprocessor starts four a cycle",
     demands.FLOAT32: "float32 arithmetic",
@@ -98,9 +98,9 @@ def line_shares(causes: Counter[Instruction], kernel: Kernel) -> tuple[LineShare
 
 def known_error(rates: Rates) -> str:
     error = (
-        f"On an H100, half of the shipped kernels' estimates are within {MEDIAN_ERROR} times of the truth, "
+        f"On Hopper cards, half of the estimates for new kernels are within {MEDIAN_ERROR} times of the truth, "
         f"and nine in ten within {USUAL_ERROR}."
     )
-    if _CHECKED_CARD in rates.gpu:
+    if any(name in rates.gpu for name in _CHECKED_CARDS):
         return error
     return f"Estimates for this card are unchecked, and rest on {rates.origin} figures. {error}"

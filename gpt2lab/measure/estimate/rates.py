@@ -79,7 +79,8 @@ _H200 = Rates(
     block_nanoseconds=0.605,
     origin="recorded",
 )
-_H100 = replace(_H200, gpu="H100", l2_bytes=50 * _MIB, dram_gigabytes_per_second=3000)
+# The same chip, with less L2 and slower DRAM.
+_H100 = replace(_H200, gpu="H100", l2_bytes=50 * _MIB, dram_gigabytes_per_second=3000, origin="published")
 
 
 def _consumer(gpu: str, gigahertz: float, l2_mebibytes: int, dram: float, l2: float, **more: Any) -> Rates:
