@@ -160,7 +160,7 @@ MEGAKERNEL = Decoder(
         "IN_FLIGHT": 80,  # kilobytes that a producer warp has asked for, and not yet got
         "PACE": 100,  # the producer warps' top speed in percent of DRAM's peak, or 0 for none
         "EARLY_CHUNKS": 9,  # 16-byte packs of weights that a thread takes before its inputs come
-        "EARLY_WORDS": 84,  # the same in registers, for quantized weights that stay codes
+        "EARLY_WORDS": 66,  # the same in registers, for quantized weights that stay codes
         "HEAD_KEPT": 2,  # eighths of the head that should stay in L2
         "PAUSE": 850,  # cycles before the first poll of a mailbox
         "PAUSE_IDLE": 2900,  # the same, for a block that has no part in the attention

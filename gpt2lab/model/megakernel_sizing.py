@@ -169,7 +169,8 @@ class BatchSizing(Sizing):
         shared = {name: self.decoder.settings[name] for name in ("PORTABLE", "MOST_SLOTS", "MOST_BLOCKS", "MOST_LAPS")}
         pauses = {"PAUSE": 700, "PAUSE_QUERY": 600, "PAUSE_MIXED": 800, "PAUSE_IDLE": 2400}
         pace = 120 if self.rows * self.new_tokens > 2 else 0
-        return {**shared, **pauses, "KEYS": 128, "IN_FLIGHT": 96, "HEAD_KEPT": 2, "PACE": pace}
+        kept = 2 if self.new_tokens == 1 else 0  # a model and its draft would drive each other's heads out of L2
+        return {**shared, **pauses, "KEYS": 128, "IN_FLIGHT": 96, "HEAD_KEPT": kept, "PACE": pace}
 
     @property
     def fits(self) -> bool:

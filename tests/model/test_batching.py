@@ -181,12 +181,14 @@ def test_what_is_kept_is_bounded_is_given_back_and_goes_with_its_model(monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_memory_has_stopped_growing_after_ten_thousand_calls():
+def test_ten_thousand_calls_leak_no_memory():
+    """The second half has the lengths of the first. With new ones, a rare bucket may still get its first pass."""
     import cupy
 
-    model, rng = gpt2lab.random_model(gpt2lab.Config(), device="cuda"), np.random.default_rng(0)
+    model = gpt2lab.random_model(gpt2lab.Config(), device="cuda")
 
     def bytes_after(calls):
+        rng = np.random.default_rng(0)
         for call in range(calls):
             prompts = [rng.integers(50257, size=rng.integers(1, 1000)) for _ in range(rng.choice([1, 1, 1, 2, 5]))]
             if call % 10 == 0:

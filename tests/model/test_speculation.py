@@ -159,6 +159,22 @@ def test_the_tuner_comes_near_the_best_count_or_none(acceptance, share, lap, lea
     assert tokens_a_round(0.5, 2) == 1.75
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_tuner_keeps_to_one_proposal_where_runners_up_pay(seed):
+    tuner, generator, counts = Tuner(0.23), np.random.default_rng(seed), []
+    for _ in range(2):
+        tuner.saw_steps(8, 8.0)
+    while len(counts) < 1000:
+        counts.append(count := tuner.count())
+        right = min(generator.geometric(0.42) - 1, count)
+        promoted = int(count == 1 and not right and generator.random() < 0.6)
+        if count:
+            tuner.saw_rounds(count, 1, 1.25 + 0.3 * count, right, min(right + 1, count), promoted)
+        else:
+            tuner.saw_steps(1, 1.0)
+    assert counts.count(1) > 850
+
+
 @pytest.mark.parametrize("device", [Device, pytest.param(Emulator, marks=pytest.mark.slow)])
 def test_an_overflow_counts_only_in_the_text_itself(device):
     """The draft proposes token 7 alone, whose embedding is NaN to the model."""

@@ -16,6 +16,11 @@ def tokens_a_round(acceptance: float, count: int) -> float:
     return sum(acceptance**right for right in range(count + 1))
 
 
+def _hopeful_share(hits: float, tries: float) -> float:
+    """A standard error above what was seen, so that a few misses do not end a way of drafting that pays."""
+    return min(1.0, hits / tries + 0.5 / math.sqrt(tries))
+
+
 class Tuner:
     """A model keeps it from call to call. A draft that has lost gets a short trial now and then, ever more rarely."""
 
@@ -28,8 +33,7 @@ class Tuner:
 
     @property
     def acceptance(self) -> float:
-        """A standard error above what was seen, so that a few misses do not end a draft that pays."""
-        return min(1.0, self._accepted / self._proposed + 0.5 / math.sqrt(self._proposed))
+        return _hopeful_share(self._accepted, self._proposed)
 
     def count(self) -> int:
         """For the next round. 0 means plain steps."""
@@ -69,7 +73,7 @@ class Tuner:
             self._pause = _FIRST_PAUSE
 
     def _gain(self, count: int) -> float:
-        made_good = (1 - self.acceptance) * self._promoted / self._missed if count == 1 else 0
+        made_good = (1 - self.acceptance) * _hopeful_share(self._promoted, self._missed) if count == 1 else 0
         return tokens_a_round(self.acceptance + made_good, count) * min(self._times[0]) / self._seconds(count)
 
     def _seconds(self, count: int) -> float:
