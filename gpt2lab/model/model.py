@@ -18,6 +18,7 @@ from gpt2lab.model.batches import frees_memory, in_parts, row_bytes, rows_that_f
 from gpt2lab.model.decoders import at_position
 from gpt2lab.model.generation import Stream
 from gpt2lab.model.inputs import Ids, Prompt
+from gpt2lab.model.packing import Layout, batch_layout
 from gpt2lab.model.perplexity import perplexity
 from gpt2lab.model.plan import Plan, read_plan
 from gpt2lab.model.planner import Decoder
@@ -45,6 +46,7 @@ class Model:
         self.workspace = Workspace(weights, self.planner)
         self._draft = DraftModel(self.workspace, settings.draft, settings.draft_tokens) if settings.draft else None
         self._plan: Plan | None = None
+        self._last_forward: tuple[tuple[int, ...], Layout | None] = (), None
         self.name, self.config, self.tokenizer = checkpoint.name, checkpoint.config, checkpoint.tokenizer
         self.device, self.precision = weights.device.name, self.planner.precision.name
 
@@ -97,10 +99,14 @@ class Model:
     def forward(self, ids: Ids | Sequence[Ids]) -> DeviceLogits:
         """The work of `logits`, with the result left on the device, which must have room for all of it."""
         tokens = inputs.token_rows(ids, self.config)
-        device, T = self.weights.device, tokens.shape[-1]
-        needed, fix = tokens.size // T * self._row_bytes(T), "Use a smaller batch, or logits, which splits it."
-        check_room("This forward pass", needed, fix, device.memory_bytes, device.description)
-        return prefill.forward(self.workspace, tokens)
+        shape, layout = self._last_forward  # the GPU is idle until the pass starts, so a loop asks only once
+        if layout is None or shape != tokens.shape:
+            device, (B, T) = self.weights.device, np.atleast_2d(tokens).shape
+            fix = "Use a smaller batch, or logits, which splits it."
+            check_room("This forward pass", B * self._row_bytes(T), fix, device.memory_bytes, device.description)
+            layout = batch_layout(self.planner, B, T)
+            self._last_forward = tokens.shape, layout
+        return prefill.forward(self.workspace, tokens, layout)
 
     @frees_memory
     def score(self, texts: Sequence[Prompt], contexts: Sequence[Prompt | None] | None = None) -> list[Score]:

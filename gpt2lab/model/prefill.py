@@ -10,7 +10,7 @@ import numpy as np
 from gpt2lab.model.ahead import compile_ahead
 from gpt2lab.model.forward import Pass, StoredLogits
 from gpt2lab.model.guards import overflow_error
-from gpt2lab.model.packing import Layout, batch_layout, single_layouts
+from gpt2lab.model.packing import Layout, single_layouts
 from gpt2lab.model.planner import Planner
 from gpt2lab.model.routines import add_routine
 from gpt2lab.model.texts import Texts
@@ -96,7 +96,7 @@ class _ForwardPass:
 
     def logits(self, ids: np.ndarray) -> DeviceLogits:
         """Start the pass. No later call overwrites the result."""
-        self.texts.write(np.atleast_2d(ids))
+        self.texts.write_rows(ids)
         for graph in self._graphs:
             if graph.result() is None:
                 graph.replay()
@@ -133,9 +133,8 @@ class _ForwardPass:
         return head.program
 
 
-def forward(workspace: Workspace, ids: np.ndarray) -> DeviceLogits:
+def forward(workspace: Workspace, ids: np.ndarray, layout: Layout) -> DeviceLogits:
     """Start the pass over one row of ids, or several."""
-    layout = batch_layout(workspace.planner, *np.atleast_2d(ids).shape)
 
     def make() -> _ForwardPass:
         weights, planner = workspace.weights, workspace.planner

@@ -37,6 +37,13 @@ class Texts:
         if layout.kind == "packed":
             self._positions, self._jobs = self._zeros(layout.size), self._zeros(layout.size, 3)
 
+    def write_rows(self, ids: np.ndarray) -> None:
+        """Send one row of int32 ids, or several. Where they fill the layout, no kernel reads the lengths."""
+        if self.layout.kind == "full" and ids.size == self.tokens.size:
+            self._device.write(self.tokens, ids.reshape(self.tokens.shape))
+        else:
+            self.write(np.atleast_2d(ids))
+
     def write(self, texts: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
         """Send the texts. Returns where each begins among the pass's tokens."""
         words = np.zeros(self._words.shape, np.int32)

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import math
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -121,7 +122,7 @@ def _kernel(variant: Variant, recording: Recording | None) -> Iterator[Part]:
     checks = stored.checks if stored else check_on_each_device(variant, "emulator")
     for check in checks:
         verdict = check.message.replace(variant.file, Path(variant.file).name)
-        yield Paragraph(f"Right: {verdict}") if check else Listing(f"Wrong: {verdict}", "text")
+        yield Paragraph(f"Right: {_unbroken(verdict)}") if check else Listing(f"Wrong: {verdict}", "text")
     if not all(checks):
         yield Paragraph("A wrong kernel gets no time.")
     elif stored and recording:
@@ -179,7 +180,10 @@ def _measured(variant: Variant, stored: OwnKernel, recording: Recording) -> Iter
         yield Paragraph("The shapes are GPT-2 124M's. GB/s counts the fewest bytes that the op can move.")
         yield Table(f"{name} times", rows)
     yield Heading(3, "Counters")
-    yield Paragraph(f"At {op.describe(main.shape)}. The waits are shares of a warp's cycles.")
+    yield Paragraph(
+        f"At {op.describe(main.shape)}. The waits are shares of a warp's cycles. Sectors and wavefronts count what "
+        "warps load and store, and leave out what Hopper's TMA and wgmma move for them."
+    )
     cases = {label: case for label, case in _beside(main, card).items() if recording.find("benchmark", case)}
     for what, columns in ("counters", _COUNTERS), ("resources", _RESOURCES):
         table = Table(
@@ -318,3 +322,8 @@ def _study(study: OwnModels, rows: list[ModelRow]) -> Iterator[Part]:
             f"same time, or where one is a slowdown that hides the other's gain. Within {_ALIKE:.0%} of 1 is no effect."
         )
         yield Table(f"pairs in {study.precision}", pairs)
+
+
+def _unbroken(text: str) -> str:
+    """A line would break at the hyphen of 2.0e-04, and does not at a minus sign."""
+    return re.sub(r"(?<=\de)-(?=\d)", "\N{MINUS SIGN}", text)

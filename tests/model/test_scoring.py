@@ -84,6 +84,14 @@ def test_bad_input_names_its_cause(tiny, arguments, message):
         tiny.score(*arguments)
 
 
+def test_a_row_and_a_batch_of_one_get_the_same_logits_whatever_came_before(tiny, tiny_on, device):
+    model, ids = keeping(tiny_on(device)), np.arange(32).reshape(2, 16)
+    for given in ids, ids[0], ids[1:], ids[:, ::2], ids[1], ids[::-1]:
+        got = model.forward(given).numpy()
+        assert got.shape[:-1] == given.shape
+        np.testing.assert_allclose(got, tiny.logits(given), atol=0.05)
+
+
 def test_lengths_of_one_bucket_share_a_pass_and_keep_their_own_logits(tiny, tiny_on, device):
     model, rows = keeping(tiny_on(device)), np.stack(random_texts(tiny, [15] * 3))
     results = [model.forward(rows[:, :length]) for length in (15, 2, 9)]

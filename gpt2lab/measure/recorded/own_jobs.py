@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,8 @@ def own_jobs(kernels: Sequence[Variant], progress: bool) -> list[Job]:
     measured: dict[Variant, OwnKernel] = {}
 
     def kernel(variant: Variant) -> OwnKernel:
+        if progress:
+            print(f"Checking, counting and timing {key_of(variant)}.", file=sys.stderr, flush=True)
         measured[variant] = _measure_kernel(variant, progress)
         return measured[variant]
 

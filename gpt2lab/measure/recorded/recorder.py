@@ -201,11 +201,13 @@ class _Run:
             with self._stage(f"Compiled {len(kernels)} kernels"):
                 _compile_ahead(kernels[::-1])  # the megakernels come last, and take longest
         self._fingerprints = dict(zip(listings, fingerprints(list(listings.values())), strict=True))
-        whole = [job for job in jobs if not job.cases and job.kind not in ("workload", "peers")]
+        users = [job for job in jobs if job.kind in ("own_kernel", "own_models")]
+        whole = [job for job in jobs if not job.cases and job.kind not in ("workload", "peers") and job not in users]
         stages: dict[str, tuple[Callable[[list[Job]], None], list[Job]]] = {
             "workload": (self._one_by_one, [job for job in jobs if job.kind == "workload"]),
             "kernel": (self._time_kernels, [job for job in jobs if job.cases and job.measure]),
             "whole-model": (self._one_by_one, whole),
+            "own-kernel": (self._one_by_one, users),
             "counter": (self._count, [job for job in jobs if not job.measure]),
             "PyTorch": (self._one_by_one, [job for job in jobs if job.kind == "peers"]),
         }
