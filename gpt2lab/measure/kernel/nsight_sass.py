@@ -1,5 +1,6 @@
 """Finds a launch's hot loop in an Nsight Compute report, which lists its machine code."""
 
+import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -30,8 +31,8 @@ def parse_code(source_page: str, raw_page: str) -> list[list[SassLine]]:
 
 
 def _rows(page: str) -> list[list[str]]:
-    """Every field is quoted. A long kernel's counts make a longer field than the module csv takes."""
-    return [row.split('","') for row in re.findall(r'^"(.*",".*)",?\r?$', page, re.MULTILINE)]
+    csv.field_size_limit(max(csv.field_size_limit(), len(page)))  # all of a long kernel's counts are one field
+    return [row for row in csv.reader(line for line in page.splitlines() if line.startswith('"')) if len(row) > 1]
 
 
 def _code(texts: dict[str, str], launch: dict[str, str]) -> list[SassLine]:
