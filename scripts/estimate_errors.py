@@ -150,7 +150,9 @@ def plot(groups: dict[str, list[Pair]]) -> bytes:
         f"Half of the estimates are within {median:.2f} times of the truth", "The dotted lines are a factor of 2"
     )
     axis = {"type": "log", "range": [0, 5], "dtick": 1}
-    return figure.update_layout(title=title, xaxis=axis, yaxis=axis, showlegend=True).to_image("png", 760, 560)
+    legend = {"orientation": "v", "x": 0.02, "xanchor": "left", "y": 0.98, "yanchor": "top"}  # in the empty corner
+    figure.update_layout(title=title, xaxis=axis, yaxis=axis, showlegend=True, legend=legend)
+    return figure.to_image("png", 760, 560)
 
 
 def main() -> None:
