@@ -6,6 +6,7 @@ from typing import Any
 from gpt2lab.checkpoints.config import Config
 from gpt2lab.errors import LabError
 from gpt2lab.measure.estimate.estimator import checked_estimate
+from gpt2lab.measure.estimate.rates import Rates
 from gpt2lab.measure.kernel.benchmark import live_ceilings, time_case
 from gpt2lab.measure.kernel.case import ShapeLike, case_for, shipped, teaching_case
 from gpt2lab.measure.kernel.check import checking_device
@@ -139,10 +140,14 @@ def sweep(
         options: dict[str, Any] = {"shape": shape, "precision": precision, "parameters": parameters}
         found = first_recorded(lambda recording: recording.sweep(variant, **options)) if gpu is None else None
         return found or estimated_sweep(case, grid, rates_for("H100" if gpu is None else gpu), progress=progress)
-    result = sweep_case(case, grid, progress=progress)
+    result = sweep_case(case, grid, _own_rates(), progress=progress)
     if save:
         save_winner(case, result)
     return result
+
+
+def _own_rates() -> Rates:
+    return rates_for(gpu().description)
 
 
 def ceilings() -> Ceilings:

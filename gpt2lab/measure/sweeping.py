@@ -8,8 +8,7 @@ from typing import Any
 
 from gpt2lab.errors import KernelError, LabError
 from gpt2lab.measure.estimate.estimator import checked_estimate, estimate_case
-from gpt2lab.measure.estimate.probes import live_rates
-from gpt2lab.measure.estimate.rates import Rates, published_for
+from gpt2lab.measure.estimate.rates import Rates
 from gpt2lab.measure.kernel.benchmark import time_case
 from gpt2lab.measure.kernel.case import Case, compile_ahead, dry_run
 from gpt2lab.measure.kernel.check import check
@@ -44,10 +43,9 @@ def configurations(variant: Variant, parameters: Grid | None) -> list[dict[str, 
     return list({tuple(each.values()): each for each in settings}.values())
 
 
-def sweep_case(case: Case, grid: Sequence[dict[str, int]], *, progress: bool) -> Sweep:
+def sweep_case(case: Case, grid: Sequence[dict[str, int]], rates: Rates, *, progress: bool) -> Sweep:
     """Sweep on the GPU. A fault ends the sweep, because the GPU is then lost until Python restarts."""
     device, variant = gpu(), case.variant
-    rates = published_for(device.description) or live_rates()
     cases = [case.with_settings(settings) for settings in grid]
     compiled = compile_ahead(cases, progress=progress)
     if is_edited(variant):

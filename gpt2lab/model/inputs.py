@@ -71,7 +71,7 @@ def token_array(ids: Any, vocabulary: int) -> np.ndarray:
         raise LabError(f"Token ids must be on the host. Pass this {type(ids).__name__}'s .tolist().") from None
     if array.ndim == 0 or (array.size and array.dtype.kind not in "iu"):
         raise LabError(f"Token ids must be a list of whole numbers from 0 to {vocabulary - 1}, not {ids!r:.60}.")
-    if array.size and not (array.min() >= 0 and array.max() < vocabulary):
+    if array.size and not (array.item(array.argmin()) >= 0 and array.item(array.argmax()) < vocabulary):
         bad = array[(array < 0) | (array >= vocabulary)][0]
         raise LabError(f"{bad} is not a token id of this model: its ids run from 0 to {vocabulary - 1}.")
     return array.astype(np.int32)

@@ -134,20 +134,27 @@ class _ForwardPass:
 
 
 def forward(workspace: Workspace, ids: np.ndarray, layout: Layout) -> DeviceLogits:
-    """Start the pass over one row of ids, or several."""
+    """Start the pass over one row of ids, or several.
 
-    def make() -> _ForwardPass:
-        weights, planner = workspace.weights, workspace.planner
-        if workspace.device.has_graphs and workspace.is_first_use(("forward", layout.rows)):
-            layouts = [layout, *(single_layouts(planner) if layout.rows == 1 else ())]
-            compile_ahead(weights, planner, [partial(_program_of, each) for each in layouts])
-        return _ForwardPass(weights, planner, layout)
+    Ids that happen to fill a kept pass with padding take that one, so that a bucket's memory is not spent twice.
+    """
 
     def work(kept: Kept) -> DeviceLogits:
-        with kept.borrowed(("forward", layout), make) as prepared:
+        key = "forward", layout
+        if key not in kept and (padded := ("forward", layout._replace(kind="padded"))) in kept:
+            key = padded
+        with kept.borrowed(key, partial(_new_pass, workspace, key[1])) as prepared:
             return prepared.logits(ids)
 
     return workspace.run(work)
+
+
+def _new_pass(workspace: Workspace, layout: Layout) -> _ForwardPass:
+    weights, planner = workspace.weights, workspace.planner
+    if workspace.device.has_graphs and workspace.is_first_use(("forward", layout.rows)):
+        layouts = [layout, *(single_layouts(planner) if layout.rows == 1 else ())]
+        compile_ahead(weights, planner, [partial(_program_of, each) for each in layouts])
+    return _ForwardPass(weights, planner, layout)
 
 
 def _program_of(layout: Layout, weights: Weights, planner: Planner) -> Program:

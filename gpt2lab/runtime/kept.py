@@ -58,10 +58,9 @@ class Kept:
 
         Its work may still be running when it is returned. After an error it is dropped.
         """
-        if entry := self._entries.pop(key, None):
+        if entry := self._entries.pop(key, None):  # held to the end: freeing its mark now would delay the work
             entry.last_work.hold_back_later_work()
         thing = entry.thing if entry else make()
-        del entry
         try:
             yield thing
         except GeneratorExit:  # a stream was closed, which is no error

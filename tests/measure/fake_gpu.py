@@ -66,7 +66,7 @@ class FakeGpu:
             patch.setattr(module, "time_case", self._time)
         for module in instruments, sources, jobs:
             patch.setattr(module, "live_ceilings", lambda: CEILINGS)
-        for module in sources, sweep, jobs:
+        for module in sources, jobs:
             patch.setattr(module, "live_rates", lambda: replace(PUBLISHED["H100"], gpu=NAME, origin="live"))
 
     def plug(self, present):

@@ -181,14 +181,12 @@ def test_what_is_kept_is_bounded_is_given_back_and_goes_with_its_model(monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_ten_thousand_calls_leak_no_memory():
-    """The second half has the lengths of the first. With new ones, a rare bucket may still get its first pass."""
+def test_memory_has_stopped_growing_after_ten_thousand_calls():
     import cupy
 
-    model = gpt2lab.random_model(gpt2lab.Config(), device="cuda")
+    model, rng = gpt2lab.random_model(gpt2lab.Config(), device="cuda"), np.random.default_rng(0)
 
     def bytes_after(calls):
-        rng = np.random.default_rng(0)
         for call in range(calls):
             prompts = [rng.integers(50257, size=rng.integers(1, 1000)) for _ in range(rng.choice([1, 1, 1, 2, 5]))]
             if call % 10 == 0:
@@ -200,7 +198,7 @@ def test_ten_thousand_calls_leak_no_memory():
         gc.collect()
         return cupy.get_default_memory_pool().total_bytes(), psutil.Process().memory_info().rss
 
-    (card, host), (later_card, later_host) = bytes_after(5000), bytes_after(5000)
+    (card, host), (later_card, later_host) = bytes_after(10_000), bytes_after(5000)
     print(f"MB on the card: {card >> 20}, then {later_card >> 20}. On the host: {host >> 20}, then {later_host >> 20}")
     assert later_card <= 1.02 * card and later_host <= host + (32 << 20)
 

@@ -14,7 +14,7 @@ from gpt2lab.measure.kernel.resources import footprint
 from gpt2lab.measure.model_results import Perplexity, Timeline
 from gpt2lab.measure.recorded import evidence
 from gpt2lab.measure.recorded.entries import Address, Entry, Subject
-from gpt2lab.measure.results import Footprint
+from gpt2lab.measure.results import Footprint, Sweep
 from gpt2lab.measure.sweeping import configurations, sweep_case
 from gpt2lab.measure.whole_model.ablation import ablate, ablation_models
 from gpt2lab.measure.whole_model.decode_study import handoff_programs, study, study_models, why_no_study
@@ -118,7 +118,7 @@ def gpu_jobs(progress: bool = False) -> list[Job]:
     for case, parameters in evidence.sweeps():
         grid = configurations(case.variant, parameters)
         key = f"{case} over " + " ".join(f"{name}={','.join(map(str, each))}" for name, each in parameters.items())
-        measure = partial(sweep_case, case, grid, progress=False)
+        measure = partial(sweep_here, case, grid, progress=False)
         jobs.append(_kernel_job(("sweep", key), measure, [case.with_settings(settings) for settings in grid]))
     jobs += [*_model_jobs(progress), *(Job("peers", part, partial(_time_peers, part)) for part in _PART_OF_PEERS)]
     return list({job.address: job for job in jobs}.values())
@@ -169,6 +169,11 @@ def _kernel_job(address: Address, measure: Callable[[], Any] | None, cases: Sequ
 def footprint_here(case: Case) -> Footprint:
     target = target_for(None)
     return footprint(dry_run(case, target), target.card)
+
+
+def sweep_here(case: Case, grid: Sequence[dict[str, int]], *, progress: bool) -> Sweep:
+    """Its predictions rest on the rates that the same run records."""
+    return sweep_case(case, grid, live_rates(), progress=progress)
 
 
 def _time_peers(part: str) -> PeerTimes:

@@ -14,7 +14,7 @@ from gpt2lab.measure.kernel.benchmark import time_case
 from gpt2lab.measure.kernel.case import Case, case_for, precision_for
 from gpt2lab.measure.kernel.check import check_on_each_device
 from gpt2lab.measure.kernel.traffic import traffic_many
-from gpt2lab.measure.recorded.jobs import Job, footprint_here
+from gpt2lab.measure.recorded.jobs import Job, footprint_here, sweep_here
 from gpt2lab.measure.recorded.own import (
     Figures,
     ModelRow,
@@ -27,7 +27,7 @@ from gpt2lab.measure.recorded.own import (
     own_sources,
 )
 from gpt2lab.measure.results import Traffic
-from gpt2lab.measure.sweeping import configurations, sweep_case
+from gpt2lab.measure.sweeping import configurations
 from gpt2lab.measure.whole_model.phases import time_decode, time_prefill
 from gpt2lab.model.decoders import GRAPH
 from gpt2lab.model.model import Model, random_model
@@ -85,7 +85,7 @@ def _measure_kernel(variant: Variant, progress: bool) -> OwnKernel:
     notes: list[str] = []
     figures = list(_figures(cases, [case for case in cases if case.shape == main.shape], notes))
     has_choices = any(len(values) > 1 for values in variant.parameters.values())
-    sweep = _recorded(sweep_case(main, configurations(variant, None), progress=progress)) if has_choices else None
+    sweep = _recorded(sweep_here(main, configurations(variant, None), progress=progress)) if has_choices else None
     if sweep:
         rows = (
             dataclasses.replace(row, failure=row.failure and _without_folders(row.failure, variant))
