@@ -101,15 +101,16 @@ def test_counts_add_over_launches_and_rates_are_weighted():
     assert "dram_write_bytes" not in figures
 
 
-def code_of(*kernels):
+def code_of(*kernels, launched=None):
     """From the two pages as Nsight Compute prints them for a report with no sections."""
     source, raw = [], ['"ID","Kernel Name","inst_executed","smsp__pcsamp_sample_count"', '"","","inst",""']
     for number, rows in enumerate(kernels):
-        placed = [(f"{0x7F14A3250000 + 16 * at:#x}", *row) for at, row in enumerate(rows)]
+        placed = [(f"{0x7F14A3250000 + (number << 20) + 16 * at:#x}", *row) for at, row in enumerate(rows)]
         source += ['"Kernel Name","f(int, float *)",', '"Address","Source"', *(f'"{r[0]}","{r[1]}"' for r in placed)]
         runs = "; ".join(f"{at}: {count}" for at, _, _, count in placed)
         samples = "; ".join(f"{int(at, 16)}: {count}" for at, _, count, _ in placed if count)
         raw.append(f'"{number}","f(int, float *)","0 ({runs})","0 ({samples})"')
+    raw[2:] = [raw[2 + number] for number in launched or range(len(kernels))]
     return parse_code("\n".join(source), "\n".join(raw))
 
 
@@ -118,6 +119,11 @@ def test_the_hot_loop_is_the_one_that_runs_most_instructions():
     first, second = code_of([("MOV R1, 0x18", 500, 10), *loop, ("SPIN", 0, 1500), ("EXIT", 0, 10)], [("NOP", 0, 0)])
     assert hot_loop(first) == ((0x10, "LDG.E R4, [R2.64]", 1000, 3), (0x30, "@P0 BRA 0x10", 1000, 90))
     assert hot_loop(second) is None
+
+
+def test_a_launch_finds_its_code_whatever_other_tables_there_are():
+    codes = code_of([("FADD", 0, 1)], [("FMUL", 0, 2)], [("FFMA", 0, 3)], launched=[0, 2, 2, 0])
+    assert [(line.text, line.executed) for [line] in codes] == [("FADD", 1), ("FFMA", 3), ("FFMA", 3), ("FADD", 1)]
 
 
 def test_of_a_long_loop_the_stretch_that_waits_is_kept():

@@ -16,18 +16,19 @@ _INSTANCE = re.compile(r"(0x[0-9a-f]+|[1-9]\d*): ([^;)]*)")  # as in "96 (0x7f00
 def parse_code(source_page: str, raw_page: str) -> list[list[SassLine]]:
     """The code of each launch, in the report's order.
 
-    The source page has a table for each: a row with the kernel's name, a header, and code. It has counts only where a
-    section has asked for them, so they come from the raw page, which has a row for each launch.
+    The raw page has a row for each launch, with counts by address. The source page has tables: a row with a kernel's
+    name, a header, and code. They do not always follow the launches one for one, so a launch's is found by address.
     """
-    tables: list[dict[str, str]] = []
+    table: dict[str, str] = {}
+    table_at: dict[str, dict[str, str]] = {}
     for first, second, *_ in _rows(source_page):
         if first == "Kernel Name":
-            tables.append({})
-        elif tables and _ADDRESS.fullmatch(first):
-            tables[-1][first] = second
+            table = {}
+        elif _ADDRESS.fullmatch(first):
+            table[first], table_at[first] = second, table
     header, *rows = _rows(raw_page) or [[]]
     launches = [dict(zip(header, row, strict=False)) for row in rows if row[0]]  # the row of units has no ID
-    return [_code(table, launch) for table, launch in zip(tables, launches, strict=False)]
+    return [_code(table_at, launch) for launch in launches]
 
 
 def _rows(page: str) -> list[list[str]]:
@@ -35,14 +36,15 @@ def _rows(page: str) -> list[list[str]]:
     return [row for row in csv.reader(line for line in page.splitlines() if line.startswith('"')) if len(row) > 1]
 
 
-def _code(texts: dict[str, str], launch: dict[str, str]) -> list[SassLine]:
+def _code(table_at: dict[str, dict[str, str]], launch: dict[str, str]) -> list[SassLine]:
     """Addresses differ from run to run, so they become offsets into the kernel, also where a branch names one."""
-    start = int(next(iter(texts), "0"), 16)
-    offsets = {address: int(address, 16) - start for address in texts}
     executed, samples = (
         {hex(int(at, 0)): int(re.sub(r"\D", "", text) or 0) for at, text in _INSTANCE.findall(launch.get(metric, ""))}
         for metric in METRICS
     )
+    texts = next((table_at[at] for at in executed if at in table_at), {})
+    start = int(next(iter(texts), "0"), 16)
+    offsets = {address: int(address, 16) - start for address in texts}
 
     def relative(found: re.Match[str]) -> str:
         return hex(offsets[found[0]]) if found[0] in offsets else found[0]
