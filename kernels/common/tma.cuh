@@ -24,6 +24,11 @@ __device__ inline void start_tile_load(void* tile, const TensorMap& map, MBarrie
                : "memory");
 }
 
+// Brings a tile into L2 alone, for a later load.
+__device__ inline void prefetch_tile(const TensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
 __device__ inline void start_tile_load(void* tile, const TensorMap& map, MBarrier& landed, int i, int j, int k) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"

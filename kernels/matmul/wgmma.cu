@@ -140,6 +140,11 @@ __device__ inline void multiply(const TensorMap& x, const TensorMap& w, const fl
       shrink_registers_to<40>();
     }
     if (threadIdx.x % WARPGROUP == 0) {
+#ifdef FEW_ROWS  // the time then goes to waiting for w, which can start on its way before x exists
+      for (int step = 0; step < steps; ++step) {
+        prefetch_tile(w, tiles.corner(0).y + blockIdx.x % CLUSTER * (BLOCK_N / CLUSTER), step * BLOCK_K);
+      }
+#endif
       wait_for_previous_kernel();  // the consumers wait for this thread's loads, and so for that kernel too
       produce(x, w, tiles, steps, refill);
     }
