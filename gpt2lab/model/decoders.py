@@ -57,12 +57,20 @@ class Decoding(ABC):
     def nbytes(self) -> int:
         return 0
 
-    def start(self, steps: int, work: Action | None = None) -> Run:
-        """Start so many steps, or other `work` that appends at most so many tokens."""
-        collect, reports = self._collecting
+    @property
+    def is_one_launch(self) -> bool:
+        """Whether a whole run is."""
+        return False
+
+    def start(self, steps: int) -> Run:
         self.slots.send_table()
+        return self.start_work(steps, self.stepper(steps))
+
+    def start_work(self, steps: int, work: Action) -> Run:
+        """Start work that appends at most so many tokens after the starts in the device's table."""
+        collect, reports = self._collecting
         start = self.device.mark()
-        (work or self.stepper(steps))()
+        work()
         collect.run()
         return Run(steps, start, self.device.start_download(reports))
 

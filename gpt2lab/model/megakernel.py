@@ -36,6 +36,10 @@ class PersistentRuns(CachedSteps):
         self.timestamps = device.empty((self.sizing.blocks, len(self.sizing.stages), _EVENTS), np.uint64)
         self._mailboxes = device.empty((self.sizing.mailbox_words,), np.uint32)
 
+    @property
+    def is_one_launch(self) -> bool:
+        return self.sampling.is_plain and self.rows == 1
+
     def step_program(self, steps: int = 1) -> Program:
         if not self.sampling.is_plain:
             return super().step_program()

@@ -20,7 +20,7 @@ from gpt2lab.model.workspace import Workspace
 from gpt2lab.runtime.kept import Kept
 
 _STREAM_STEPS = 16  # the most in a run of a stream, whose reader gets them together
-_FEW_ROWS = 16  # for so many, starting a second run at once would delay the first tokens by more than it saves
+_FEW_ROWS = 16  # for so many, a second run of many launches would delay the first tokens by more than it saves
 _RUN_TOKENS = 512  # of all rows: a run of so many takes the GPU longer than it takes the host to look at them
 
 
@@ -75,14 +75,14 @@ class Scheduler:
         self._started: deque[Started] = deque()
         self._steps = 0  # started so far
         self._keeps_order = has_own_sampler(workspace.planner)
-        self._runs_ahead = False
+        self._runs_ahead = self._starts_quickly = False
 
     def serve(self, clock: Clock, streaming: bool) -> Iterator[None]:
         """Extend the rows. For a stream it yields after each token. It ends early if a header has been edited."""
         self._start_run(streaming)
         if self._workspace.is_outdated(self._kept):
             return
-        if self._runs_ahead and len(self._rows) > _FEW_ROWS:
+        if self._runs_ahead and not streaming and self._starts_quickly:
             self._start_run(streaming)
         while self._started:
             yield from self._finish_run(self._started.popleft(), clock, streaming)
@@ -100,15 +100,20 @@ class Scheduler:
         decoding = self._batch.decoding(self._close_ranks())
         decoding.sampling = self._request.sampling
         steps = min(self._run_length(decoding, streaming), max(map(self._unstarted.__getitem__, self._rows.values())))
-        if self._started:
-            self._started[-1].run.download.end.hold_back_later_work()  # the reader may have changed CUDA streams
+        self._follow_last_run()
         self._runs_ahead = decoding.run_length > 1
+        self._starts_quickly = decoding.is_one_launch or decoding.rows > _FEW_ROWS
         is_ahead = self._runs_ahead and self._steps > 0
         self._started.append(Started(decoding.start(steps), self._rows.copy(), is_ahead))
         for row in self._rows.values():
             self._unstarted[row] = max(self._unstarted[row] - steps, 0)
         self._steps += steps
         return True
+
+    def _follow_last_run(self) -> None:
+        """A stream's reader may have changed CUDA streams since it started."""
+        if self._started:
+            self._started[-1].run.download.end.hold_back_later_work()
 
     def _admit(self) -> None:
         """Give the free slots to the prompts that have waited longest."""

@@ -9,6 +9,7 @@ from gpt2lab.errors import LaunchRefusedError
 from gpt2lab.model.megakernel import MEGAKERNEL
 from gpt2lab.model.model import Model
 from gpt2lab.model.settings import Settings
+from gpt2lab.model.speculation.rounds import Rounds
 from gpt2lab.model.speculation.tuner import Tuner, tokens_a_round
 from gpt2lab.model.weights import Weights
 from gpt2lab.runtime.device import Device
@@ -77,6 +78,17 @@ def test_a_model_accepts_all_that_it_proposes_itself(pair, decoder, draft_decode
     for seed in 1, 2:
         result = assert_same(drafted, model, [7], 29, seed=seed, ignore_eos=True, repetition_penalty=2)
         assert (result.proposed, result.accepted) == (21, 21)
+
+
+@pytest.mark.parametrize("options", [{"ignore_eos": True}, {"logprobs": True}, {"stop": "ab"}])
+def test_runs_of_rounds_follow_each_other_with_no_wait(monkeypatch, options):
+    device, follows, start = Replaying(), [], Rounds.start
+    monkeypatch.setattr(Rounds, "start", lambda *arguments: follows.append(arguments[-1]) or start(*arguments))
+    model = made(dataclasses.replace(BIG, context=300), device, tokenizer=byte_tokenizer())
+    drafted = model.using(draft=made(dataclasses.replace(SMALL, context=280), device, 1), draft_tokens=2)
+    result = assert_same(drafted, model, PROMPT, 296, seed=2, **options)
+    assert "".join(drafted.stream(PROMPT, 296, seed=2, **options)) == result.text
+    assert not follows[0] and sum(follows) > 2
 
 
 def test_a_proposal_is_what_the_draft_would_have_written_there(pair):

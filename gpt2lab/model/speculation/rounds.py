@@ -31,6 +31,8 @@ class DraftRefusedError(LaunchRefusedError):
 class StartedRounds(NamedTuple):
     run: Run  # its `steps` are the most tokens that it can make
     proposals: Download  # by position, and then how many of them were runners-up
+    drafted: int  # in each round
+    rounds: int
 
 
 class Rounds:
@@ -58,10 +60,11 @@ class Rounds:
         with _of_the_draft():
             self._draft.slots.admit(self.kept, [0], [ids], [seed])
 
-    def start(self, count: int, rounds: int, has_runners_up: bool) -> StartedRounds:
+    def start(self, count: int, rounds: int, has_runners_up: bool, follows: bool) -> StartedRounds:
         """Both rows need room for `count` + 1 tokens a round. Only with a KV cache in both can there be several.
 
-        Runners-up go with a `count` of 1, and need room too.
+        Runners-up go with a `count` of 1, and need room too. Rounds that `follow` others go on from wherever those
+        end, which only the device knows.
         """
         model, draft, position = self._model, self._draft, int(self._model.slots.host.positions[0])
         # If the last round's proposals were all right, the draft has not yet read the last of them. So its first step
@@ -88,11 +91,16 @@ class Rounds:
                 for action in *checking, accept.run:
                     action()
 
-        draft.slots.host.positions[0] = position
-        draft.slots.send_table()
-        self._device.write(self._before, np.array([position - 1], np.int32))
+        if follows:
+            self._device.copy(model.slots.table.starts, model.slots.table.positions)
+        else:
+            draft.slots.host.positions[0] = position
+            draft.slots.send_table()
+            model.slots.send_table()
+            self._device.write(self._before, np.array([position - 1], np.int32))
         self._device.fill_bytes(self._proposals[-1:], 0)
-        return StartedRounds(model.start(rounds * (count + 1), run), self._device.start_download(self._proposals))
+        started = model.start_work(rounds * (count + 1), run)
+        return StartedRounds(started, self._device.start_download(self._proposals), count, rounds)
 
     def _wide_lap(self) -> WideLap:
         if self._wide is None:

@@ -1,6 +1,7 @@
 """Serves a single row with runs of plain steps, and with runs of rounds wherever the draft has room and pays."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from gpt2lab.model.continuation import Continuation
@@ -39,7 +40,10 @@ class DraftedBatch(Batch):
 
 
 class DraftingScheduler(Scheduler):
-    """How many tokens a run of rounds makes is known only at its end, so the host never runs ahead of one."""
+    """How many tokens a run of rounds makes is known only at its end, so no plain run overlaps one.
+
+    More rounds can follow at once, as many as are needed even if every proposal under way is right.
+    """
 
     _batch: DraftedBatch
 
@@ -56,36 +60,43 @@ class DraftingScheduler(Scheduler):
         self._draft, (self._row,) = draft, rows
         self._last_position = min(batch.slots.capacity, draft.workspace.config.context) - 1
         self._caught_up: Rounds | None = None  # as long as the draft has read the whole row
-        self._running: tuple[StartedRounds, int, int] | None = None  # with their count, and how many they are
+        self._running: deque[StartedRounds] = deque()
         self._row.expect_proposals()
         is_wide = is_one_launch(workspace.planner, 2 + RUNNERS_UP) and draft.workspace.planner.decoder(1).keeps_cache
         self._runners_up = RUNNERS_UP if is_wide and not draft.count else 0  # in a round with one proposal
 
     def _start_run(self, streaming: bool) -> bool:
-        if not (count := self._count()):
+        count, follows = self._count(), bool(self._running)
+        if self._started and bool(count) != follows:  # a run of the other kind is under way
+            return False
+        if not count:
             self._caught_up = None
             return super()._start_run(streaming)
-        if self._started:
-            return False
+        self._follow_last_run()
         if self._caught_up is None:
             self._caught_up = self._batch.rounds(self._draft.workspace)
             self._caught_up.catch_up(self._row.ids, self._row.seed)
         rounds = self._rounds_in_run(count, streaming)
-        running = self._caught_up.start(count, rounds, has_runners_up=count == 1 and self._runners_up > 0)
-        self._running, self._runs_ahead = (running, count, rounds), False
-        self._started.append(Started(running.run, self._rows.copy(), is_ahead=False))
+        self._running.append(self._caught_up.start(count, rounds, count == 1 and self._runners_up > 0, follows))
+        self._started.append(Started(self._running[-1].run, self._rows.copy(), is_ahead=follows))
+        self._runs_ahead = rounds > 1 and bool(self._draft.count or self._draft.tuner.is_sure)
         return True
 
     def _count(self) -> int:
         """The first token comes from a plain step, so that the draft does not delay it."""
-        if not self._rows or min(self._row.remaining, self._unstarted[self._row]) < 2:
+        if not self._rows or min(self._row.remaining, self._unstarted[self._row]) - self._under_way < 2:
             return 0
         count = self._draft.count or self._draft.tuner.count()
         return count if self._room > count else 0
 
     @property
+    def _under_way(self) -> int:
+        """The most tokens that the started rounds can make."""
+        return sum(each.run.steps for each in self._running)
+
+    @property
     def _room(self) -> int:
-        return self._last_position - self._runners_up - int(self._slots.host.positions[0])
+        return self._last_position - self._runners_up - int(self._slots.host.positions[0]) - self._under_way
 
     def _rounds_in_run(self, count: int, streaming: bool) -> int:
         """They fit even if every proposal is right. About half are, so they make what a plain run does."""
@@ -93,7 +104,7 @@ class DraftingScheduler(Scheduler):
             return 1
         decoding = self._batch.decoding(1)
         plain = super()._run_length(decoding, streaming)
-        tokens = min(2 * plain, decoding.run_length, self._room, self._row.remaining + count)
+        tokens = min(2 * plain, decoding.run_length, self._room, self._row.remaining - self._under_way + count)
         most = math.inf if self._draft.count else self._draft.tuner.most_rounds(count)
         return int(max(1, min(tokens // (count + 1), most)))
 
@@ -104,17 +115,16 @@ class DraftingScheduler(Scheduler):
 
     def _finish_run(self, started: Started, clock: Clock, streaming: bool) -> Iterator[None]:
         made, steps = int(started.run.reports()["count"][0]), started.run.steps
-        if self._running is None:
+        if not self._running:
             is_telling = steps >= min(self._batch.decoding(1).run_length, _TIMED_STEPS)
             self._draft.tuner.saw_steps(steps, started.run.device_seconds() if is_telling else None)
             yield from super()._finish_run(started, clock, streaming)
             return
-        self._take_stock(*self._running, made)
-        self._running = None
+        self._take_stock(self._running.popleft(), made)
         if made:
             yield from super()._finish_run(started._replace(run=started.run._replace(steps=made)), clock, streaming)
 
-    def _take_stock(self, running: StartedRounds, count: int, rounds: int, made: int) -> None:
+    def _take_stock(self, running: StartedRounds, made: int) -> None:
         """Bring the host's books up to the device's."""
         running.proposals.end.wait()
         first, tokens = int(self._slots.host.positions[0]) + 1, running.run.reports()["tokens"][0, :made]
@@ -125,8 +135,10 @@ class DraftingScheduler(Scheduler):
         self._steps += made
 
         accepted, proposed = int((proposals == tokens).sum()), int((proposals != NO_PROPOSAL).sum())
-        if made - accepted < rounds:  # one was void. Plain steps find out whether the text itself overflows
+        if made - accepted < running.rounds:  # one was void. Plain steps find out whether the text itself overflows
             self._last_position = 0
         elif not self._draft.count:
             seconds, promoted = running.run.device_seconds(), int(running.proposals.values[-1])
-            self._draft.tuner.saw_rounds(count, rounds, seconds, accepted - promoted, proposed, promoted)
+            self._draft.tuner.saw_rounds(
+                running.drafted, running.rounds, seconds, accepted - promoted, proposed, promoted
+            )

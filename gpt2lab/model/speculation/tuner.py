@@ -35,6 +35,11 @@ class Tuner:
     def acceptance(self) -> float:
         return _hopeful_share(self._accepted, self._proposed)
 
+    @property
+    def is_sure(self) -> bool:
+        """Whether it has seen so many proposals that one more run will hardly change its mind."""
+        return not self._trial and self._proposed > _MEMORY / 4
+
     def count(self) -> int:
         """For the next round. 0 means plain steps."""
         if not self.has_timed(0) or self._share >= 1:
@@ -69,7 +74,7 @@ class Tuner:
         self._trial, self._rested = max(self._trial - rounds, 0), 0
         if self.has_timed(count) and self._seconds(count) > (count + 1) * min(self._times[0]):
             self._trial = 0  # it would lose even if every proposal were right
-        if self._proposed > _MEMORY / 4 and self.count():
+        if self.is_sure and self.count():
             self._pause = _FIRST_PAUSE
 
     def _gain(self, count: int) -> float:
