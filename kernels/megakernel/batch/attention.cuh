@@ -22,6 +22,11 @@ __device__ inline int depth_of(int token) {
   return RUNNERS_UP ? min(token % NEW_TOKENS, DEPTH - 1) : token % NEW_TOKENS;
 }
 
+// How far past its position this token is stored. Only a runner-up is, as it shares the position of a proposal.
+__device__ inline int places_ahead(int token) {
+  return token % NEW_TOKENS - depth_of(token);
+}
+
 // One head of one of the step's tokens.
 struct Head {
   int token;
@@ -210,8 +215,8 @@ __device__ inline void finish_head(const BatchMailbox& mixed, const BatchMailbox
   timer.restart();
   timer.wait(own.token * H + own.head < BLOCKS ? PAUSE_QUERY : 0);
   int earlier = depth_of(own.token);
-  int ahead = own.token % NEW_TOKENS - earlier;  // of its position, as a runner-up is
-  Pack<2, unsigned> words[1][1 + 2 * DEPTH];     // the query, then keys and values from this token's backwards
+  int ahead = places_ahead(own.token);
+  Pack<2, unsigned> words[1][1 + 2 * DEPTH];  // the query, then keys and values from this token's backwards
   auto address_of = [&](int, int p) {
     int token = p <= 2 ? own.token : own.token - ahead - min((p - 1) / 2, earlier);
     return qkv.words + index_in_qkv(token, p == 0 ? 0 : 2 - p % 2, own.head);

@@ -97,8 +97,7 @@ extern "C" __global__ void __launch_bounds__(32 * (CONSUMERS + 4), 1)
   int position = min(__shfl_sync(ALL_LANES, cache.own_position, own.token), S - 1);
   float2 x = {};
   if (own.exists) {
-    int ahead = own.token % NEW_TOKENS - depth_of(own.token);
-    int token = tokens[size_t(own.token / NEW_TOKENS) * S + position + ahead];
+    int token = tokens[size_t(own.token / NEW_TOKENS) * S + position + places_ahead(own.token)];
     float2 of_token = __half22float2(*reinterpret_cast<const half2*>(wte + size_t(token) * C + own.column));
     float2 of_position = *reinterpret_cast<const float2*>(wpe + size_t(min(position, CONTEXT - 1)) * C + own.column);
     x = {of_token.x + of_position.x, of_token.y + of_position.y};
