@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import dropwhile
 from typing import NamedTuple
@@ -26,6 +27,7 @@ _WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 # The last part of a name in OpenAI's release, and in the first ports of it to PyTorch.
 _OLD_KINDS = {"w": "weight", "g": "weight", "gamma": "weight", "b": "bias", "beta": "bias"}
 _OLD_NAMES = {"wte": "wte.weight", "wpe": "wpe.weight", "lm_head.decoder.weight": "lm_head.weight"}
+_CHECKING_THREADS = 4  # each holds a byte for every number of its tensor
 _ADAPTER = re.compile(r"adapter|lora_|\.base_layer\.|prefix_(encoder|tuning)|prompt_(embed|encoder|tuning)|soft_prompt")
 _MASK = re.compile(r"h\.\d+\.attn\.(bias|masked_bias)")
 
@@ -68,8 +70,10 @@ def parameter_count(config: Config) -> int:
 
 
 def check_finite(tensors: Mapping[str, np.ndarray]) -> None:
-    for name, tensor in tensors.items():
-        if not np.isfinite(tensor).all():
+    with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+        verdicts = list(pool.map(lambda tensor: np.isfinite(tensor).all(), tensors.values()))
+    for name, is_finite in zip(tensors, verdicts, strict=True):
+        if not is_finite:
             raise LabError(
                 f"{'lm_head.weight' if name == 'head' else saved_name(name)} holds NaN or infinity: the file is "
                 "damaged, or its training had diverged. Download it again, or take an earlier checkpoint."

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from zipfile import is_zipfile
 
 import numpy as np
+import regex  # its \w is Unicode's, as in transformers. Python's own also has such signs as ²
 import tiktoken
 
 from gpt2lab.checkpoints.merges import Pair, reachable_tokens
@@ -94,7 +95,7 @@ class Tokenizer:
         for token in sorted(self._added, key=len, reverse=True):
             if not ((flags := self._added[token]).special and splits_special):
                 patterns[flags.normalized].append(_pattern(token, flags))
-        self._added_patterns = [re.compile("|".join(each)) for each in patterns.values() if each]
+        self._added_patterns = [regex.compile("|".join(each)) for each in patterns.values() if each]
         self.end_of_text = end_of_text
 
     def __len__(self) -> int:
@@ -138,7 +139,7 @@ class Tokenizer:
             )
         return np.fromiter(chain.from_iterable(self._stretches(text, self._added_patterns)), np.int32)
 
-    def _stretches(self, text: str, patterns: Sequence[re.Pattern[str]]) -> Iterator[list[int]]:
+    def _stretches(self, text: str, patterns: Sequence[regex.Pattern[str]]) -> Iterator[list[int]]:
         """The first pattern splits the text at its added tokens, and the others split what lies between them."""
         if not patterns:
             yield from self._ordinary(text)
@@ -173,7 +174,7 @@ def _spaces_end(text: str, start: int) -> int:
 
 
 def _pattern(token: str, flags: AddedToken) -> str:
-    return rf"(?<!\w){re.escape(token)}(?!\w)" if flags.single_word else re.escape(token)
+    return rf"(?<!\w){regex.escape(token)}(?!\w)" if flags.single_word else regex.escape(token)
 
 
 class ForeignTokenizerError(LabError):
@@ -316,3 +317,9 @@ def _check(saved: SavedTokenizer, folder: Path) -> None:
     merged = dict.fromkeys(left + right for left, right in saved.merges)
     if any(vocabulary[first] > vocabulary[second] for first, second in pairwise(merged)):
         raise ForeignTokenizerError(folder, "its ids are not in the order of its merges")
+    if saved.ignores_merges and saved.merges:  # tiktoken cannot keep a token for whole words alone
+        unreachable = vocabulary.keys() - added.keys() - reachable_tokens(saved.merges)
+        if token := next((each for each in unreachable if len(each) > 1), None):
+            raise ForeignTokenizerError(
+                folder, f"it has ignore_merges, and tokens such as {token!r} that no merge makes"
+            )

@@ -178,6 +178,21 @@ def test_the_flags_of_an_added_token_are_obeyed(tmp_path, layout, flag, ids):
     assert read_tokenizer(tmp_path).encode(" xy axy") == ids
 
 
+@pytest.mark.parametrize(("neighbour", "is_found"), [("²", True), ("\u0301", False), ("é", False), ("-", True)])
+def test_a_single_word_ends_where_it_does_in_transformers(tmp_path, neighbour, is_found):
+    write(tmp_path, tokenizer=tokenizer_json(added_tokens=[{"content": "xy", "single_word": True, "id": 259}]))
+    assert (259 in read_tokenizer(tmp_path).encode(f"xy{neighbour}")) == is_found
+
+
+def test_ignore_merges_is_refused_only_where_it_would_change_the_tokens(tmp_path):
+    content = tokenizer_json()
+    content["model"]["ignore_merges"] = True
+    assert read_tokenizer(write(tmp_path, tokenizer=content)).encode("abc") == [257]
+    content["model"]["merges"].pop()
+    with pytest.raises(LabError, match="ignore_merges, and tokens such as 'abc'"):
+        read_tokenizer(write(tmp_path, tokenizer=content))
+
+
 def test_adding_a_token_that_spells_a_byte_leaves_that_byte_usable(tmp_path):
     tokenizer = read_tokenizer(write(tmp_path, vocab=SMALL, added_tokens={"é": 0xE9}))
     assert tokenizer.encode("é門") == [0xE9, *"門".encode()]
