@@ -31,7 +31,7 @@ from gpt2lab.runtime.toolkit import (
     nvrtc_version,
     why_no_compiler,
 )
-from gpt2lab.runtime.unset_variables import with_unset_variables_marked
+from gpt2lab.runtime.unset_variables import Insertion, inserted, insertions_for
 
 Defines = Mapping[str, int | float | str]
 Macros = tuple[tuple[str, Any], ...]  # the same, sorted by name
@@ -214,14 +214,20 @@ def _with_unset_variables(
     own = {each: headers[each] for each in request.headers if not is_lab_header(each)}
     if is_labs and not own:
         return {}
-    words = device_words([source, *own.values()])
-    marked = with_unset_variables_marked(source, words)
-    own = {each: with_unset_variables_marked(text, words) for each, text in own.items()}
-    if marked == source and headers | own == headers:
-        return {}
-    texts = headers | own | {unset_variables.HEADER: unset_variables.HEADER_TEXT}
-    outputs, _ = _run_nvrtc(marked, name, request.file, texts, [*options, f"--pre-include={unset_variables.HEADER}"])
-    return {"ptx": outputs["ptx"]} if outputs else {}  # a macro can make something else of what looks like a variable
+    own[request.file] = source
+    words = device_words(list(own.values()))
+    options = [*options, f"--pre-include={unset_variables.HEADER}"]
+    kept: list[Insertion] = []
+    result: dict[str, bytes] = {}
+    waiting = [[each for file, text in own.items() for each in insertions_for(file, text, words)]]
+    while waiting and (tried := waiting.pop()):
+        texts = headers | inserted(own, kept + tried) | {unset_variables.HEADER: unset_variables.HEADER_TEXT}
+        outputs, _ = _run_nvrtc(texts.pop(request.file), name, request.file, texts, options)
+        if outputs:
+            kept, result = kept + tried, {"ptx": outputs["ptx"]}
+        elif len(tried) > 1:  # a macro can make something else of what looks like a variable. The others stay marked
+            waiting += tried[len(tried) // 2 :], tried[: len(tried) // 2]
+    return result
 
 
 def _options(source: str, headers: Mapping[str, str], architecture: str, defines: Macros) -> list[str]:

@@ -177,6 +177,19 @@ def test_so_it_is_in_a_helper_beside_host_code():
         run_own("*y = total(x);", f"{helper}\nint main() {{ std::vector<int> v; int n; }}")
 
 
+@pytest.mark.parametrize("kind", ["float", "int", "bool", "T"])
+def test_a_function_that_ends_without_its_return_gives_an_undefined_value(kind):
+    helper = f"template <class T> __device__ {kind} positive(T v) {{ if (v > 0) return v; }}"
+    with pytest.raises(KernelFaultError, match="never set"):
+        run_own("*y = positive(-1 - *x);", helper)
+    assert run_own("positive(-1 - *x); if (!threadIdx.x) *y = positive(1 + *x);", helper)[0] == 1
+
+
+def test_a_mark_that_does_not_compile_costs_the_others_nothing():
+    with pytest.raises(KernelFaultError, match="never set"):
+        run_own("float BOTH; float best; if (*x > best) best = *x; *y = best;", "#define BOTH a = 0, b = 0")
+
+
 def test_a_variable_may_be_set_late_or_in_part():
     statements = """float last, pair[2]; SHARED tile[32]; int t = threadIdx.x;
     for (int i = 0; i < 4; ++i) { if (i) pair[0] = last; last = x[i]; }
