@@ -2,6 +2,7 @@ import pytest
 
 import gpt2lab
 from gpt2lab.cli.models import parse_use
+from gpt2lab.measure.comparison import agreement
 
 TEXT = "The kettle is on.\nCafé, 猫.\n" * 5
 
@@ -74,3 +75,10 @@ def test_generate_takes_a_draft_and_quantized_weights(run, model, model_folder):
     assert result["tokens"] == model.using(weights="int4").generate("Hi", 7, seed=0).tokens
     assert 0 < result["accepted"] <= result["proposed"]
     assert "--draft" in run(*flags, "--use", "draft=distilgpt2").err
+
+
+@pytest.mark.gpu
+def test_the_presets_agree_on_the_gpu(model_folder):
+    result = agreement(gpt2lab.load(model_folder, "cuda"), "Hello")
+    assert result.comparison.mean_kl < 5e-5 and result.comparison.origin == "live"
+    assert list(result.texts) == ["baseline", "fastest"]

@@ -274,13 +274,6 @@ def test_a_model_adds_its_agreement_and_the_prompt_stays_text(cli, recording, mo
     assert float(re.search(r"distribution is (\S+) nats", text)[1]) < 5e-5
 
 
-@pytest.mark.gpu
-def test_the_presets_agree_on_the_gpu(model_folder):
-    result = agreement(gpt2lab.load(model_folder, "cuda"), "Hello")
-    assert result.comparison.mean_kl < 5e-5 and result.comparison.origin == "live"
-    assert list(result.texts) == ["baseline", "fastest"]
-
-
 def test_only_marked_text_has_markup_in_html():
     page = BeautifulSoup(html_page([Heading(1, ODD), Table("t", [{ODD: code("matmul/naive")}])], {}), "html.parser")
     assert page.title.text == page.h1.text == page.th.text == ODD
