@@ -93,7 +93,7 @@ def rehearse(job: str) -> None:
         model = shapes_only(gpt2lab.Config(layers=1), device)
         for temperature in 0, 0.8:
             decoding = start_decoder(model.weights, model.planner, [np.zeros(2)], 32, temperature=temperature)
-            Rounds(decoding, decoding, Kept(device)).start(2, 1, has_runners_up=False)
+            Rounds(decoding, decoding, Kept(device)).start(2, 1, has_runners_up=False, follows=False)
         return
     h100 = ShapeDevice("sm_90a", compiles=True)
     for variant in OPS[job].variants:
