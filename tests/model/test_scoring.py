@@ -93,8 +93,8 @@ def test_a_row_and_a_batch_of_one_get_the_same_logits_whatever_came_before(tiny,
 
 
 def test_lengths_of_one_bucket_share_a_pass_and_keep_their_own_logits(tiny, tiny_on, device):
-    model, rows = keeping(tiny_on(device)), np.stack(random_texts(tiny, [15] * 3))
-    results = [model.forward(rows[:, :length]) for length in (15, 2, 9)]
+    model, rows = keeping(tiny_on(device)), np.stack(random_texts(tiny, [16] * 3))
+    results = [model.forward(rows[:, :length]) for length in (15, 2, 16, 9)]
     for result in results:
         np.testing.assert_allclose(result.numpy(), tiny.logits(rows[:, : result.shape[1]]), atol=2e-2)
     assert len(model.workspace.kept._entries) == 1
