@@ -30,7 +30,7 @@ _BLOCK_K, _WARPGROUP, _EPILOGUE_ROWS, _ROW_BYTES = 64, 128, 16, 128
 _SHARED_BYTES = 226 * 1024  # for the ring and the epilogue tiles. The barriers are in a block's last kilobyte
 _MOST_STAGES, _MOST_EPILOGUE_TILES = 16, 4
 _MOST_SUMS = 192  # of a thread's 232 registers
-_FEW_ROWS = 512  # up to here, few blocks share a tile of weights, so each waits for DRAM
+_FEW_ROWS = 256  # up to here, few blocks share a tile of weights, so each waits for DRAM
 _TILES = ((128, 192), (128, 128), (128, 96), (128, 64), (64, 64), (64, 32))
 
 # These follow kernels/matmul/wgmma_fusions.cuh and wgmma_norm.cuh.
