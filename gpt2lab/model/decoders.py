@@ -62,6 +62,11 @@ class Decoding(ABC):
         """Whether a whole run is."""
         return False
 
+    @property
+    def outruns_device(self) -> bool:
+        """Whether the host starts a step in less time than the device takes for it, and so can get a run ahead."""
+        return self.run_length > 1 and (self.decoder.replays_graph or self.decoder.persistent)
+
     def start(self, steps: int) -> Run:
         self.slots.send_table()
         return self.start_work(steps, self.stepper(steps))
@@ -126,7 +131,7 @@ class CachedSteps(Decoding):
 
     def __init__(self, decoder: Decoder, slots: Slots, rows: int) -> None:
         super().__init__(decoder, slots, rows)
-        self.run_length = MOST_STEPS // 2 if decoder.replays_graph and self.device.has_graphs else 1
+        self.run_length = MOST_STEPS // 2 if self.device.has_graphs else 1
         self._laid_out: Program | None = None
         self._replays: dict[tuple[Sampling, int], Action] = {}
 

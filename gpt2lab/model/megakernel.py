@@ -84,10 +84,6 @@ class PersistentRuns(CachedSteps):
 class BatchSteps(CachedSteps):
     """One launch makes the logits of up to 16 rows, and a sampler follows it. More rows take turns in such groups."""
 
-    def __init__(self, decoder: Decoder, slots: Slots, rows: int) -> None:
-        super().__init__(decoder, slots, rows)
-        self.run_length = MOST_STEPS // 2 if self.device.has_graphs else 1
-
     def _lay_out(self) -> Program:
         slots = self.slots
         program = Program(self.device, overlap=slots.planner.overlap)

@@ -62,6 +62,13 @@ class Started(NamedTuple):
     is_ahead: bool  # of the host, so that the host's wait is less than its time
 
 
+def longest_run(decoding: Decoding, streaming: bool) -> int:
+    """Where the host cannot get ahead, a stream's reader gets each token as it is made."""
+    if not streaming:
+        return decoding.run_length
+    return min(decoding.run_length, _STREAM_STEPS) if decoding.outruns_device else 1
+
+
 class Scheduler:
     """Serves the rows of one request with the slots of one batch."""
 
@@ -101,7 +108,7 @@ class Scheduler:
         decoding.sampling = self._request.sampling
         steps = min(self._run_length(decoding, streaming), max(map(self._unstarted.__getitem__, self._rows.values())))
         self._follow_last_run()
-        self._runs_ahead = decoding.run_length > 1
+        self._runs_ahead = decoding.outruns_device
         self._starts_quickly = decoding.is_one_launch or decoding.rows > _FEW_ROWS
         is_ahead = self._runs_ahead and self._steps > 0
         self._started.append(Started(decoding.start(steps), self._rows.copy(), is_ahead))
@@ -145,7 +152,7 @@ class Scheduler:
         """The first token comes alone. Steps past the end of a row are wasted, so runs start short if one may end."""
         if not self._steps:
             return 1
-        most = min(decoding.run_length, _STREAM_STEPS) if streaming else decoding.run_length
+        most = longest_run(decoding, streaming)
         if self._request.stop or self._request.end_tokens:
             return min(most, max(8, self._steps // 3), max(2, _RUN_TOKENS // decoding.rows))
         return most

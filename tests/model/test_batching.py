@@ -15,6 +15,7 @@ from gpt2lab.checkpoints import hub
 from gpt2lab.checkpoints.checkpoint import random_checkpoint
 from gpt2lab.checkpoints.tokenizer import read_tokenizer
 from gpt2lab.model import generation, scheduler
+from gpt2lab.model.decoders import Decoding, Run
 from gpt2lab.model.model import Model
 from gpt2lab.model.settings import Settings
 from gpt2lab.model.weights import Weights
@@ -151,6 +152,28 @@ def test_after_the_first_call_no_length_lays_out_a_pass(monkeypatch):
     for length in range(1, 48):
         model.generate([20] * length, 2)
     assert not [use for use in added if hasattr(use, "op")]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "streaming", "steps", "most_at_once"),
+    [
+        ("graph", False, [1, 32, 7], 2),
+        ("graph", True, [1, 16, 16, 7], 2),
+        ("cached", False, [1, 32, 7], 1),
+        ("cached", True, [1] * 40, 1),
+        ("recompute", False, [1] * 40, 1),
+    ],
+)
+def test_steps_start_in_runs_and_ahead_only_where_launches_are_cheap(
+    monkeypatch, decoder, streaming, steps, most_at_once
+):
+    model, events, start, reports = model_on("replaying").using(decoder=decoder), [], Decoding.start, Run.reports
+    model.generate([20], 2)
+    monkeypatch.setattr(Decoding, "start", lambda self, count: events.append(count) or start(self, count))
+    monkeypatch.setattr(Run, "reports", lambda self: events.append(-self.steps) or reports(self))
+    list(model.stream([20], 40, ignore_eos=True)) if streaming else model.generate([20], 40, ignore_eos=True)
+    assert [count for count in events if count > 0] == steps
+    assert np.cumsum(np.sign(events)).max() == most_at_once
 
 
 def test_threads_share_a_model(model):

@@ -33,7 +33,7 @@ def saying(writer, monkeypatch):
 
     def saying(tokens):
         class Scripted(Decoding):
-            run_length, _logits_program = 3, None
+            run_length, outruns_device, _logits_program = 3, True, None
 
             def stepper(self, steps):
                 return lambda: self._run(steps)

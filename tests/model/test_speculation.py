@@ -242,7 +242,7 @@ def test_a_runner_up_may_take_the_proposals_place(device, options, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("decoder", [None, "graph"])
+@pytest.mark.parametrize("decoder", [None, "graph", "cached"])
 def test_on_a_gpu_real_text_differs_only_at_near_ties(decoder):
     model = gpt2lab.load("gpt2", "cuda").using(decoder=decoder)
     drafted = model.using(draft=gpt2lab.load("distilgpt2", "cuda").using(decoder=decoder), draft_tokens=3)

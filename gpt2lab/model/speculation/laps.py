@@ -14,7 +14,7 @@ from gpt2lab.runtime.program import Program
 _KEPT_REPLAYS = 16
 
 
-def is_one_launch(planner: Planner, tokens: int) -> bool:
+def lap_is_one_launch(planner: Planner, tokens: int) -> bool:
     return planner.decoder(tokens).persistent and takes_together(planner.decoder(tokens), planner, tokens)
 
 
@@ -43,7 +43,7 @@ class Laps:
             if len(self._replays) == _KEPT_REPLAYS:
                 del self._replays[next(iter(self._replays))]
             run, decoder = self._with_draws(*self.cached_pass(tokens), draws, sampling).run, planner.decoder(tokens)
-            as_graph = decoder.replays_graph or (decoder.persistent and not is_one_launch(planner, tokens))
+            as_graph = decoder.replays_graph or (decoder.persistent and not lap_is_one_launch(planner, tokens))
             self._replays[key] = slots.device.capture(run) if as_graph else run
         return self._replays[key]
 
@@ -55,7 +55,7 @@ class Laps:
     def _lay_out(self, tokens: int) -> tuple[Program, Array]:
         slots, planner = self._slots, self._slots.planner
         work = Pass(slots.weights, planner, decoding=True)
-        if is_one_launch(planner, tokens):
+        if lap_is_one_launch(planner, tokens):
             logits = work.program.buffer("logits", (tokens, slots.logits.shape[1]), np.float32)
             add_batch_step(work.program, planner.decoder(tokens), slots, range(1), logits, self._start)
         else:

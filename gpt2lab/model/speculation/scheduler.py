@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from gpt2lab.model.continuation import Continuation
 from gpt2lab.model.decoders import Decoding
 from gpt2lab.model.inputs import Request
-from gpt2lab.model.scheduler import Batch, Clock, Scheduler, Started
+from gpt2lab.model.scheduler import Batch, Clock, Scheduler, Started, longest_run
 from gpt2lab.model.slots import Slots
 from gpt2lab.model.speculation.draft import DraftModel
-from gpt2lab.model.speculation.laps import is_one_launch
+from gpt2lab.model.speculation.laps import lap_is_one_launch
 from gpt2lab.model.speculation.rounds import NO_PROPOSAL, Rounds, StartedRounds
 from gpt2lab.model.speculation.runners_up import RUNNERS_UP
 from gpt2lab.model.workspace import Workspace
@@ -62,7 +62,9 @@ class DraftingScheduler(Scheduler):
         self._caught_up: Rounds | None = None  # as long as the draft has read the whole row
         self._running: deque[StartedRounds] = deque()
         self._row.expect_proposals()
-        is_wide = is_one_launch(workspace.planner, 2 + RUNNERS_UP) and draft.workspace.planner.decoder(1).keeps_cache
+        is_wide = (
+            lap_is_one_launch(workspace.planner, 2 + RUNNERS_UP) and draft.workspace.planner.decoder(1).keeps_cache
+        )
         self._runners_up = RUNNERS_UP if is_wide and not draft.count else 0  # in a round with one proposal
 
     def _start_run(self, streaming: bool) -> bool:
@@ -79,7 +81,8 @@ class DraftingScheduler(Scheduler):
         rounds = self._rounds_in_run(count, streaming)
         self._running.append(self._caught_up.start(count, rounds, count == 1 and self._runners_up > 0, follows))
         self._started.append(Started(self._running[-1].run, self._rows.copy(), is_ahead=follows))
-        self._runs_ahead = rounds > 1 and bool(self._draft.count or self._draft.tuner.is_sure)
+        is_settled = bool(self._draft.count or self._draft.tuner.is_sure)
+        self._runs_ahead = rounds > 1 and is_settled and self._batch.decoding(1).outruns_device
         return True
 
     def _count(self) -> int:
@@ -116,7 +119,7 @@ class DraftingScheduler(Scheduler):
     def _finish_run(self, started: Started, clock: Clock, streaming: bool) -> Iterator[None]:
         made, steps = int(started.run.reports()["count"][0]), started.run.steps
         if not self._running:
-            is_telling = steps >= min(self._batch.decoding(1).run_length, _TIMED_STEPS)
+            is_telling = steps >= min(longest_run(self._batch.decoding(1), streaming), _TIMED_STEPS)
             self._draft.tuner.saw_steps(steps, started.run.device_seconds() if is_telling else None)
             yield from super()._finish_run(started, clock, streaming)
             return
