@@ -58,7 +58,7 @@ def _forms(study: DecodeStudy) -> go.Figure:
     usual = study.decoders["megakernel"]
     changed = {form.name: form.microseconds for form in study.forms if form.microseconds}
     timed = {_UNCHANGED: usual} | dict(sorted(changed.items(), key=lambda item: item[1]))
-    notes = {name: f"{time / usual - 1:+.0%}" for name, time in changed.items()}
+    notes = {name: f"{time / usual - 1:+z.0%}" for name, time in changed.items()}
     figure = _bars(timed, notes, [_OWN, *[_OTHER] * len(changed)], _TOKEN)
     worst = max(timed, key=timed.__getitem__)
     finding = f"The megakernel is slowest with {worst}: {times(timed[worst] / usual)} its usual time"
@@ -69,7 +69,7 @@ def _forms(study: DecodeStudy) -> go.Figure:
 def _sampling(study: DecodeStudy) -> go.Figure:
     timed = study.sampling
     extra = {name: time - timed["greedy"] for name, time in timed.items()}
-    notes = {name: f"{time:+.1f} µs" for name, time in extra.items() if name != "greedy"}
+    notes = {name: f"{time:+z.1f} µs" for name, time in extra.items() if name != "greedy"}
     figure = _bars(timed, notes, [_OWN] * len(timed), _TOKEN)
     return _of_a_token(figure, f"Sampling adds up to {duration(max(extra.values()))} to the megakernel's token", study)
 
