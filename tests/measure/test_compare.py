@@ -9,8 +9,10 @@ from gpt2lab.measure.comparison import compare, divergence
 from gpt2lab.measure.instruments import ablation
 from gpt2lab.measure.model_results import PhaseTime
 from gpt2lab.measure.whole_model import ablation as ablation_module
+from gpt2lab.measure.whole_model import phases
 from gpt2lab.measure.whole_model.ablation import ablate
 from gpt2lab.measure.whole_model.phases import compile_models
+from gpt2lab.model.scheduler import Clock
 from gpt2lab.runtime import compiler
 from tests.measure.fake_gpu import NAME, TINY, model_microseconds, outline
 
@@ -143,7 +145,16 @@ def test_a_kernel_that_brings_the_graph_back_is_not_charged_with_the_megakernel(
     assert worth["{'overlap': False}"] == (1, "graph")
     assert worth["{'decoder': 'graph'}"] == (3, None)
     assert worth["{'matmul': 'naive'}"] == (1, None)
-    assert (steps_of["megakernel", True], steps_of["recompute", True]) == (32, 2)
+    assert (steps_of["megakernel", True], steps_of["recompute", True]) == (32, 3)
+
+
+@pytest.mark.parametrize(("decoder", "microseconds"), [("recompute", 1000), ("cached", 2000)])
+def test_a_pause_of_python_is_left_out_where_steps_are_timed_one_by_one(monkeypatch, decoder, microseconds):
+    model = random_model(Config(layers=1, heads=1, width=8, context=8, vocabulary=16), device="cpu")
+    laps = iter([0.5, 0.001, 0.004, 0.001])
+    monkeypatch.setattr(phases, "need_gpu", lambda model: None)
+    monkeypatch.setattr(Clock, "lap", lambda clock: next(laps))
+    assert phases.time_decode(model.using(decoder=decoder), 1, 4, 3) == pytest.approx(microseconds)
 
 
 def test_a_model_that_fails_costs_only_its_own_rows(recorder, emulated, monkeypatch):

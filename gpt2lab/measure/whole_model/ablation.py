@@ -154,7 +154,7 @@ def _time(changes: Changes, model: Model | LabError, tokens: int) -> Effect:
 def _time_decode(model: Model, tokens: int, prefill: float) -> float:
     """A slow prefill makes a slow step only with no KV cache. It does make each run slow, as each starts with one."""
     if not model.decoder().keeps_cache:
-        steps = 2 if prefill > _SLOW_MICROSECONDS else _LEAST_ROOM
+        steps = 3 if prefill > _SLOW_MICROSECONDS else _LEAST_ROOM
     else:
         steps = min(_MOST_STEPS, model.config.context - tokens - 1)
     first = time_decode(model, 1, tokens, steps)

@@ -31,7 +31,11 @@ def time_prefill(model: Model, batch: int = 4, tokens: int = 1024) -> float:
 
 
 def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 16, **sampling: Any) -> float:
-    """The mean microseconds of `steps` steps of `generate`, after a prompt of `position` tokens. By default greedy."""
+    """A step's microseconds, over `steps` steps of `generate` after a prompt of `position` tokens. By default greedy.
+
+    Steps in runs give their mean. Those that are timed one by one give their median, as they are few, and one pause
+    of Python would move their mean.
+    """
     need_gpu(model)
     prompts = random_ids(model, batch, position)
     check_fits(position + steps + 1, model.config.context)
@@ -39,6 +43,8 @@ def time_decode(model: Model, batch: int = 1, position: int = 256, steps: int = 
     results = model.generate(prompts, max_new_tokens=steps + 1, ignore_eos=True, **options)
     if results[0].token_seconds != results[-1].token_seconds:  # rows that ran together share their times
         raise LabError(f"A batch of {batch} was split to fit this GPU, so its step has no time. Use a smaller one.")
+    if not model.decoder(batch).keeps_cache and results[0].proposals is None:
+        return 1e6 * statistics.median(results[0].token_seconds[1:])
     return 1e6 / results[0].tokens_per_second
 
 
