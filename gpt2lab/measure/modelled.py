@@ -92,6 +92,10 @@ class _Run:
             uses[_Use(op, variant.name, tuple(variant.settings.items()), tuple(shape.items()))] += 1
         return uses
 
+    @cached_property
+    def spares_l2(self) -> bool:
+        return any(use.variant and use.variant.spares_l2 for use in self.program.uses)
+
     def refuse_if_no_sum(self) -> None:
         if self.decoder and self.model.plan.draft:
             raise NotRecordedError("What a draft gains depends on the text, so its time needs a GPU.")
@@ -162,18 +166,21 @@ class RecordedModels:
         return [(run.model, run.workload, run.time) for run in self._measured if run.time]
 
     def _by_exchange(self, run: _Run) -> Iterator[tuple[float, bool]]:
-        """From each other measured model that launches its kernels as this one does, the most similar first."""
+        """From each other measured model that launches its kernels as this one does, the most similar first.
+
+        The kernels that stay are taken to keep their times, so the two models must also leave the same in L2.
+        """
         precision, like = run.model.precision, (run.launching, run.model.planner.precision)
         alike = [each for each in self._measured if (each.launching, each.model.planner.precision) == like]
+        alike = [each for each in alike if each.spares_l2 == run.spares_l2]
         for other in sorted(alike, key=lambda each: (each.uses - run.uses).total()):
             with suppress(NotRecordedError):
                 added, stale = self._sum(run.uses - other.uses, precision)
                 removed, also_stale = self._sum(other.uses - run.uses, precision)
                 assert other.time and other.time.microseconds
                 time = other.time.microseconds + added - removed
-                if removed < time and not run.does_the_same_as(
-                    other
-                ):  # else the errors of what is removed swamp the rest
+                is_swamped = removed >= time  # by the errors of what is removed
+                if not is_swamped and not run.does_the_same_as(other):
                     yield time, stale or also_stale or other.time.stale
 
     def _sum(self, uses: Counter[_Use], precision: str) -> tuple[float, bool]:

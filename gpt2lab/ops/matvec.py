@@ -212,6 +212,7 @@ MATVEC = Op(
             alignment=16,
             suits=lambda shape, device: _loads_ahead(shape, device) and device.has_tensor_cores and shape["M"] > 1,
             fuses=True,
+            spares_l2=True,
             launch=one_block_per_multiprocessor,
         ),
     ],

@@ -106,6 +106,7 @@ class Variant:
     fuses: bool = False  # short for the fusions gelu, exact_gelu and residual, which common/epilogue.cuh has
     fusions: tuple[Fusion, ...] = ()  # any others
     uses: tuple[str, ...] = ()  # the ops that its launch function runs as parts of this one
+    spares_l2: bool = False  # has L2 drop its weights first, so the other kernels find their arrays still there
     tf32: bool = False  # rounds float32 operands to TF32, so it is held to float16's tolerance
     fast_math: bool = False  # compiled as with nvcc's --use_fast_math
     op: str = ""  # set by the op that lists it

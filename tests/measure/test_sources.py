@@ -5,7 +5,7 @@ import pytest
 import gpt2lab
 from gpt2lab import Config, measure
 from gpt2lab.measure import sources
-from gpt2lab.measure.modelled import RecordedModels, weightless_model
+from gpt2lab.measure.modelled import RecordedModels, Workload, weightless_model
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +25,16 @@ def test_a_modelled_time_is_within_a_quarter_of_the_recorded_one(source):
             assert modelled == pytest.approx(time.microseconds, rel=0.25), (workload, model.plan)
             compared.append(workload.phase)
     assert compared.count("prefill") >= 3 and compared.count("decode") >= 3
+
+
+def test_a_kernel_that_spares_l2_is_not_exchanged_for_one_that_does_not(source, gpt2):
+    models, step = RecordedModels(source.recording), Workload("decode", 1, 256)
+    assert models.modelled(gpt2.using(matvec="batched"), step).microseconds
+    assert models.modelled(gpt2.using(matvec="staged"), step).microseconds is None
+    for matvec in "batched", "staged":
+        measured = gpt2.using("baseline", matvec=matvec)
+        modelled = models.modelled(measured.using(decode_attention="split"), step).microseconds
+        assert 0 < models.measured(measured, step).microseconds - modelled < 12 * 41  # naive attention's whole time
 
 
 def test_every_model_of_the_ablation_shows_its_measured_decode(source, gpt2):
