@@ -230,16 +230,13 @@ def test_memory_has_stopped_growing_after_ten_thousand_calls():
 def test_kept_memory_gives_way_to_an_array_that_needs_it():
     import cupy
 
-    model, pool = model_on("cuda"), cupy.get_default_memory_pool()
-    device = model.weights.device
-    gc.collect()
-    kept.release(device)
-    model.generate([[20]] * 1000, 2)
-    size = model.workspace.kept.nbytes
-    pool.free_all_blocks()
-    pool.set_limit(pool.total_bytes() + size // 8)
-    try:
-        assert device.empty((size // 4,), np.uint8).size
-    finally:
-        pool.set_limit(0)
+    pool = cupy.cuda.MemoryPool()  # in the shared one, a gap that an earlier test left could take the array
+    with cupy.cuda.using_allocator(pool.malloc):
+        model = model_on("cuda")
+        model.generate([[20]] * 1000, 2)
+        size = model.workspace.kept.nbytes
+        pool.free_all_blocks()
+        assert pool.free_bytes() < size // 4
+        pool.set_limit(pool.total_bytes() + size // 8)
+        assert model.weights.device.empty((size // 4,), np.uint8).size
     assert model.workspace.kept.nbytes == 0
